@@ -1,0 +1,7 @@
+.PHONY: assemble refresh
+
+assemble:
+	python3 -m tools assemble
+
+refresh:
+	python3 -m tools refresh $(FILES)
