@@ -1,0 +1,44 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+Real engines in real processes, with the same test bodies on GPUs and CPUs.
+
+    from .harness import ENGINES, Job, assert_same, launch, make_accelerator
+
+    def train(engine):  # at module level: it runs in every launched process
+        job = Job(make_accelerator(engine))
+        losses = job.train(3)
+        return losses, job.accelerator.get_state_dict(job.targets)
+
+    class MyTest(unittest.TestCase):
+        @parameterized.expand(ENGINES)
+        def test_something(self, engine):
+            losses, state = launch(train, processes_for(engine), engine)[0]
+
+`processes` starts the processes, `engines` builds the `Accelerator`, `job` has the standard job and its plain torch
+oracle, and `compare` compares nested states. The `require_*` decorators are those of `accelerate.test_utils.testing`.
+"""
+
+from accelerate.test_utils.testing import (
+    require_cuda,
+    require_deepspeed,
+    require_multi_gpu,
+    require_peft,
+    require_transformers,
+)
+
+from .compare import ROUNDING, assert_same
+from .engines import ENGINES, ZERO_ENGINES, assert_sharded, configure_process, make_accelerator, processes_for
+from .job import OPTIMIZERS, Block, Job, Model, PlainJob, global_batch
+from .processes import NUM_GPUS, Outcome, launch, launch_outcomes

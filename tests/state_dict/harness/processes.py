@@ -1,0 +1,268 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+Runs a function in new processes, with the environment that a launcher would give them.
+
+    results = launch(fn, 2, *args, **kwargs)            # one return value for each process
+    outcomes = launch_outcomes(fn, 2, *args, **kwargs)  # for faults: one `Outcome` for each process
+
+`fn` is defined at module level, and it, its arguments and its result are pickled. It usually starts with
+`make_accelerator`. The processes see the caller's `os.environ`, and their output is printed when they end.
+
+They are forked from a server that has already imported torch and the engines, so only the first launch is slow. That
+server turns XLA off unless `USE_TORCH_XLA` is set, which lets DDP and FSDP run where torch_xla is installed.
+"""
+
+import contextlib
+import dataclasses
+import faulthandler
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import unittest
+from pathlib import Path
+
+import torch
+
+from accelerate.utils import patch_environment
+
+
+NUM_GPUS = torch.cuda.device_count()
+
+# The server passes over those that are not installed.
+_PRELOAD = [
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "accelerate",
+    "accelerate.test_utils.testing",
+    "transformers.modeling_utils",
+    "transformers.integrations.deepspeed",
+    "parameterized",
+    "pytest",
+]
+# Importing these can initialize CUDA, which a forked process could then not use.
+_PRELOAD_WITHOUT_GPU = ["deepspeed", "peft"]
+
+
+@dataclasses.dataclass
+class Outcome:
+    """How one process ended: it returned `value`, it raised `error`, or it `died` with `exit_code`."""
+
+    value: object = None
+    error: BaseException | None = None
+    traceback: str = ""
+    exit_code: int | None = None
+    output: str = ""
+
+    @property
+    def died(self):
+        return self.exit_code is not None
+
+
+def launch(fn, num_processes, /, *args, timeout=60, **kwargs):
+    """
+    Returns what `fn(*args, **kwargs)` returned in each of `num_processes` new processes. `"all"` means one for each
+    GPU, and at least two. The test fails as soon as one raises or dies, or after `timeout` seconds.
+    """
+    return [outcome.value for outcome in _run(fn, num_processes, args, kwargs, timeout, fail_fast=True)]
+
+
+def launch_outcomes(fn, num_processes, /, *args, timeout=60, **kwargs):
+    """
+    Like `launch`, but lets every process finish and returns an `Outcome` for each. Only a timeout fails the test. A
+    process that has returned or raised stays alive until the end, so its exit cannot free a peer that waits for it.
+    """
+    return _run(fn, num_processes, args, kwargs, timeout, fail_fast=False)
+
+
+def _run(fn, num_processes, args, kwargs, timeout, fail_fast):
+    if num_processes == "all":
+        num_processes = max(NUM_GPUS, 2)
+    if 2 <= NUM_GPUS < num_processes:
+        raise unittest.SkipTest(f"test requires {num_processes} GPUs, and there are {NUM_GPUS}")
+    _start_server()
+    call = pickle.dumps((fn, args, kwargs))
+
+    # As under torchrun, the launcher hosts the store. Keeping the socket open leaves no race for its port.
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = torch.distributed.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+
+    workers = []
+    with tempfile.TemporaryDirectory() as logs:
+        try:
+            for rank in range(num_processes):
+                workers.append(_Worker(rank, call, _environment(rank, num_processes, store), Path(logs)))
+            _wait(workers, timeout, fail_fast)
+        finally:
+            for worker in workers:
+                worker.kill()
+            for worker in workers:
+                worker.collect_output()
+    return [worker.outcome for worker in workers]
+
+
+def _start_server():
+    multiprocessing.set_forkserver_preload(_PRELOAD if NUM_GPUS else _PRELOAD + _PRELOAD_WITHOUT_GPU)
+    with patch_environment(**_import_environment()):
+        multiprocessing.forkserver.ensure_running()
+
+
+def _import_environment():
+    """The variables that libraries read when they are imported."""
+    return {
+        "OMP_NUM_THREADS": "1",
+        "DS_ACCELERATOR": "cuda" if NUM_GPUS else "cpu",
+        "USE_TORCH_XLA": os.environ.get("USE_TORCH_XLA", "0"),
+        # Makes `torch.cuda.is_available()` safe before a fork.
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    }
+
+
+def _environment(rank, num_processes, store):
+    # The local rank picks the GPU, so processes that share one each pose as a node of their own.
+    local_rank, local_size = (0, 1) if NUM_GPUS == 1 else (rank, num_processes)
+    return {
+        **os.environ,
+        **_import_environment(),
+        "RANK": str(rank),
+        "WORLD_SIZE": str(num_processes),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(local_size),
+        "MASTER_ADDR": store.host,
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        # Without a fixed workspace cuBLAS need not give the same bits twice.
+        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    }
+
+
+def _wait(workers, timeout, fail_fast):
+    deadline = time.monotonic() + timeout
+    while running := [worker for worker in workers if worker.outcome is None]:
+        handles = [handle for worker in running for handle in (worker.pipe, worker.process.sentinel)]
+        if not multiprocessing.connection.wait(handles, max(deadline - time.monotonic(), 0)):
+            reports = [worker.report() for worker in workers]
+            raise AssertionError("\n\n".join([f"Timed out after {timeout} seconds.", *reports]))
+        for worker in running:
+            worker.poll()
+        failed = [worker for worker in running if worker.outcome and (worker.outcome.traceback or worker.outcome.died)]
+        for worker in failed:
+            if isinstance(worker.outcome.error, unittest.SkipTest):
+                raise worker.outcome.error
+        if failed and fail_fast:
+            raise AssertionError("\n\n".join(worker.report() for worker in failed))
+
+
+class _Worker:
+    """The launcher's handle on one process."""
+
+    def __init__(self, rank, call, environment, logs):
+        self.rank = rank
+        self.outcome = None
+        self.log = logs / f"{rank}.log"
+        self.stacks = logs / f"{rank}.stacks"
+        self.log.touch()
+        self.stacks.touch()
+        context = multiprocessing.get_context("forkserver")
+        self.pipe, child_pipe = context.Pipe(duplex=False)
+        self.process = context.Process(target=_main, args=(call, environment, child_pipe, self.log, self.stacks))
+        self.process.start()
+        child_pipe.close()
+
+    def poll(self):
+        if self.pipe.poll():
+            try:
+                self.outcome = pickle.loads(self.pipe.recv_bytes())
+            except EOFError:
+                self.process.join()
+        if self.outcome is None and not self.process.is_alive():
+            self.outcome = Outcome(exit_code=self.process.exitcode)
+
+    def report(self):
+        if self.outcome is None:
+            os.kill(self.process.pid, signal.SIGUSR1)
+            time.sleep(0.5)
+            return f"Process {self.rank} is still at:\n{self.stacks.read_text()}"
+        if self.outcome.died:
+            return f"Process {self.rank} died with exit code {self.outcome.exit_code}.\n{self.stacks.read_text()}"
+        if self.outcome.traceback:
+            return f"Process {self.rank} raised:\n{self.outcome.traceback}"
+        return f"Process {self.rank} returned."
+
+    def kill(self):
+        self.process.kill()
+        # Its group holds what it started, such as dataloader workers.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+    def collect_output(self):
+        self.process.join()
+        self.pipe.close()
+        output = self.log.read_text(errors="replace")
+        if self.outcome is not None:
+            self.outcome.output = output
+        if output:
+            print(f"--- output of process {self.rank} ---\n{output}")
+
+
+def _main(call, environment, pipe, log, stacks):
+    os.setsid()
+    watchdog = threading.Thread(target=_die_with_launcher, daemon=True)
+    watchdog.start()
+    os.environ.clear()
+    os.environ.update(environment)
+    # Dataloader workers start as they would in a user's script.
+    multiprocessing.set_start_method(None, force=True)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
+        stream.reconfigure(line_buffering=True)
+    stacks_fd = os.open(stacks, os.O_WRONLY)
+    faulthandler.enable(stacks_fd)
+    faulthandler.register(signal.SIGUSR1, stacks_fd)
+
+    # Plain pickle copies tensors. The pipe's own pickler would share memory with a process that is about to end.
+    try:
+        fn, args, kwargs = pickle.loads(call)
+        message = pickle.dumps(Outcome(value=fn(*args, **kwargs)))
+    except BaseException as error:
+        message = pickle.dumps(Outcome(error=_picklable(error), traceback=traceback.format_exc()))
+    sys.stdout.flush()
+    pipe.send_bytes(message)
+    watchdog.join()
+
+
+def _die_with_launcher():
+    multiprocessing.parent_process().join()
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _picklable(error):
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")

@@ -1,0 +1,142 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The other tests are only as good as the harness: it must run the real engines, and notice what goes wrong."""
+
+import os
+import signal
+import time
+import unittest
+
+import psutil
+import pytest
+import torch
+from parameterized import parameterized
+
+from .harness import (
+    ENGINES,
+    ROUNDING,
+    Job,
+    PlainJob,
+    assert_same,
+    assert_sharded,
+    launch,
+    launch_outcomes,
+    make_accelerator,
+    processes_for,
+)
+
+
+def add_ranks(offset):
+    accelerator = make_accelerator("ddp")
+    total = accelerator.reduce(torch.tensor(accelerator.process_index + offset, device=accelerator.device))
+    return total.cpu(), accelerator.num_processes
+
+
+def end_as_told(*endings):
+    ending = endings[int(os.environ["RANK"])]
+    if ending == "raise":
+        raise KeyError("lost")
+    if ending == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(ending)
+    return ending
+
+
+def hang(folder):
+    (folder / str(os.getpid())).touch()
+    time.sleep(600)
+
+
+class LaunchTest(unittest.TestCase):
+    @pytest.fixture(autouse=True)
+    def use_tmp_path(self, tmp_path):
+        self.tmp_path = tmp_path
+
+    def test_processes_form_a_group(self):
+        results = launch(add_ranks, "all", offset=10)
+        count = len(results)
+        assert count >= 2
+        assert_same(results, [(torch.tensor(sum(range(10, 10 + count))), count)] * count)
+
+    def test_an_exception_fails_the_test_without_waiting_for_the_others(self):
+        with pytest.raises(AssertionError, match=r"(?s)^Process 1 raised.*end_as_told.*KeyError: 'lost'"):
+            launch(end_as_told, 2, 600, "raise")
+
+    def test_a_death_fails_the_test(self):
+        with pytest.raises(AssertionError, match="^Process 0 died with exit code -9"):
+            launch(end_as_told, 2, "die", 600)
+
+    def test_a_timeout_shows_where_and_leaves_no_process(self):
+        with pytest.raises(AssertionError, match=r"(?s)Timed out.*Process 0.* in hang.*Process 1.* in hang"):
+            launch(hang, 2, self.tmp_path, timeout=4)
+        assert [psutil.pid_exists(int(path.name)) for path in self.tmp_path.iterdir()] == [False, False]
+
+    def test_outcomes_outlast_a_failure(self):
+        raised, died, returned = launch_outcomes(end_as_told, 3, "raise", "die", 0.5)
+        assert isinstance(raised.error, KeyError) and not raised.died
+        assert died.died and died.error is None
+        assert returned.value == 0.5
+
+
+def train(engine, **options):
+    job = Job(make_accelerator(engine, **options), dropout=0)
+    losses = job.train(6)
+    if engine not in ("single", "ddp", "zero0"):
+        assert_sharded(engine, job.model)
+    if options.get("mixed_precision") != "fp16":
+        return losses, None
+    scaler = job.accelerator.scaler
+    return losses, scaler.get_scale() if scaler else job.model.optimizer.cur_scale
+
+
+def train_in_turn(engines):
+    return [train(engine)[0] for engine in engines]
+
+
+class EngineTest(unittest.TestCase):
+    @parameterized.expand(
+        [(engine, processes_for(engine)) for engine in ENGINES] + [("fsdp1", 3), ("fsdp2", 3), ("zero3", 3)]
+    )
+    def test_follows_plain_torch(self, engine, num_processes):
+        for losses, _ in launch(train, num_processes, engine):
+            assert_same(losses, PlainJob().train(6), **ROUNDING)
+
+    @parameterized.expand(["ddp", "fsdp1", "fsdp2", "zero2"])
+    def test_fp16_scale_grows(self, engine):
+        losses, scale = launch(train, 2, engine, mixed_precision="fp16")[0]
+        assert scale > 256
+        assert_same(losses, PlainJob().train(6), rtol=1e-2)
+
+    def test_engines_can_follow_each_other_in_one_process(self):
+        engines = ["fsdp2", "zero3", "ddp", "zero1", "fsdp1"]
+        assert_same(launch(train_in_turn, 2, engines)[0], [PlainJob().train(6)] * len(engines), **ROUNDING)
+
+
+class AssertSameTest(unittest.TestCase):
+    @parameterized.expand(
+        [
+            ("last_bit", torch.tensor(1.0), torch.tensor(1.0).nextafter(torch.tensor(2.0))),
+            ("sign_of_zero", torch.tensor(0.0), torch.tensor(-0.0)),
+            ("dtype", torch.ones(1), torch.ones(1).double()),
+            ("shape", torch.ones(1), torch.ones(1, 1)),
+            ("float", 0.3, 0.1 + 0.2),
+            ("type", 1, True),
+            ("length", [1], [1, 2]),
+            ("keys", {0: 1}, {"0": 1}),
+        ]
+    )
+    def test_names_the_path_of_a_difference(self, _, first, second):
+        assert_same({"a": [first]}, {"a": [first]})
+        with pytest.raises(AssertionError, match=r"state\['a'\]\[0\]: "):
+            assert_same({"a": [first]}, {"a": [second]})
