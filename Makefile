@@ -1,7 +1,127 @@
-.PHONY: assemble refresh
+# Each target installs what it needs into a virtual environment, the first time it runs.
+#
+#   make test ARGS="-x -k resume"     pass arguments on to pytest, the example or the benchmark
+#   make test TESTS=tests/fork        run some test files only
+#   make test TORCH="torch==2.9.1"    install another torch; pip's options, such as --index-url, can follow
+#   make test PYTHON=python           use an environment of your own, and install nothing into it
 
+VENV ?= .venv
+XLA_VENV ?= .venv-xla
+TORCH ?= torch==2.13.0
+SYSTEM_PYTHON ?= python3
+
+TESTS = tests/state_dict tests/fork
+# The DDP and FSDP2 tests run beside XLA's as the check on an older torch.
+XLA_TESTS = $(addprefix tests/state_dict/,test_xla.py test_resume.py test_fsdp2.py)
+# Those of Accelerate's tests that cover the patched files.
+QUICK_UPSTREAM_TESTS = $(addprefix tests/,test_accelerator.py test_data_loader.py test_imports.py \
+	test_state_checkpointing.py test_utils.py)
+# ruff passes over these in a folder, because git ignores them.
+PATCHED = $(patsubst patches/%.patch,src/accelerate/%,$(shell find patches -name '*.patch'))
+OURS = setup.py tools $(wildcard src/accelerate/state_dict tests examples benchmarks)
+
+ifeq ($(origin PYTHON),command line)
+override PYTHON := $(or $(abspath $(shell command -v $(PYTHON))),$(error $(PYTHON) was not found))
+SYSTEM_PYTHON = $(PYTHON)
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+needs = assemble
+else
+PYTHON = $(abspath $(VENV))/bin/python
+needs = assemble $(addprefix $(VENV)/.has-,fork $(1))
+endif
+# DeepSpeed looks for `ninja` on the path, and Accelerate's tests for `accelerate`.
+IN_VENV = PATH="$(dir $(PYTHON)):$$PATH"
+RUN = $(IN_VENV) $(PYTHON)
+TOOLS = $(SYSTEM_PYTHON) -m tools
+
+.PHONY: example test test-xla test-upstream test-upstream-quick test-series benchmark quality style docs \
+	assemble refresh pin series download
+.NOTPARALLEL:
+
+# Train on two processes, stop, resume, and compare with an uninterrupted run.
+example: $(call needs,example)
+	$(RUN) examples/state_dict/stop_and_resume.py $(ARGS)
+
+test: $(call needs,test deepspeed)
+	$(RUN) -m pytest $(TESTS) $(ARGS)
+
+test-xla: assemble $(XLA_VENV)/.has-xla
+	PATH="$(abspath $(XLA_VENV))/bin:$$PATH" python -m pytest $(XLA_TESTS) $(ARGS)
+
+# Run Accelerate's own tests on stock and on the fork, and fail on any difference.
+test-upstream: $(call needs,test)
+	$(RUN) -m tools compare -- tests $(ARGS)
+
+test-upstream-quick: $(call needs,test)
+	$(RUN) -m tools compare -- $(QUICK_UPSTREAM_TESTS) $(ARGS)
+
+# Run our tests in Accelerate's source tree with the series applied.
+test-series: $(call needs,test deepspeed) series
+	cd build/series/tree && PYTHONPATH="$$PWD/src" $(RUN) -m pytest tests/state_dict $(ARGS)
+
+benchmark: $(call needs,test deepspeed benchmark)
+	$(RUN) benchmarks/state_dict/run.py $(ARGS)
+
+quality: $(call needs,quality)
+	$(RUN) -m ruff check $(OURS) $(PATCHED)
+	$(RUN) -m ruff format --check $(OURS) $(PATCHED)
+	$(RUN) -m mypy
+
+style: $(call needs,quality)
+	$(RUN) -m ruff check --fix $(OURS) $(PATCHED)
+	$(RUN) -m ruff format $(OURS) $(PATCHED)
+
+docs: $(call needs,docs)
+	$(TOOLS) stage-docs build/docs/source
+	$(IN_VENV) doc-builder build accelerate build/docs/source --build_dir build/docs --clean
+
+# Bring src/accelerate up to date with the pin and the patches. Edits are kept.
 assemble:
-	python3 -m tools assemble
+	@$(TOOLS) assemble
 
+# Rewrite the patches from the edited files, or only some: FILES="accelerator.py utils/__init__.py".
 refresh:
-	python3 -m tools refresh $(FILES)
+	@$(TOOLS) refresh $(FILES)
+
+# Move to another release of Accelerate: VERSION=1.17.0.
+pin:
+	@$(TOOLS) pin $(VERSION)
+
+# Write patches for `git am` and a cover letter to build/series. UPSTREAM=<a clone of Accelerate> adds our pages to
+# the docs' table of contents, which is not in the release.
+series:
+	@$(TOOLS) series $(UPSTREAM)
+
+# Fetch the release into .upstream. With that folder, PYTHON=... works on a machine without a package index.
+download:
+	@$(TOOLS) download
+
+$(VENV)/pyvenv.cfg $(XLA_VENV)/pyvenv.cfg:
+	$(SYSTEM_PYTHON) -m venv $(@D)
+
+# Named after TORCH, so that another value installs again.
+HAS_TORCH = $(VENV)/.has-torch-$(firstword $(shell echo '$(TORCH)' | cksum))
+
+$(HAS_TORCH): | $(VENV)/pyvenv.cfg
+	rm -f $(VENV)/.has-torch-*
+	$(PYTHON) -m pip install $(patsubst %,'%',$(TORCH))
+	touch $@
+
+$(VENV)/.has-fork: $(HAS_TORCH) setup.py patches/pin.txt
+	$(PYTHON) -m pip install -e .
+	touch $@
+
+# DeepSpeed's build imports torch. With DS_ACCELERATOR=cpu it does not ask for the CUDA toolkit.
+$(VENV)/.has-deepspeed: requirements/deepspeed.txt | $(VENV)/.has-test
+	DS_ACCELERATOR=cpu $(PYTHON) -m pip install --no-build-isolation -r $<
+	touch $@
+
+$(VENV)/.has-test: requirements/example.txt
+
+$(VENV)/.has-%: requirements/%.txt | $(VENV)/.has-fork
+	$(PYTHON) -m pip install -r $<
+	touch $@
+
+$(XLA_VENV)/.has-xla: requirements/xla.txt setup.py patches/pin.txt | $(XLA_VENV)/pyvenv.cfg
+	$(XLA_VENV)/bin/python -m pip install -r $< -e .
+	touch $@

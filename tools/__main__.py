@@ -11,42 +11,63 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""The commands behind the Makefile."""
+"""The commands behind the Makefile, which describes them."""
 
 import argparse
 import fcntl
 import sys
+from pathlib import Path
 
-from . import ForkError, tree
-from .release import Release
-
-
-def assemble(args: argparse.Namespace) -> None:
-    for name in tree.assemble(Release.pinned()):
-        print(f"src/accelerate/{name} has edits that are not in its patch yet: run `make refresh`.")
+from . import ForkError, compare, pages, rebase, series, tree
+from .release import PIN, Release
 
 
-def refresh(args: argparse.Namespace) -> None:
-    for name in tree.refresh(Release.pinned(), args.files):
-        print(f"Refreshed patches/{name}.patch")
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools", description=__doc__)
-    commands = parser.add_subparsers(required=True)
-    commands.add_parser("assemble").set_defaults(run=assemble)
-    command = commands.add_parser("refresh")
-    command.add_argument("files", nargs="*")
-    command.set_defaults(run=refresh)
-    args = parser.parse_args()
-    try:
-        with open(__file__) as lock:
-            # Two refreshes at once could leave one's patch with the other's stamp.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            args.run(args)
-    except ForkError as error:
-        sys.exit(f"error: {error}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("assemble")
+    commands.add_parser("download")
+    commands.add_parser("refresh").add_argument("files", nargs="*")
+    commands.add_parser("pin").add_argument("version")
+    commands.add_parser("series").add_argument("checkout", nargs="?", type=Path)
+    commands.add_parser("compare").add_argument("pytest_arguments", nargs="*")
+    commands.add_parser("stage-docs").add_argument("folder", type=Path)
+    return parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
+    release = Release.pinned()
+    match args.command:
+        case "assemble":
+            for name in tree.assemble(release):
+                print(f"src/accelerate/{name} has edits that are not in its patch yet: run `make refresh`.")
+        case "download":
+            print(release.wheel(), release.sdist(), sep="\n")
+        case "refresh":
+            with PIN.open() as lock:
+                # Two refreshes at once could leave one's patch with the other's stamp.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                for name in tree.refresh(release, args.files):
+                    print(f"Refreshed patches/{name}.patch")
+        case "pin":
+            rebase.move_pin(release, Release.published(args.version))
+            print(f"Moved the pin from {release.version} to {args.version}.")
+        case "series":
+            series.write_patches(release, args.checkout)
+            print(
+                *sorted(series.OUTPUT.glob("*.patch")), "\nEdits to Accelerate's own files:", series.edits(), sep="\n"
+            )
+            series.write_cover_letter(release)
+            if not args.checkout:
+                print("\nThe docs' table of contents is left out. For it, pass UPSTREAM=<a clone of Accelerate>.")
+        case "compare":
+            compare.compare(release, args.pytest_arguments)
+        case "stage-docs":
+            pages.stage(args.folder)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        run(parse_arguments())
+    except ForkError as error:
+        sys.exit(f"error: {error}")

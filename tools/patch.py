@@ -21,8 +21,8 @@ HUNK_HEADER = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+\S+ @@\n", re.MULTILINE)
 
 
 def make(name: str, old: bytes, new: bytes) -> bytes:
-    labels = [f"{side}/src/accelerate/{name}".encode() for side in "ab"]
-    return b"".join(difflib.diff_bytes(difflib.unified_diff, old.splitlines(True), new.splitlines(True), *labels, n=0))
+    a, b = (f"{side}/src/accelerate/{name}".encode() for side in "ab")
+    return b"".join(difflib.diff_bytes(difflib.unified_diff, old.splitlines(True), new.splitlines(True), a, b, n=0))
 
 
 def apply(old: bytes, patch: bytes) -> bytes:

@@ -18,6 +18,7 @@ import os
 import re
 import subprocess
 import sys
+import tarfile
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,10 @@ from . import ROOT, ForkError
 PIN = ROOT / "patches" / "pin.txt"
 CACHE = ROOT / ".upstream"
 WHEEL_VARIABLE = "ACCELERATE_UPSTREAM_WHEEL"
+
+# How a file's name ends, and the option that makes pip choose it.
+WHEEL = ("-py3-none-any.whl", "--only-binary=accelerate")
+SDIST = (".tar.gz", "--no-binary=accelerate")
 
 
 def sha256(data: bytes) -> str:
@@ -44,19 +49,34 @@ class Release:
         text = PIN.read_text()
         return cls(re.findall(r"===(\S+)", text)[0], tuple(re.findall(r"sha256:(\w+)", text)))
 
+    @classmethod
+    def published(cls, version: str) -> "Release":
+        """Downloads a release that is not pinned yet, and takes its hashes on trust."""
+        paths = [_download(version, kind, f"accelerate==={version}") for kind in (WHEEL, SDIST)]
+        return cls(version, tuple(sha256(path.read_bytes()) for path in paths))
+
+    def pin(self) -> None:
+        # `===`, because `==` would also match the fork's own wheel in a wheelhouse.
+        lines = [f"accelerate==={self.version}", *(f"    --hash=sha256:{digest}" for digest in self.hashes)]
+        PIN.write_text(" \\\n".join(lines) + "\n")
+
     def wheel(self) -> Path:
-        if local := os.environ.get(WHEEL_VARIABLE):
-            return self._verified(Path(local))
-        path = CACHE / f"accelerate-{self.version}-py3-none-any.whl"
-        if not path.exists():
-            _download("--only-binary=accelerate", "--require-hashes", "-r", str(PIN))
-        return self._verified(path)
+        local = os.environ.get(WHEEL_VARIABLE)
+        return self._verified(Path(local) if local else _download(self.version, WHEEL, f"--requirement={PIN}"))
+
+    def sdist(self) -> Path:
+        return self._verified(_download(self.version, SDIST, f"--requirement={PIN}"))
 
     def files(self) -> dict[str, bytes]:
         """The contents of the `accelerate` package, by path inside it."""
         with zipfile.ZipFile(self.wheel()) as wheel:
             names = [name for name in wheel.namelist() if name.startswith("accelerate/")]
             return {name.removeprefix("accelerate/"): wheel.read(name) for name in names}
+
+    def source_tree(self) -> dict[str, bytes]:
+        """The contents of the sdist, which adds the top-level tests, by path in Accelerate's repository."""
+        with tarfile.open(self.sdist()) as sdist:
+            return {item.name.partition("/")[2]: file.read() for item in sdist if (file := sdist.extractfile(item))}
 
     def dist_info(self) -> zipfile.Path:
         return zipfile.Path(self.wheel(), f"accelerate-{self.version}.dist-info/")
@@ -67,7 +87,15 @@ class Release:
         return path
 
 
-def _download(*arguments: str) -> None:
-    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", str(CACHE), *arguments]
-    # The user's constraints are meant for the fork, and could rule out its base.
-    subprocess.run(command, env={**os.environ, "PIP_CONSTRAINT": os.devnull}, check=True)
+def _download(version: str, kind: tuple[str, str], requirement: str) -> Path:
+    suffix, option = kind
+    path = CACHE / f"accelerate-{version}{suffix}"
+    if not path.exists():
+        command = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", f"--dest={CACHE}", option, requirement]
+        # The user's constraints are meant for the fork, and could rule out its base.
+        if subprocess.run(command, env={**os.environ, "PIP_CONSTRAINT": os.devnull}).returncode:
+            raise ForkError(
+                f"pip could not download {path.name}. Without a package index, put that file in {CACHE}; "
+                f"{WHEEL_VARIABLE} can name the wheel instead."
+            )
+    return path

@@ -37,6 +37,8 @@ def patched_files(release: Release) -> dict[str, bytes]:
     """The release's package with the patches applied."""
     files = release.files()
     for name in patched_names():
+        if name not in files:
+            raise ForkError(f"patches/{name}.patch is for a file that Accelerate {release.version} does not have.")
         files[name] = patch.apply(files[name], _patch_path(name).read_bytes())
     return files
 
@@ -73,9 +75,18 @@ def refresh(release: Release, only: list[str]) -> list[str]:
         content = (PACKAGE / name).read_bytes()
         if not content.endswith(b"\n"):
             raise ForkError(f"src/accelerate/{name} must end with a newline.")
-        _write(_patch_path(name), patch.make(name, pristine[name], content) or None)
+        write_patch(name, pristine[name], content)
         _record(name, content)
     return names
+
+
+def require_refreshed(release: Release) -> None:
+    if edited := assemble(release):
+        raise ForkError(f"Edits to {', '.join(edited)} are not in the patches yet: run `make refresh` first.")
+
+
+def write_patch(name: str, pristine: bytes, content: bytes) -> None:
+    _write(_patch_path(name), patch.make(name, pristine, content) or None)
 
 
 def _patch_path(name: str) -> Path:

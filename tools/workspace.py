@@ -1,0 +1,56 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Throwaway source trees under `build/`, and the git commands that work on them."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from . import ROOT, tree
+from .release import Release
+
+
+BUILD = ROOT / "build"
+
+
+def git(folder: Path, *arguments: str) -> str:
+    return subprocess.check_output(["git", *arguments], cwd=folder, text=True)
+
+
+def scratch_git(folder: Path, *arguments: str) -> str:
+    """Runs git without the user's settings, which could sign commits or change the format of patches."""
+    environment = {**os.environ, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_SYSTEM": os.devnull}
+    return subprocess.check_output(["git", *arguments], cwd=folder, env=environment, text=True)
+
+
+def emptied(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def fork_files(release: Release) -> dict[str, bytes]:
+    """Every file that the fork adds to Accelerate's repository or changes there, by its path there."""
+    tree.require_refreshed(release)
+    folders = ["src", "tests", "examples", "benchmarks", "docs", ":!tests/fork"]
+    names = git(ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard", *folders).split("\0")
+    names += [f"src/accelerate/{name}" for name in tree.patched_names()]
+    return {name: (ROOT / name).read_bytes() for name in sorted(names) if (ROOT / name).is_file()}
