@@ -49,22 +49,6 @@ from accelerate.utils import patch_environment
 
 NUM_GPUS = torch.cuda.device_count()
 
-# The server passes over those that are not installed.
-_PRELOAD = [
-    "torch",
-    "torch._dynamo",
-    "torch.distributed.checkpoint.state_dict",
-    "torch.distributed.fsdp",
-    "accelerate",
-    "accelerate.test_utils.testing",
-    "transformers.modeling_utils",
-    "transformers.integrations.deepspeed",
-    "parameterized",
-    "pytest",
-]
-# Importing these can initialize CUDA, which a forked process could then not use.
-_PRELOAD_WITHOUT_GPU = ["deepspeed", "peft"]
-
 
 @dataclasses.dataclass
 class Outcome:
@@ -125,8 +109,9 @@ def _run(fn, num_processes, args, kwargs, timeout, fail_fast):
 
 
 def _start_server():
-    multiprocessing.set_forkserver_preload(_PRELOAD if NUM_GPUS else _PRELOAD + _PRELOAD_WITHOUT_GPU)
-    with patch_environment(**_import_environment()):
+    multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
+    # The server does not inherit `sys.path`, where pytest has put this package.
+    with patch_environment(pythonpath=os.pathsep.join(sys.path), **_import_environment()):
         multiprocessing.forkserver.ensure_running()
 
 
