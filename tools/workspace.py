@@ -47,10 +47,14 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
         (folder / name).write_bytes(content)
 
 
+def our_files(*paths: str) -> dict[str, bytes]:
+    """The files of this checkout that git does not ignore, whether committed or not."""
+    names = git(ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard", *paths).split("\0")
+    return {name: (ROOT / name).read_bytes() for name in sorted(names) if (ROOT / name).is_file()}
+
+
 def fork_files(release: Release) -> dict[str, bytes]:
     """Every file that the fork adds to Accelerate's repository or changes there, by its path there."""
     tree.require_refreshed(release)
-    folders = ["src", "tests", "examples", "benchmarks", "docs", ":!tests/fork"]
-    names = git(ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard", *folders).split("\0")
-    names += [f"src/accelerate/{name}" for name in tree.patched_names()]
-    return {name: (ROOT / name).read_bytes() for name in sorted(names) if (ROOT / name).is_file()}
+    patched = {f"src/accelerate/{name}": (tree.PACKAGE / name).read_bytes() for name in tree.patched_names()}
+    return patched | our_files("src", "tests", "examples", "benchmarks", "docs", ":!tests/fork")
