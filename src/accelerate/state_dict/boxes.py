@@ -1,0 +1,120 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+Box geometry, free of tensors. A box is an `(offset, size)` pair that marks out a block of a tensor.
+
+A model has many tensors but few shapes, so results are cached. That also makes equal results one object, which pickles
+once.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+
+Shape = tuple[int, ...]
+Box = tuple[Shape, Shape]
+Boxes = tuple[Box, ...]
+
+cached = lru_cache(maxsize=8192)
+
+
+@cached
+def whole(shape: Shape) -> Boxes:
+    return (((0,) * len(shape), tuple(shape)),)
+
+
+def volume(box: Box) -> int:
+    return math.prod(box[1])
+
+
+@cached
+def intersect(a: Box, b: Box) -> Box | None:
+    offset = tuple(map(max, a[0], b[0]))
+    size = tuple(min(i + m, j + n) - start for i, m, j, n, start in zip(*a, *b, offset))
+    return (offset, size) if all(n > 0 for n in size) else None
+
+
+@cached
+def index_of(inner: Box, outer: Box) -> tuple[slice, ...]:
+    """What selects `inner` from a tensor that holds `outer`."""
+    index = [slice(i - j, i - j + n) for i, n, j in zip(*inner, outer[0])]
+    while index and inner[1][len(index) - 1] == outer[1][len(index) - 1]:
+        index.pop()
+    return tuple(index)
+
+
+@cached
+def overlaps(boxes: Boxes, box: Box) -> tuple[tuple[int, Box], ...]:
+    """The part of `box` in each of `boxes` that it meets, with that one's position."""
+    parts = ((i, intersect(other, box)) for i, other in enumerate(boxes))
+    return tuple((i, part) for i, part in parts if part is not None)
+
+
+@cached
+def covers(boxes: Boxes, box: Box) -> bool:
+    """Whether each element of `box` is in exactly one of `boxes`."""
+    if volume(box) == 0:
+        return True
+    parts = [part for _, part in overlaps(boxes, box)]
+    # Boxes add up to another exactly if their signed corners do, which spares comparing them in pairs.
+    cut = [dim for dim, n in enumerate(box[1]) if any(size[dim] != n for _, size in parts)]
+    corners: Counter[Shape] = Counter()
+    for sign, (offset, size) in [(-1, box), *((1, part) for part in parts)]:
+        for far in itertools.product((0, 1), repeat=len(cut)):
+            corners[tuple(offset[dim] + end * size[dim] for dim, end in zip(cut, far))] += sign * (-1) ** sum(far)
+    return not any(corners.values())
+
+
+@cached
+def flat_range(shape: Shape, start: int, stop: int) -> Boxes:
+    """The at most `2 * ndim - 1` boxes that hold elements `start` to `stop` of a flattened tensor, in that order."""
+    if start >= stop:
+        return ()
+    if stop - start == math.prod(shape):
+        return whole(shape)
+    rest = shape[1:]
+    row = math.prod(rest)
+
+    def within(index: int) -> Boxes:
+        inner = flat_range(rest, max(start - index * row, 0), min(stop - index * row, row))
+        return tuple(((index, *offset), (1, *size)) for offset, size in inner)
+
+    first, last = -(-start // row), stop // row
+    if first > last:
+        return within(last)
+    rows = (((first, *(0,) * len(rest)), (last - first, *rest)),) if first < last else ()
+    return (within(first - 1) if start % row else ()) + rows + (within(last) if stop % row else ())
+
+
+def split(box: Box, limit: int) -> Iterator[Box]:
+    """Cut `box` into boxes of at most `limit` elements, along leading dimensions so that contiguous data stays so."""
+    offset, size = box
+    if math.prod(size) <= limit:
+        yield box
+        return
+    dim = next(dim for dim, n in enumerate(size) if n > 1)
+    step = max(limit // math.prod(size[dim + 1 :]), 1)
+    for start in range(0, size[dim], step):
+        yield from split(
+            (_replace(offset, dim, offset[dim] + start), _replace(size, dim, min(step, size[dim] - start))), limit
+        )
+
+
+def _replace(values: Sequence[int], dim: int, value: int) -> Shape:
+    return (*values[:dim], value, *values[dim + 1 :])

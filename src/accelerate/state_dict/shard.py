@@ -1,0 +1,104 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The one record for a tensor, or the part of it that a process holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .boxes import Box, Boxes, Shape, cached, flat_range, index_of, overlaps, whole
+
+
+CPU = torch.device("cpu")
+
+
+class Shard:
+    """
+    A tensor's whole `shape`, the `boxes` of it that this process holds, and for each a view of the memory that holds it.
+
+    `dtype` is what the data travels as, and copies cast to and from the views. Where `write` is set, incoming data is
+    handed to it, a bounded box at a time, in place of being copied into the views.
+    """
+
+    __slots__ = ("boxes", "dtype", "shape", "views", "write")
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        boxes: Boxes = (),
+        views: Sequence[torch.Tensor] = (),
+        write: Callable[[Box, torch.Tensor], None] | None = None,
+    ) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.boxes = boxes
+        self.views = views
+        self.write = write
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickles carry the description alone. Data moves in `transfer`.
+        return Shard, (self.shape, self.dtype)
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.boxes) == 1 and self.boxes[0][1] == self.shape
+
+    def astype(self, dtype: torch.dtype) -> Shard:
+        return Shard(self.shape, dtype, self.boxes, self.views)
+
+    def view(self, box: Box) -> torch.Tensor:
+        """The data in `box`: a view if one of `boxes` contains it, and otherwise a copy put together from several."""
+        if len(self.boxes) == 1:
+            held = self.boxes[0]
+            return self.views[0] if held == box else self.views[0][index_of(box, held)]
+        parts = overlaps(self.boxes, box)
+        if len(parts) == 1:
+            i = parts[0][0]
+            return self.views[i] if self.boxes[i] == box else self.views[i][index_of(box, self.boxes[i])]
+        joined = torch.empty(box[1], dtype=self.dtype, device=CPU)
+        for i, part in parts:
+            joined[index_of(part, box)].copy_(self.views[i][index_of(part, self.boxes[i])])
+        return joined
+
+
+def whole_shard(tensor: torch.Tensor) -> Shard:
+    boxes = whole(tensor.shape)
+    return Shard(boxes[0][1], tensor.dtype, boxes, (tensor,))
+
+
+def flat_shard(flat: torch.Tensor, offset: int, shape: Shape, start: int, stop: int) -> Shard:
+    """Elements `start` to `stop` of a flattened tensor of `shape`, which lie in the 1-D `flat` from `offset` on."""
+    boxes = flat_range(shape, start, stop)
+    if not boxes:
+        return Shard(shape, flat.dtype)
+    # `as_strided` makes each view in one call, but would not notice a range that leaves `flat`.
+    if offset < 0 or offset + stop - start > flat.numel() or flat.stride() != (1,):
+        raise RuntimeError(f"A flat partition of {flat.numel()} elements does not hold the range given for it.")
+    strides = _strides(shape)
+    position = flat.storage_offset() + offset
+    views = []
+    for _, size in boxes:
+        views.append(flat.as_strided(size, strides, position))
+        position += math.prod(size)
+    return Shard(shape, flat.dtype, boxes, views)
+
+
+@cached
+def _strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
