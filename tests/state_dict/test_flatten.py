@@ -224,6 +224,7 @@ class BadMetadataTest(unittest.TestCase):
             ("tensor_as_key", ["dict", ["tensor", "w"], 1]),
             ("length_for_bytes", ["bytes", 2**40]),
             ("shape_for_tensor", ["tensor", [2**40]]),
+            ("size_beyond_64_bits", ["Size", 2**80]),
             ("not_base64", ["bytes", "!"]),
             ("function_for_dtype", ["dtype", "torch.load"]),
             ("unknown_device", ["device", "abacus"]),

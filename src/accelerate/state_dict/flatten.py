@@ -310,6 +310,6 @@ def _decode_leaf(node: Any) -> Any:
             return _DTYPES[text]
         case ["device", str(text)]:
             return torch.device(text)
-        case ["Size", *sizes] if all(type(size) is int for size in sizes):
+        case ["Size", *sizes] if all(type(size) is int and size.bit_length() < 64 for size in sizes):
             return torch.Size(sizes)
     raise ValueError("unknown node")
