@@ -39,6 +39,12 @@ def whole(shape: Shape) -> Boxes:
     return (((0,) * len(shape), tuple(shape)),)
 
 
+@cached
+def strides_of(shape: Shape) -> Shape:
+    """The strides of a contiguous tensor."""
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
 def volume(box: Box) -> int:
     return math.prod(box[1])
 

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from .boxes import Box, Boxes, Shape, cached, flat_range, index_of, overlaps, whole
+from .boxes import Box, Boxes, Shape, flat_range, index_of, overlaps, strides_of, whole
 
 
 CPU = torch.device("cpu")
@@ -77,6 +77,34 @@ class Shard:
         return joined
 
 
+class Saved(Shard):
+    """A tensor in the state being loaded. Only a process that was given that state has its data."""
+
+    __slots__ = ("index", "number")
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        index: int,
+        number: Any = None,
+        boxes: Boxes = (),
+        views: Sequence[torch.Tensor] = (),
+    ) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.boxes = boxes
+        self.views = views
+        self.write = None
+        # Its place among the tensors of the state, by which other processes ask for it.
+        self.index = index
+        # Its value, if it has one element. The checks need step counts and learning rates before any data moves.
+        self.number = number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Saved, (self.shape, self.dtype, self.index, self.number)
+
+
 def whole_shard(tensor: torch.Tensor) -> Shard:
     boxes = whole(tensor.shape)
     return Shard(boxes[0][1], tensor.dtype, boxes, (tensor,))
@@ -90,15 +118,10 @@ def flat_shard(flat: torch.Tensor, offset: int, shape: Shape, start: int, stop: 
     # `as_strided` makes each view in one call, but would not notice a range that leaves `flat`.
     if offset < 0 or offset + stop - start > flat.numel() or flat.stride() != (1,):
         raise RuntimeError(f"A flat partition of {flat.numel()} elements does not hold the range given for it.")
-    strides = _strides(shape)
+    strides = strides_of(shape)
     position = flat.storage_offset() + offset
     views = []
     for _, size in boxes:
         views.append(flat.as_strided(size, strides, position))
         position += math.prod(size)
     return Shard(shape, flat.dtype, boxes, views)
-
-
-@cached
-def _strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

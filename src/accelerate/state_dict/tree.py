@@ -25,23 +25,28 @@ import torch
 
 from .errors import Misfit
 from .layout import MAX_DEPTH, Path, at, show
-from .shard import CPU, Shard
+from .shard import CPU, Saved, Shard
 
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 
 
-def rebuild(value: Any, leaf: Callable[[Any, Path], Any], path: Path = ()) -> Any:
-    """Copy the containers of `value`, with `leaf(x, path)` in place of each `x` that is not one, nor immutable."""
+def rebuild(
+    value: Any, leaf: Callable[[Any, Path], Any], path: Path = (), stop: Callable[[Any], bool] | None = None
+) -> Any:
+    """
+    Copy the containers of `value`, with `leaf(x, path)` in place of each `x` that is neither a container nor immutable.
+    A tuple for which `stop` is true counts as such an `x`.
+    """
     kind = type(value)
-    if kind is Shard or kind is torch.Tensor:
+    if kind is Shard or kind is Saved or kind is torch.Tensor or (stop and kind is tuple and stop(value)):
         return leaf(value, path)
     if kind in ATOMS:
         return value
     if len(path) > MAX_DEPTH:
         raise Misfit(f"{show(path[:6])}/...: is nested more than {MAX_DEPTH} deep, or contains itself.")
     if kind is dict or isinstance(value, Mapping):
-        items = {k: v if type(v) in ATOMS else rebuild(v, leaf, (*path, k)) for k, v in value.items()}
+        items = {k: v if type(v) in ATOMS else rebuild(v, leaf, (*path, k), stop) for k, v in value.items()}
         if kind not in (OrderedDict, Counter, defaultdict):
             return items
         # A copy keeps the default factory, and the `_metadata` of a module's dict.
@@ -50,7 +55,7 @@ def rebuild(value: Any, leaf: Callable[[Any, Path], Any], path: Path = ()) -> An
             same_kind[key] = item
         return same_kind
     if kind in (list, tuple, deque) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        members = [v if type(v) in ATOMS else rebuild(v, leaf, (*path, i)) for i, v in enumerate(value)]
+        members = [v if type(v) in ATOMS else rebuild(v, leaf, (*path, i), stop) for i, v in enumerate(value)]
         return deque(members, value.maxlen) if kind is deque else getattr(kind, "_make", kind)(members)
     return leaf(value, path)
 
@@ -70,6 +75,17 @@ def find(tree: Any, path: Path) -> Any:
 def is_dense(value: Any) -> bool:
     """Whether `value` is a tensor that boxes can describe. Other tensors are small or rare, and travel pickled."""
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized
+
+
+def is_reusable(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    """Whether `tensor`, from an earlier result, can be overwritten with one of `shape` and `dtype`."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.shape == shape
+        and tensor.dtype == dtype
+        and tensor.is_cpu
+        and not tensor.is_inference()
+    )
 
 
 def from_numpy(value: Any) -> Any:

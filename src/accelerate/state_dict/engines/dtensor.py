@@ -1,0 +1,160 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""FSDP2, HSDP and tensor parallelism, where a parameter is a `DTensor` that knows its own placement."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Shard as ShardPlacement
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from ...utils import DistributedType
+from ..boxes import Boxes, Shape, cached, index_of, whole
+from ..shard import Shard
+from .plain import Engine
+
+
+# The `(start, length)` runs of one dimension that a process holds, in the order that it holds them.
+Runs = list[tuple[int, int]]
+# One split of a tensor: the dimension, the stride factor, the number of chunks, and which one this process has.
+Split = tuple[int, int, int, int]
+
+
+class DTensorEngine(Engine):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.discards_optimizer_state = self.accelerator.distributed_type == DistributedType.FSDP
+        self._gathered = list(self.models)
+        self._geometries: dict[Any, tuple[Shape, Shape, Boxes, Any]] = {}
+
+    def is_distributed(self, tensor: torch.Tensor) -> bool:
+        return type(tensor) is DTensor
+
+    def shard(self, tensor: torch.Tensor) -> Shard:
+        if type(tensor) is not DTensor:
+            return super().shard(tensor)
+        local = tensor._local_tensor
+        if type(local) is not torch.Tensor or local.is_meta:
+            local = super().shard(local.wait() if type(local) is AsyncCollectiveTensor else local).views[0]
+        spec = tensor._spec
+        # By the mesh's identity: an unpickled one equals the live one, yet has the coordinates of whoever saved it.
+        key = (id(spec.mesh), spec.placements, spec.shape, getattr(spec, "shard_order", None))
+        geometry = self._geometries.get(key)
+        if geometry is None:
+            geometry = self._geometries[key] = _geometry(tensor)
+        shape, local_shape, boxes, indexes = geometry
+        if boxes and local.shape != local_shape:
+            raise NotImplementedError(
+                f"is a DTensor whose local shape {tuple(local.shape)} does not follow from its placements "
+                f"{tensor.placements}, which give {local_shape}."
+            )
+        return Shard(shape, local.dtype, boxes, (local,) if len(boxes) == 1 else [local[i] for i in indexes])
+
+    def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if type(tensor) is not DTensor:
+            return super().empty_like(tensor, dtype)
+        if dtype != tensor.dtype:
+            return torch.empty_like(tensor, dtype=dtype)
+        # The same result without DTensor's dispatch, which costs more than moving a small tensor.
+        return DTensor(torch.empty_like(tensor._local_tensor), tensor._spec, requires_grad=False)
+
+    @contextmanager
+    def exposed(self, model: nn.Module) -> Iterator[None]:
+        self._reshard()
+        with super().exposed(model):
+            yield
+
+    def before_load(self) -> None:
+        self._reshard()
+
+    def _reshard(self) -> None:
+        # After a forward with no backward, modules still hold gathered parameters that the optimizer does not know.
+        while self._gathered:
+            for module in self._gathered.pop().modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+
+
+def _geometry(tensor: DTensor) -> tuple[Shape, Shape, Boxes, Any]:
+    """The whole shape, the local shape, this process's boxes, and what selects each from the local tensor."""
+    shape, mesh = tuple(tensor.shape), tensor.device_mesh
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return shape, (), (), ()
+    splits = {}
+    for axis, placement in enumerate(tensor.placements):
+        if type(placement) in (ShardPlacement, _StridedShard):
+            factor = getattr(placement, "split_factor", 1)
+            splits[axis] = (placement.dim % len(shape), factor, mesh.size(axis), coordinate[axis])  # type: ignore[attr-defined]
+        elif type(placement) is not Replicate:
+            raise NotImplementedError(
+                f"is a DTensor placed as `{placement!r}`, so no process holds its values. Redistribute it to `Shard` "
+                "or `Replicate` first."
+            )
+    order = list(splits)
+    if all(factor == 1 for _, factor, _, _ in splits.values()):
+        explicit = [axis for entry in getattr(tensor._spec, "shard_order", None) or () for axis in entry.mesh_dims]
+        order = explicit if sorted(explicit) == order else order
+    return shape, *place(shape, tuple(splits[axis] for axis in order))
+
+
+@cached
+def place(shape: Shape, splits: tuple[Split, ...]) -> tuple[Shape, Boxes, Any]:
+    """The local shape and boxes that `splits` leave a process with, and what selects each from its local tensor."""
+    runs: list[Runs] = [[(0, n)] for n in shape]
+    for dim, factor, count, index in _unstrided(splits):
+        groups = [_chunk(runs[dim], factor, i) for i in range(factor)]
+        runs[dim] = [run for group in groups for run in _chunk(group, count, index)]
+    local_shape = tuple(sum(length for _, length in held) for held in runs)
+    starts = [itertools.accumulate((length for _, length in held), initial=0) for held in runs]
+    boxes, indexes = [], []
+    for block in itertools.product(*map(zip, runs, starts)):
+        size = tuple(length for (_, length), _ in block)
+        boxes.append((tuple(start for (start, _), _ in block), size))
+        indexes.append(index_of((tuple(local for _, local in block), size), whole(local_shape)[0]))
+    return local_shape, tuple(boxes), tuple(indexes)
+
+
+def _unstrided(splits: tuple[Split, ...]) -> list[Split]:
+    """
+    FSDP2 marks its split as strided where it came after tensor parallelism's, on the same dimension. Applying the two
+    in their true order also gives the right rows for uneven sizes, which the strided reading does not.
+    """
+    for i, (dim, factor, count, index) in enumerate(splits):
+        later = [split for split in splits[i + 1 :] if split[0] == dim]
+        if factor > 1 and factor == math.prod(split[2] for split in later) and all(s[1] == 1 for s in later):
+            return [*splits[:i], *_unstrided(splits[i + 1 :]), (dim, 1, count, index)]
+    return list(splits)
+
+
+def _chunk(runs: Runs, count: int, index: int) -> Runs:
+    """What `torch.chunk` gives as chunk `index` of `count`."""
+    size = -(-sum(length for _, length in runs) // count)
+    chunk, position = [], 0
+    for start, length in runs:
+        low, high = max(index * size - position, 0), min((index + 1) * size - position, length)
+        if low < high:
+            chunk.append((start + low, high - low))
+        position += length
+    return chunk

@@ -1,0 +1,143 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""How an engine lays out an optimizer: which tensors it steps, and which parameters those hold."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..boxes import Shape
+from ..shard import Shard, flat_shard
+
+
+class Member(NamedTuple):
+    """A parameter's place in a flat partition: its elements `start` to `stop` lie there from `offset` on."""
+
+    # The parameter as an exposed model shows it, so the stand-in if it has one.
+    parameter: torch.Tensor
+    shape: Shape
+    start: int
+    stop: int
+    offset: int
+    # The parameter's dimensions from slowest to fastest, if it was flattened in another order than row by row.
+    order: Shape | None = None
+
+    def shard(self, flat: torch.Tensor) -> Shard:
+        """This parameter's part of `flat`, which is laid out like the partition."""
+        if self.order is None:
+            return flat_shard(flat, self.offset, self.shape, self.start, self.stop)
+        stored = flat_shard(flat, self.offset, tuple(self.shape[dim] for dim in self.order), self.start, self.stop)
+        back = [self.order.index(dim) for dim in range(len(self.order))]
+        boxes = tuple((tuple(o[i] for i in back), tuple(n[i] for i in back)) for o, n in stored.boxes)
+        return Shard(self.shape, flat.dtype, boxes, [view.permute(back) for view in stored.views])
+
+
+class Unit(NamedTuple):
+    """A tensor that the optimizer steps, and keeps one set of slots for."""
+
+    # Its key in `optimizer.state`.
+    tensor: torch.Tensor
+    group: int
+    # What a new per-element slot is modelled on.
+    like: torch.Tensor
+    # For a flat partition: every parameter in it, with an empty range for those that lie on other processes.
+    # `None` if `tensor` is itself a parameter of the model.
+    members: Sequence[Member] | None = None
+    # Whether the optimizer never steps it on this process, because all of its elements lie on others.
+    idle: bool = False
+
+
+class OptimizerState(NamedTuple):
+    # Each group's options, without "params".
+    groups: list[dict[str, Any]]
+    # Each unit's slots, in the order of the units.
+    slots: list[dict[str, Any]]
+    # Entries of `optimizer.state` that belong to no parameter.
+    shared: dict[Any, Any]
+    # What the optimizer's class or hooks add beside "state" and "param_groups".
+    other: dict[str, Any]
+
+
+class OptimizerLayout:
+    """The layout of an optimizer whose own `state_dict` lists `units`, in their order."""
+
+    # Whether some units are idle on some processes, so that no process has the slots of all.
+    scattered = False
+    # Whether each group has its parameters in the order that the user gave. If not, the model's order is taken.
+    ordered = True
+
+    def __init__(self, optimizer: torch.optim.Optimizer, units: Sequence[Unit]) -> None:
+        # The one that holds `state` and `param_groups`, inside any wrapper of the engine's.
+        self.optimizer = optimizer
+        self.units = units
+
+    def read(self) -> OptimizerState:
+        """The live state, not copied. Runs the optimizer's state-dict hooks."""
+        packed = dict(self.optimizer.state_dict())
+        state, groups = dict(packed.pop("state")), packed.pop("param_groups")
+        indexes = [index for group in groups for index in group["params"]]
+        if len(indexes) != len(self.units):
+            raise NotImplementedError(
+                f"`{type(self.optimizer).__name__}.state_dict()` does not list the parameters of its groups."
+            )
+        slots = [state.get(index, {}) for index in indexes]
+        for index in indexes:
+            state.pop(index, None)
+        return OptimizerState([{k: v for k, v in g.items() if k != "params"} for g in groups], slots, state, packed)
+
+    def write(self, new: OptimizerState) -> None:
+        """Make `new` the optimizer's state, with no copy or cast. Runs the optimizer's load hooks."""
+        optimizer = self.optimizer
+        groups = [{**options, "params": []} for options in new.groups]
+        for index, unit in enumerate(self.units):
+            groups[unit.group]["params"].append(index)
+        state = {index: slots for index, slots in enumerate(new.slots) if slots}
+        packed = {**new.other, "state": {**state, **new.shared}, "param_groups": groups}
+
+        live_groups = optimizer.param_groups
+        if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
+            optimizer.load_state_dict(packed)
+            self._adopt(live_groups, optimizer.param_groups)
+            return
+        # torch's own method would cast every slot to its parameter's dtype, and is quadratic in the parameters.
+        for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+            packed = hook(optimizer, packed) or packed
+        tensors = {index: unit.tensor for index, unit in enumerate(self.units)}
+        self._adopt(live_groups, packed["param_groups"])
+        # This is where each torch optimizer brings state from an older release up to date.
+        optimizer.__setstate__(
+            {"state": defaultdict(dict, {tensors.get(k, k): v for k, v in packed["state"].items()})}
+        )
+        for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+            post_hook(optimizer)
+
+    def _adopt(self, live_groups: list[dict[str, Any]], groups: Sequence[dict[str, Any]]) -> None:
+        # Schedulers, engines and users hold on to the live list and its dicts.
+        for live, group in zip(live_groups, groups):
+            live.update({k: v for k, v in group.items() if k != "params"})
+        self.optimizer.param_groups = live_groups
+
+    def extras(self) -> dict[str, Any]:
+        """Plain values that the engine needs to resume, stored in the optimizer's header under the engine's name."""
+        return {}
+
+    def check_extras(self, header: dict[str, Any]) -> None:
+        """Raise `Misfit` if `load_extras` could not use `header`, which may be empty or from another engine."""
+
+    def load_extras(self, header: dict[str, Any], masters_loaded: bool) -> None:
+        """Runs after `write`. `masters_loaded` says whether the state had `master_weights` that were all used."""

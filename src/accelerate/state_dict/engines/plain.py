@@ -1,0 +1,165 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""One process and DDP, where every tensor is whole. The other engines override what differs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..comm import Comm, comm_for
+from ..shard import Shard, whole_shard
+from .optimizer import OptimizerLayout, Unit
+
+
+if TYPE_CHECKING:
+    from ...accelerator import Accelerator
+
+
+class Partitioned(NamedTuple):
+    """A parameter whose true values are not in the tensor that its module holds."""
+
+    # What the module shows while its state is read: a meta parameter of the true shape, or a whole working copy.
+    stand_in: nn.Parameter
+    # Each `(module, attribute)` that has this parameter. Tied weights have several.
+    holders: Sequence[tuple[nn.Module, str]]
+    # The true values, which are the master weights if there are any.
+    shard: Shard
+    # Where `shard` is more precise than the model: the weights that the model computes with, for the same boxes.
+    rounded: Shard | None = None
+
+
+class Engine:
+    """
+    Says where the data of this job's models and optimizers lives, and moves none of it. One is made for each call.
+
+    Only `after_model_load` may communicate: any other method can fail on one process while the others go on.
+    """
+
+    # Modules that hold the real model as `.module`.
+    wrappers: tuple[type, ...] = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    # Whether `prepare` throws away what an optimizer held before.
+    discards_optimizer_state = False
+    # Whether user code that reads a parameter sees this process's slice as an ordinary tensor.
+    shows_slices = False
+    # Whether the engine scales fp16 losses itself, in place of `accelerator.scaler`.
+    scales_loss = False
+
+    def __init__(self, accelerator: Accelerator, models: Sequence[nn.Module]) -> None:
+        self.accelerator = accelerator
+        # The prepared models, then the others in the call.
+        self.models = models
+
+    @classmethod
+    def comm(cls, accelerator: Accelerator) -> Comm:
+        return comm_for(accelerator)
+
+    def shard(self, tensor: torch.Tensor) -> Shard:
+        """This process's part of `tensor`."""
+        if type(tensor) not in (torch.Tensor, nn.Parameter):
+            raise TypeError(
+                f"is a `{type(tensor).__name__}`, a tensor subclass whose data cannot be described. Quantized weights, "
+                "low-bit optimizer state and uninitialized lazy parameters are not supported. If these are frozen "
+                "weights, leave them out with `trainable_only=True`."
+            )
+        if tensor.is_meta:
+            raise ValueError(
+                "is on the meta device and has no data. Materialize the model first, with "
+                "`model.to_empty(device=accelerator.device)`."
+            )
+        return whole_shard(tensor)
+
+    def is_distributed(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` itself knows that it spans processes."""
+        return False
+
+    def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A new tensor with the shape, device and partitioning of `tensor`."""
+        return torch.empty_like(tensor, dtype=dtype)
+
+    @cached_property
+    def partitioned(self) -> dict[int, Partitioned]:
+        """The partitioned parameters of all of `models`, by the `id` of the stand-in."""
+        return {}
+
+    @contextmanager
+    def exposed(self, model: nn.Module) -> Iterator[None]:
+        """While this is open, `model` holds its sharded parameters or their stand-ins, so its own methods see them."""
+        swaps = [
+            (module._parameters, name, entry.stand_in)
+            for entry in self.partitioned.values()
+            for module, name in entry.holders
+        ]
+        with swapped(swaps):
+            yield
+
+    def before_load(self) -> None:
+        """Drop gathered copies of the parameters, which would hide a load."""
+
+    def after_model_load(self, model: nn.Module) -> None:
+        """Refresh what is derived from the shards of `model`. Runs on every process, also after a hook has failed."""
+
+    def keeps_masters(self, model: nn.Module) -> bool:
+        """Whether the master weights of `model` came from `master_weights`, with no step taken since."""
+        return False
+
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+        """The layout of `optimizer`, which is what an `AcceleratedOptimizer` wraps."""
+        units = [Unit(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
+        return OptimizerLayout(optimizer, units)
+
+    def steps_scheduler(self, scheduler: object) -> bool:
+        """Whether the engine itself steps this prepared scheduler, once for each optimizer step."""
+        return False
+
+    def device_rng_states(self) -> list[torch.Tensor]:
+        return [torch.get_device_module(device).get_rng_state(device) for device in self._rng_devices()]
+
+    def set_device_rng_states(self, states: Sequence[torch.Tensor]) -> None:
+        for device, state in zip(self._rng_devices(), states):
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    def _rng_devices(self) -> list[torch.device]:
+        own = self.accelerator.device
+        if own.type == "cpu":
+            return []
+        if self.accelerator.num_processes > 1:
+            return [own]
+        # A lone process may spread its model over every device. Its own comes first, whatever its index.
+        count = torch.get_device_module(own).device_count()
+        return [torch.device(own.type, ((own.index or 0) + i) % count) for i in range(count)]
+
+
+_ABSENT = object()
+
+
+@contextmanager
+def swapped(swaps: Sequence[tuple[dict[Any, Any], Any, Any]]) -> Iterator[None]:
+    """Set each `(table, key, value)` for the length of the block."""
+    before = [dict.get(table, key, _ABSENT) for table, key, _ in swaps]
+    try:
+        for table, key, value in swaps:
+            table[key] = value
+        yield
+    finally:
+        for (table, key, _), value in zip(reversed(swaps), reversed(before)):
+            if value is _ABSENT:
+                table.pop(key, None)
+            else:
+                table[key] = value

@@ -1,0 +1,196 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The pipeline of `Accelerator.load_from_state_dict`: read, check, allocate, and only then write."""
+
+from __future__ import annotations
+
+import pickle
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .api import LoadResult
+from .arrival import name_processes
+from .call import Call, quiet_torch
+from .context import LoadContext, Want
+from .deliver import check_own_pieces, deliver
+from .engines import engine_class
+from .errors import Misfit, ProcessLost
+from .layout import show
+from .objects.base import Target
+from .objects.model import ModelTarget
+from .objects.optimizer import OptimizerTarget
+from .sample import sample
+from .shard import CPU
+from .source import Outline, Source, check_arguments, is_empty
+from .targets import Targets
+from .transfer import Mover
+
+
+if TYPE_CHECKING:
+    from ..accelerator import Accelerator
+
+
+@quiet_torch()
+def load_state(
+    accelerator: Accelerator, state: Any, into: Any, *, strict: bool, map_location: Any, trainable_only: bool
+) -> tuple[LoadResult, list[str]]:
+    """Load `state` into `into`. Also returns the warnings to give."""
+    call = Call(engine_class(accelerator).comm(accelerator), "load_from_state_dict")
+    strict, trainable_only = bool(strict), bool(trainable_only)
+    with call.step():
+        device = default_device(map_location, accelerator.device, accelerator.num_processes)
+        check_arguments(state, into)
+        targets = Targets(into, accelerator)
+    call.require_same(f"{targets.signature()}, {strict=}, {map_location=}, {trainable_only=}")
+    from_hub = _hub_is_source(state, call)
+
+    with call.step():
+        ctx = LoadContext(accelerator, call, targets.models, trainable_only, strict=strict, device=device)
+        source = None if from_hub and ctx.rank else Source(state, targets, ctx, alone=from_hub)
+        blob = pickle.dumps(source.outline) if source and from_hub else b""
+    if from_hub:
+        blob = call.comm.broadcast(blob)
+    elif source:
+        _compare_sources(source, targets, ctx)
+
+    with call.step():
+        loading = _check(source.outline if source else pickle.loads(blob), targets, ctx)
+    with call.step():
+        ctx.engine.before_load()
+        mover = Mover(call.comm, accelerator.device, sends=from_hub)
+        wants = {target: target.allocate(ctx) for target in loading}
+        for target in () if from_hub else loading:
+            check_own_pieces(wants[target], target.path)
+
+    _write(wants, source, from_hub, mover, ctx)
+    ctx.report.result.values = targets.values()
+    return ctx.report.result, ctx.warnings
+
+
+def default_device(map_location: Any, device: torch.device, num_processes: int) -> torch.device:
+    """Where tensors with no live counterpart go."""
+    if map_location is None:
+        return device if num_processes > 1 else CPU
+    if not isinstance(map_location, str) or map_location not in ("cpu", "on_device"):
+        raise TypeError(f"`map_location` must be `None`, `'cpu'` or `'on_device'`, not {map_location!r}.")
+    return device if map_location == "on_device" else CPU
+
+
+def _hub_is_source(state: Any, call: Call) -> bool:
+    given, is_hub = not is_empty(state), call.comm.rank == 0
+    hub_has, others_have, some_lack, some_none = call.comm.maximum(
+        [given and is_hub, given and not is_hub, not given, state is None]
+    )
+    if hub_has and not others_have:
+        return call.comm.size > 1
+    if others_have and some_lack:
+        lacking = [rank for rank, blob in enumerate(call.comm.all_gather(bytes([given]))) if not blob[0]]
+        raise ValueError(
+            f"No state was passed on {name_processes(lacking)}, but on others. Pass it on the main process alone, with "
+            "`None` on all others, or pass it on every process."
+        )
+    if some_none:
+        raise TypeError("`state_dict` is `None` on the main process, which needs the state to load.")
+    return False
+
+
+def _compare_sources(source: Source, targets: Targets, ctx: LoadContext) -> None:
+    """Where each process reads for itself, make sure that they read the same save."""
+    call, sections = ctx.call, source.outline.sections
+    if ctx.size == 1:
+        return
+    if call.differs(repr(source.save_ids)):
+        raise Misfit("The processes were given sharded dicts from different saves, and nothing was loaded.")
+    if call.differs(repr(list(sections))):
+        raise Misfit(
+            "The processes were given states with different entries, and nothing was loaded. Pass the state on the "
+            "main process alone, with `None` on all others, or pass the same state on every process."
+        )
+    present = [target for target in targets.all if target.path in sections]
+    if not source.save_ids:
+        weights = [sections[t.path].state for t in present if isinstance(t, (ModelTarget, OptimizerTarget))]
+        if call.differs(sample(weights)):
+            ctx.warnings.append(
+                "The processes were given states with different values, and each has loaded its own. If they should "
+                "agree, check that each read the same file, or pass the state on the main process alone."
+            )
+        return
+    for target in present:
+        if getattr(target, "needs_all_entries", False):
+            with call.step():
+                entries = sections[target.path].state
+                blob = pickle.dumps(dict(entries))
+            blobs = call.comm.all_gather(blob)
+            with call.step():
+                for blob in blobs:
+                    entries.update(pickle.loads(blob))
+
+
+def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> list[Target]:
+    """The targets that have something to load, in their order."""
+    report = ctx.report
+    by_path = {target.path: target for target in targets.all}
+    for path, header in outline.absent.items():
+        if path in by_path:
+            by_path[path].check_absent(header, ctx)
+        elif any(inner[: len(path)] == path for inner in by_path):
+            report.missing(path)
+    for path in outline.unexpected:
+        report.unexpected(path)
+    if outline.absent and not outline.sections:
+        report.hint("If this is the state of one object, pass that object as the second argument.")
+
+    loading = []
+    for path, section in outline.sections.items():
+        try:
+            if by_path[path].check(section, ctx):
+                loading.append(by_path[path])
+        except Misfit as error:
+            report.misfit((), str(error))
+    report.raise_if_any()
+    return sorted(loading, key=lambda target: target.turn)
+
+
+def _write(
+    wants: dict[Target, list[Want]],
+    source: Source | None,
+    from_hub: bool,
+    mover: Mover,
+    ctx: LoadContext,
+) -> None:
+    call = ctx.call
+    if call.differs(repr([target.path for target in wants])):
+        raise Misfit("The processes do not agree on which targets the state fits, and nothing was loaded.")
+    done: list[str] = []
+    for target, wanted in wants.items():
+        name = show(target.path) or f"the {target.kind}"
+        note = (
+            f"This happened while loading {name}, which may be partly written. "
+            f"Loaded by then: {', '.join(done) or 'nothing'}. The other targets are unchanged."
+        )
+        try:
+            with call.step(note):
+                deliver(wanted, source.tensors if source else (), from_hub, call, mover)
+            with call.step(note):
+                target.commit(ctx)
+        except ProcessLost:
+            raise
+        except RuntimeError:
+            # The engine's copies must follow what was written, also if that is only a part.
+            target.refresh(ctx)
+            raise
+        with call.step(note):
+            target.refresh(ctx)
+        done.append(name)

@@ -1,0 +1,118 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Any object with `state_dict` and `load_state_dict`, and the plain values in a dict of targets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..context import GetContext, LoadContext, Want
+from ..errors import Misfit
+from ..layout import HEADER, at, process_key
+from ..shard import Saved, Shard
+from ..tree import from_numpy, rebuild
+from ..validate import describe
+from .base import Section, Target
+from .per_process import PerProcessTarget
+
+
+PLAIN_VALUES = (bool, int, float, complex, str)
+
+
+class CustomTarget(Target):
+    kind = "custom object"
+    turn = 4
+    has_header = False
+
+    def describe(self, ctx: GetContext) -> Any:
+        return ctx.describe(self.obj.state_dict(), self.path, plain=False)
+
+    def check(self, section: Section, ctx: LoadContext) -> bool:
+        self.live = self.obj.state_dict()
+        if not section.route and section.header and not (isinstance(self.live, Mapping) and HEADER in self.live):
+            raise self.wrong_section(section)
+        return self._check_state(section.state, ctx)
+
+    def _check_state(self, state: Any, ctx: LoadContext) -> bool:
+        # Its keys are its own business: a history may grow, and an average may not have begun.
+        self.state = state
+        ctx.check_counterparts(state, self.live, self.path)
+        return True
+
+    def allocate(self, ctx: LoadContext) -> list[Want]:
+        wants: list[Want] = []
+        self.state = ctx.place(self.state, self.live, wants)
+        return wants
+
+    def commit(self, ctx: LoadContext) -> None:
+        self.obj.load_state_dict(self.state)
+
+
+class PerProcessCustomTarget(PerProcessTarget, CustomTarget):
+    kind = "`PerProcess` object"
+    has_header = True
+
+    def entry(self, ctx: GetContext) -> Any:
+        def whole_only(value: Any, path: tuple[Any, ...]) -> Any:
+            if isinstance(value, Shard) and not value.is_whole:
+                raise TypeError(at(path, "is a DTensor, which spans processes. Pass its object without `PerProcess`."))
+            return value
+
+        path = (*self.path, process_key(ctx.rank))
+        return rebuild(ctx.describe(self.obj.state_dict(), path, plain=False), whole_only, path)
+
+    def check(self, section: Section, ctx: LoadContext) -> bool:
+        count = self.saved_count(section)
+        if count != ctx.size:
+            self.refuse_count(f"has state for each of {count} processes, and there are {ctx.size} now.", ctx)
+            return False
+        self.live = self.obj.state_dict()
+        return self._check_state(self.saved_entry(section, ctx.rank), ctx)
+
+
+class ValueTarget(Target):
+    """A bool, number or string. A load puts the saved one in its place, from where it goes into `LoadResult.values`."""
+
+    kind = "value"
+
+    def describe(self, ctx: GetContext) -> Any:
+        return from_numpy(self.obj)
+
+    def check(self, section: Section, ctx: LoadContext) -> bool:
+        value = section.state.number if isinstance(section.state, Saved) else from_numpy(section.state)
+        if not isinstance(value, PLAIN_VALUES):
+            raise Misfit(at(self.path, f"should be a bool, number or string, and is {describe(section.state)}."))
+        self.obj = value
+        return False
+
+
+class StepTarget(Target):
+    """The accelerator's count of batches within gradient accumulation."""
+
+    kind = "step"
+    turn = 2
+
+    def describe(self, ctx: GetContext) -> int:
+        return self.obj.step
+
+    def check(self, section: Section, ctx: LoadContext) -> bool:
+        if type(section.state) is not int:
+            raise Misfit(at(self.path, f"should be an integer, and is {describe(section.state)}."))
+        self.step = section.state
+        return True
+
+    def commit(self, ctx: LoadContext) -> None:
+        self.obj.step = self.step
+        self.obj.gradient_state._set_sync_gradients(self.step % self.obj.gradient_accumulation_steps == 0)

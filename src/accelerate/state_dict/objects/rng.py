@@ -1,0 +1,115 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Random generators: the global ones, and a `torch.Generator`."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..context import GetContext, LoadContext
+from ..errors import Misfit
+from ..layout import at, process_key
+from ..shard import CPU
+from ..tree import rebuild
+from .base import Section
+from .per_process import PerProcessTarget
+
+
+class _RandomTarget(PerProcessTarget):
+    # Last, since loading the others may draw.
+    turn = 5
+    small = True
+
+    def try_out(self, entry: Any, ctx: LoadContext) -> Callable[[], Any] | None:
+        """Load `entry` into spare generators, and return what loads it into the real ones."""
+        raise NotImplementedError
+
+    def check(self, section: Section, ctx: LoadContext) -> bool:
+        count = self.saved_count(section)
+        if count != ctx.size:
+            self.skip((), f"It was saved on {count} processes, and there are {ctx.size} now.", ctx)
+            return False
+        entry = self.saved_entry(section, ctx.rank)
+        try:
+            self.restore = self.try_out(entry, ctx)
+        except (TypeError, ValueError, LookupError, RuntimeError, OverflowError, AttributeError) as error:
+            path = (*self.path, process_key(ctx.rank))
+            raise Misfit(at(path, f"is not valid {self.kind} state ({type(error).__name__}: {error}).")) from error
+        return True
+
+    def skip(self, part: tuple[str, ...], why: str, ctx: LoadContext) -> None:
+        path = (*self.path, *part)
+        ctx.report.skipped(path)
+        ctx.warnings.append(at(path, f"The {self.kind} state was skipped, so random draws will differ. {why}"))
+
+    def commit(self, ctx: LoadContext) -> None:
+        if self.restore is not None:
+            self.restore()
+
+
+class RNGTarget(_RandomTarget):
+    kind = "RNG"
+
+    def entry(self, ctx: GetContext) -> Any:
+        entry = {
+            "python": random.getstate(),
+            # As lists, because the arrays are of unsigned types that not every file format has.
+            "numpy": rebuild(np.random.get_state(legacy=False), lambda value, _: value.tolist()),
+            "torch": torch.get_rng_state(),
+            "device_type": ctx.accelerator.device.type,
+            "devices": ctx.engine.device_rng_states(),
+        }
+        return ctx.describe(entry, self.path, plain=True)
+
+    def try_out(self, entry: Any, ctx: LoadContext) -> Callable[[], None]:
+        version, words, gauss = entry["python"]
+        python = (version, tuple(words), gauss)
+        random.Random().setstate(python)
+        copy.deepcopy(np.random.mtrand._rand).set_state(entry["numpy"])
+        torch.Generator(CPU).set_state(entry["torch"])
+        devices = list(entry["devices"])
+        if entry["device_type"] != ctx.accelerator.device.type:
+            devices = []
+            self.skip(("devices",), f"It is for {entry['device_type']}, not {ctx.accelerator.device.type}.", ctx)
+        for saved, live in zip(devices, ctx.engine.device_rng_states()):
+            if (saved.shape, saved.dtype) != (live.shape, live.dtype):
+                raise ValueError("the device's generator keeps another kind of state")
+
+        def restore() -> None:
+            random.setstate(python)
+            np.random.set_state(entry["numpy"])
+            torch.set_rng_state(entry["torch"])
+            ctx.engine.set_device_rng_states(devices)
+
+        return restore
+
+
+class GeneratorTarget(_RandomTarget):
+    kind = "generator"
+
+    def entry(self, ctx: GetContext) -> Any:
+        return ctx.describe({"device_type": self.obj.device.type, "state": self.obj.get_state()}, self.path, True)
+
+    def try_out(self, entry: Any, ctx: LoadContext) -> Callable[[], Any] | None:
+        if entry["device_type"] != self.obj.device.type:
+            self.skip((), f"It is for {entry['device_type']}, not {self.obj.device.type}.", ctx)
+            return None
+        torch.Generator(self.obj.device).set_state(entry["state"])
+        return lambda: self.obj.set_state(entry["state"])

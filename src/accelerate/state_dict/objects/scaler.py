@@ -1,0 +1,77 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""A `GradScaler`'s own state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..context import GetContext, LoadContext
+from ..layout import HEADER, at
+from ..shard import Saved
+from ..validate import describe
+from .base import Section, Target
+
+
+# In the header of a state whose engine scaled the loss itself, and so had no `GradScaler`.
+ENGINE_SCALES_LOSS = "engine_scales_loss"
+
+
+class ScalerTarget(Target):
+    """Its object is `None` where the state of everything has a place for a scaler, and the job has none."""
+
+    kind = "scaler"
+    turn = 2
+
+    def describe(self, ctx: GetContext) -> Any:
+        return None if self.obj is None else ctx.describe(self.obj.state_dict(), self.path, plain=True)
+
+    def check_absent(self, header: dict[str, Any], ctx: LoadContext) -> None:
+        if self.obj is None:
+            return
+        if header.get(ENGINE_SCALES_LOSS):
+            self._skip("The state is from DeepSpeed, which has its own loss scaler. This one starts afresh.", ctx)
+        else:
+            ctx.report.missing(self.path)
+
+    def check(self, section: Section, ctx: LoadContext) -> bool:
+        if section.state is None:
+            self.check_absent(section.header, ctx)
+            return False
+        if self.obj is None:
+            self._skip("The saved scaler was skipped, since this job has no `GradScaler`.", ctx)
+            return False
+        live = self.obj.state_dict()
+        if not isinstance(section.state, Mapping):
+            raise self.wrong_section(section)
+        saved = {k: v.number if isinstance(v, Saved) else v for k, v in section.state.items() if k != HEADER}
+        if saved and live and not saved.keys() & live.keys():
+            raise self.wrong_section(section)
+        for key in {**live, **saved}:
+            if key not in saved:
+                ctx.report.missing((*self.path, key))
+            elif key not in live:
+                ctx.report.unexpected((*self.path, key))
+            elif type(live[key]) in (int, float) and type(saved[key]) not in (int, float):
+                ctx.report.misfit((*self.path, key), f"should be a number, and is {describe(section.state[key])}.")
+        self.state = {key: saved.get(key, value) for key, value in live.items()}
+        return True
+
+    def _skip(self, why: str, ctx: LoadContext) -> None:
+        ctx.report.skipped(self.path)
+        ctx.warnings.append(at(self.path, why))
+
+    def commit(self, ctx: LoadContext) -> None:
+        self.obj.load_state_dict(self.state)

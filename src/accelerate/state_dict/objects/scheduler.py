@@ -1,0 +1,115 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""A learning-rate scheduler's own state, and how often it ticks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...scheduler import AcceleratedScheduler
+from ..context import Context, GetContext, LoadContext, Want
+from ..layout import HEADER, Path, at, show
+from ..shard import CPU
+from ..validate import Report, describe
+from .base import Section, Target
+
+
+TICKS = "scheduler_ticks"
+# Lists with an item for each parameter group or inner scheduler.
+_FIXED_LENGTH = ("base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "_schedulers")
+
+
+class SchedulerTarget(Target):
+    kind = "scheduler"
+    turn = 2
+
+    def _ticks(self, ctx: Context) -> int:
+        """How many times it steps for each optimizer step."""
+        prepared = [self.obj, *(s for s in ctx.accelerator._schedulers if getattr(s, "scheduler", None) is self.obj)]
+        wrapper = next((s for s in prepared if isinstance(s, AcceleratedScheduler)), None)
+        if wrapper is None or ctx.engine.steps_scheduler(wrapper):
+            return 1
+        return ctx.accelerator.num_processes if wrapper.step_with_optimizer and not wrapper.split_batches else 1
+
+    def describe(self, ctx: GetContext) -> Any:
+        ctx.header.setdefault(TICKS, {})[show(self.path)] = self._ticks(ctx)
+        return ctx.describe(_without_code(self.obj.state_dict()), self.path, plain=True)
+
+    def check(self, section: Section, ctx: LoadContext) -> bool:
+        self.live = _without_code(self.obj.state_dict())
+        if not isinstance(section.state, Mapping) or (self.live and not self.live.keys() & section.state.keys()):
+            raise self.wrong_section(section)
+        inner = getattr(self.obj, "scheduler", self.obj)
+        closed = type(inner).__module__.startswith("torch.")
+        saved = {key: value for key, value in section.state.items() if key != HEADER}
+        self.state = _fit(saved, self.live, closed, self.path, ctx.report)
+
+        ticks = section.header.get(TICKS)
+        then, now = ticks.get(show(section.route)) if isinstance(ticks, Mapping) else None, self._ticks(ctx)
+        if then is not None and then != now:
+            ctx.warnings.append(
+                at(
+                    self.path,
+                    f"The scheduler ticked {then} times for each optimizer step when it was saved, and ticks {now} "
+                    "times now, so its schedule goes on at another pace. A prepared scheduler ticks once for each "
+                    "process: rescale its position and length, or prepare it with "
+                    "`Accelerator(step_scheduler_with_optimizer=False)` in both runs.",
+                )
+            )
+        return True
+
+    def allocate(self, ctx: LoadContext) -> list[Want]:
+        wants: list[Want] = []
+        self.state = ctx.place(self.state, self.live, wants, CPU)
+        return wants
+
+    def commit(self, ctx: LoadContext) -> None:
+        self.obj.load_state_dict(self.state)
+
+
+def _without_code(state: Any) -> Any:
+    """Some schedulers list their functions as state. The new scheduler has its own, and files should not hold code."""
+    if isinstance(state, list):
+        return [_without_code(item) for item in state]
+    if type(state) is dict:
+        return {key: _without_code(value) for key, value in state.items() if not callable(value) and key != HEADER}
+    return state
+
+
+def _fit(
+    saved: Mapping[str, Any], live: Mapping[str, Any], closed: bool, path: Path, report: Report
+) -> dict[str, Any]:
+    """What to load. `closed` says that the class has no attributes but those that a fresh one has."""
+    state = dict(saved)
+    # Private attributes and `verbose` come and go with torch's releases.
+    for key in [*live, *saved]:
+        if (key in live and key in saved) or str(key).startswith("_") or key == "verbose":
+            continue
+        if key in live:
+            report.missing((*path, key))
+            state[key] = live[key]
+        elif closed and not callable(saved[key]):
+            report.unexpected((*path, key))
+            del state[key]
+    for key in _FIXED_LENGTH:
+        ours, theirs = live.get(key), state.get(key)
+        if not isinstance(ours, list):
+            continue
+        if not isinstance(theirs, (list, tuple)) or len(theirs) != len(ours):
+            found = f"{len(theirs)} items" if isinstance(theirs, (list, tuple)) else describe(theirs)
+            report.misfit((*path, key), f"has {found} in the state, and {len(ours)} items here.")
+        elif key == "_schedulers" and all(isinstance(item, Mapping) for item in theirs):
+            state[key] = [_fit(a, b, closed, (*path, key, i), report) for i, (a, b) in enumerate(zip(theirs, ours))]
+    return state

@@ -1,0 +1,195 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+The sharded form: `{"process_<i>": {"_accelerate": header, "tensors": [...], "tree": (state, scattered)}}`.
+
+`state` has the full form's layout, with a reference into `tensors` for each tensor. It sits in a tuple because
+`torch.distributed.checkpoint` stores a tuple as it is, but takes dicts apart and loses their integer keys and the empty
+ones.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .arrival import name_processes
+from .boxes import covers, whole
+from .errors import Misfit
+from .layout import HEADER, Path, at, new_header, process_key, read_header
+from .shard import CPU, Shard
+from .transfer import Copy
+from .tree import find, is_reusable, rebuild
+
+
+# A reference is `(_TENSOR, shape, dtype, boxes, position of the first box's data in "tensors")`.
+_TENSOR = f"{HEADER}.tensor"
+_DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+_PROCESS_KEY = re.compile(r"process_\d+")
+
+
+def pack(
+    state: Any, scattered: Sequence[Path], rank: int, size: int, save_id: str, out: Any
+) -> tuple[dict[str, Any], list[Copy]]:
+    """This process's sharded dict for the described `state`, and the copies that fill its tensors."""
+    spare = find(out, (process_key(rank), "tensors")) or ()
+    tensors: list[torch.Tensor] = []
+    copies: list[Copy] = []
+    references: dict[int, tuple[Any, ...]] = {}
+
+    def leaf(shard: Any, path: Path) -> Any:
+        if type(shard) is not Shard:
+            return shard
+        reference = references.get(id(shard))
+        if reference is None:
+            first, dtype = len(tensors), shard.dtype
+            for position, (_, shape) in enumerate(shard.boxes, first):
+                tensor = spare[position] if position < len(spare) else None
+                if not is_reusable(tensor, shape, dtype):
+                    tensor = torch.empty(shape, dtype=dtype, device=CPU)
+                tensors.append(tensor)  # type: ignore[arg-type]
+            copies.append(((Shard(shard.shape, dtype, shard.boxes, tensors[first:]), shard), shard.boxes, dtype))
+            reference = references[id(shard)] = (_TENSOR, shard.shape, _DTYPE_NAMES[dtype], shard.boxes, first)
+        return reference
+
+    tree = (rebuild(state, leaf), tuple(scattered))
+    header = {**new_header(size), "process_index": rank, "save_id": save_id}
+    return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": tree}}, copies
+
+
+class Unpacked(NamedTuple):
+    # In the full form's layout, with a `Shard` for each tensor.
+    state: Any
+    # Set if it is only this process's part of that save.
+    save_id: str | None
+
+
+def is_sharded(state: Any) -> bool:
+    if isinstance(state, (list, tuple)):
+        return any(isinstance(item, Mapping) and _parts(item) for item in state)
+    return isinstance(state, Mapping) and bool(_parts(state))
+
+
+def _parts(state: Mapping[Any, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in state.items()
+        if type(key) is str and _PROCESS_KEY.fullmatch(key) and find(value, (HEADER, "save_id")) is not None
+    }
+
+
+def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> Unpacked:
+    """
+    Read one sharded dict, a list of them, or several merged into one dict. `own` is this process's index and the number
+    of processes, if each process reads for itself.
+    """
+    dicts = [state] if isinstance(state, Mapping) else list(state)
+    if not all(isinstance(item, Mapping) and _parts(item) for item in dicts):
+        raise Misfit(at(path, "The list has items that are not sharded dicts. It needs one from each process."))
+    parts = [part for item in dicts for part in _parts(item).values()]
+    headers = [read_header(part, path) for part in parts]
+    if len({str(header["save_id"]) for header in headers}) > 1:
+        raise Misfit(at(path, "The sharded dicts are from different saves. Pass all of one save, and no others."))
+    count, ranks = headers[0].get("num_processes"), [header.get("process_index") for header in headers]
+    if type(count) is not int or not all(type(rank) is int and 0 <= rank < count for rank in ranks):
+        raise _damaged(path, "its header has no valid process index and count")
+    by_rank: dict[Any, Any] = dict(zip(ranks, parts))
+    is_own = own is not None and ranks == [own[0]] and count == own[1] > 1
+    if len(by_rank) < count and not is_own:
+        absent = [rank for rank in range(min(count, len(by_rank) + 1024)) if rank not in by_rank]
+        raise Misfit(
+            at(
+                path,
+                f"The sharded state was saved by {count} processes, and lacks the dict of {name_processes(absent)}. "
+                "Pass the list of all of them or, on as many processes as saved it, each process's own.",
+            )
+        )
+
+    trees = [_decode(by_rank[rank], path) for rank in sorted(by_rank)]
+    merged, scattered = trees[0]
+    joined: set[tuple[int, int]] = set()
+    for tree, _ in trees[1:]:
+        _merge(merged, tree, (), scattered, joined)
+    if not is_own:
+        merged = rebuild(merged, _complete, path)
+    # What the user stored beside it, such as an epoch.
+    added = {key: value for key, value in dicts[0].items() if not _parts({key: value})}
+    return Unpacked(
+        {**merged, **added} if added and isinstance(merged, Mapping) else merged,
+        headers[0]["save_id"] if is_own else None,
+    )
+
+
+def _damaged(path: Path, why: str) -> Misfit:
+    return Misfit(at(path, f"The sharded dict is damaged: {why}."))
+
+
+def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
+    tensors, tree = part.get("tensors"), part.get("tree")
+    if not (isinstance(tensors, (list, tuple)) and isinstance(tree, (list, tuple)) and len(tree) == 2):
+        raise _damaged(path, "it needs `tensors` and `tree`")
+    shards: dict[tuple[Any, ...], Shard] = {}
+
+    def leaf(value: Any, where: Path) -> Any:
+        if not _is_reference(value):
+            return value
+        try:
+            _, shape, dtype, boxes, first = value
+            # References to no data have no position of their own, and ties among them do not matter.
+            if value not in shards or not boxes:
+                views = tensors[first : first + len(boxes)]
+                if first < 0 or [tuple(view.shape) for view in views] != [size for _, size in boxes]:
+                    raise ValueError
+                shards[value] = Shard(shape, _DTYPES[dtype], boxes, views)
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise _damaged(where, "this tensor's data is missing or misshapen") from None
+        return shards[value]
+
+    return rebuild(tree[0], leaf, path, stop=_is_reference), [tuple(where) for where in tree[1]]
+
+
+def _is_reference(value: Any) -> bool:
+    return type(value) is tuple and len(value) == 5 and type(value[0]) is str and value[0] == _TENSOR
+
+
+def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: set[tuple[int, int]]) -> None:
+    """Add another process's boxes to the first one's state. Where both have a whole value, the first one's stands."""
+    if type(ours) is Shard:
+        if type(theirs) is Shard and not ours.is_whole and theirs.shape == ours.shape:
+            if (id(ours), id(theirs)) not in joined:
+                joined.add((id(ours), id(theirs)))
+                ours.boxes, ours.views = (*ours.boxes, *theirs.boxes), [*ours.views, *theirs.views]
+    elif isinstance(ours, dict) and isinstance(theirs, dict):
+        for key, value in theirs.items():
+            if key in ours:
+                _merge(ours[key], value, (*path, key), scattered, joined)
+            elif path in scattered:
+                ours[key] = value
+    elif isinstance(ours, (list, tuple)) and isinstance(theirs, (list, tuple)):
+        for position, (a, b) in enumerate(zip(ours, theirs)):
+            _merge(a, b, (*path, position), scattered, joined)
+
+
+def _complete(shard: Any, path: Path) -> Any:
+    if type(shard) is Shard and not shard.is_whole:
+        # Of several replicas, the first stands.
+        views = dict(zip(reversed(shard.boxes), reversed(shard.views)))
+        shard.boxes, shard.views = tuple(views), list(views.values())
+        if not covers(shard.boxes, whole(shard.shape)[0]):
+            raise _damaged(path, "the processes' pieces of this tensor do not add up to the whole")
+    return shard

@@ -1,0 +1,139 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""What was passed: a target, a dict of targets, or everything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ..scheduler import AcceleratedScheduler
+from .api import ALL, PerProcess, RNGState, has_state
+from .layout import HEADER, MAX_DEPTH, Path, at, show
+from .objects.base import Target
+from .objects.custom import PLAIN_VALUES, CustomTarget, PerProcessCustomTarget, StepTarget, ValueTarget
+from .objects.dataloader import is_dataloader
+from .objects.dataloader_target import DataLoaderTarget
+from .objects.model import ModelTarget
+from .objects.optimizer import OptimizerTarget
+from .objects.rng import GeneratorTarget, RNGTarget
+from .objects.scaler import ScalerTarget
+from .objects.scheduler import SchedulerTarget
+from .tree import from_numpy
+
+
+if TYPE_CHECKING:
+    from ..accelerator import Accelerator
+
+_KINDS: list[tuple[Any, type[Target]]] = [
+    (nn.Module, ModelTarget),
+    (torch.optim.Optimizer, OptimizerTarget),
+    ((AcceleratedScheduler, torch.optim.lr_scheduler.LRScheduler), SchedulerTarget),
+    (torch.amp.GradScaler, ScalerTarget),
+    (RNGState, RNGTarget),
+    (torch.Generator, GeneratorTarget),
+    (PerProcess, PerProcessCustomTarget),
+]
+
+
+def kind_of(obj: Any) -> type[Target] | None:
+    if is_dataloader(obj):
+        return DataLoaderTarget
+    for types, kind in _KINDS:
+        if isinstance(obj, types):
+            return kind
+    return CustomTarget if has_state(obj) and not isinstance(obj, type) else None
+
+
+class Targets:
+    """`tree` has the shape of the state: dicts and lists, with a `Target` or `None` at each end."""
+
+    def __init__(self, obj: Any, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+        self.is_everything = obj is ALL
+        if self.is_everything:
+            obj = {
+                "models": accelerator._models,
+                "optimizers": accelerator._optimizers,
+                "schedulers": accelerator._schedulers,
+                "dataloaders": accelerator._dataloaders,
+                "custom": accelerator._custom_objects,
+                "scaler": ScalerTarget(accelerator.scaler, ("scaler",)),
+                "rng": RNGState(),
+                "step": StepTarget(accelerator, ("step",)),
+            }
+        self.tree = _resolve(obj, ())
+        self.all = list(_leaves(self.tree))
+        self.models = [target.obj for target in self.all if isinstance(target, ModelTarget)]
+
+    def signature(self) -> str:
+        """The targets in words, to compare between processes."""
+        accelerator = self.accelerator
+        # Two models of one class are told apart by the order in which they were prepared.
+        lists = (accelerator._models, accelerator._optimizers, accelerator._schedulers, accelerator._dataloaders)
+        numbers = {id(obj): f" {number}" for objects in lists for number, obj in enumerate(objects)}
+        words = [at(target.path, target.kind + numbers.get(id(target.obj), "")) for target in self.all]
+        return words[0] if isinstance(self.tree, Target) else f"{{{', '.join(words)}}}"
+
+    def values(self) -> dict[Any, Any]:
+        """The plain values, where they stand among the targets."""
+        return (_values(self.tree) or {}) if isinstance(self.tree, dict) else {}
+
+
+def _resolve(obj: Any, path: Path) -> Any:
+    if len(path) > MAX_DEPTH:
+        raise ValueError(f"{show(path[:6])}/...: the targets are nested more than {MAX_DEPTH} deep, or in a cycle.")
+    if isinstance(obj, Target):
+        return obj
+    if kind := kind_of(obj):
+        return kind(obj, path)
+    if isinstance(obj, Mapping):
+        if HEADER in obj:
+            raise ValueError(at(path, f"The key {HEADER!r} is reserved. Is this a state, where targets should be?"))
+        return {key: _resolve(value, (*path, key)) for key, value in obj.items()}
+    if path and isinstance(obj, (list, tuple)):
+        return [_resolve(value, (*path, i)) for i, value in enumerate(obj)]
+    if path and obj is None:
+        return None
+    if path and isinstance(from_numpy(obj), PLAIN_VALUES):
+        return ValueTarget(obj, path)
+    found = f"The class `{obj.__name__}`" if isinstance(obj, type) else f"A `{type(obj).__name__}`"
+    raise TypeError(
+        at(
+            path,
+            f"{found} is not a target. Pass a model, optimizer, scheduler, prepared dataloader, `GradScaler`, "
+            "`torch.Generator`, `RNGState()`, an object with `state_dict` and `load_state_dict`, or a dict of these. "
+            "A dict may also hold bools, numbers, strings and `None`.",
+        )
+    )
+
+
+def _leaves(node: Any) -> Iterator[Target]:
+    if isinstance(node, Target):
+        yield node
+    elif node is not None:
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _leaves(child)
+
+
+def _values(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: value for key, child in node.items() if (value := _values(child)) is not None} or None
+    if isinstance(node, list):
+        values = [_values(child) for child in node]
+        return values if any(value is not None for value in values) else None
+    return node.obj if isinstance(node, ValueTarget) else None

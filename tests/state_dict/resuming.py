@@ -1,0 +1,135 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The checks that every engine has to pass."""
+
+import io
+
+import torch
+
+from accelerate.utils import LoadResult, set_seed
+
+from .harness import ROUNDING, Job, PlainJob, assert_same, assert_sharded, launch, make_accelerator, processes_for
+
+
+CASES = {
+    "adamw": {},
+    "sgd": {"optimizer": "sgd"},
+    "sgd_momentum": {"optimizer": "sgd_momentum"},
+    "fresh": {"steps": 0},
+    "bf16": {"mixed_precision": "bf16"},
+    "fp16": {"mixed_precision": "fp16", "steps": 4},
+    "compiled": {"compile": True},
+    "everything": {"everything": True},
+    "sharded": {"form": "sharded"},
+    "accumulation": {"gradient_accumulation_steps": 2, "steps": 4, "everything": True},
+}
+LATER_STEPS = 4
+
+
+def to_bytes(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return file.getvalue()
+
+
+def from_bytes(data):
+    return torch.load(io.BytesIO(data), weights_only=True)
+
+
+def _job(engine, seed, optimizer="adamw", **options):
+    set_seed(seed)
+    job = Job(make_accelerator(engine, **options), seed=seed, optimizer=optimizer)
+    if engine not in ("single", "ddp"):
+        assert_sharded(engine, job.model)
+    return job
+
+
+def _uninterrupted(engine, steps, options):
+    job = _job(engine, 0, **options)
+    job.train(steps)
+    return job.train(LATER_STEPS), job.accelerator.get_state_dict(job.targets)
+
+
+def _stop(engine, steps, everything, form, options):
+    job = _job(engine, 0, **options)
+    job.train(steps)
+    state = job.accelerator.get_state_dict(*([] if everything else [job.targets]), form=form)
+    # Saved only after more training, which must not reach into a snapshot.
+    return job.train(LATER_STEPS), to_bytes(state)
+
+
+def _go_on(engine, files, everything, options):
+    job = _job(engine, 1, **options)
+    state = from_bytes(files[job.accelerator.process_index])
+    result = job.accelerator.load_from_state_dict(state, *([] if everything else [job.targets]))
+    assert result == LoadResult()
+    return job.train(LATER_STEPS), job.accelerator.get_state_dict(job.targets)
+
+
+def check_resumes(engine, processes=None, steps=3, everything=False, form="full", **options):
+    processes = processes or processes_for(engine)
+    expected = launch(_uninterrupted, processes, engine, steps, options, timeout=180)[0]
+    losses, files = zip(*launch(_stop, processes, engine, steps, everything, form, options, timeout=180))
+    assert losses[0] == expected[0], "Taking the state changed the run"
+    assert_same(launch(_go_on, processes, engine, files, everything, options, timeout=180)[0], expected)
+
+
+def _train_without_dropout(engine, options):
+    job = Job(make_accelerator(engine, **options), dropout=0.0)
+    job.train(3)
+    return job.accelerator.get_state_dict(job.targets)
+
+
+def check_follows_plain_torch(engine, processes=None, **options):
+    state, *others = launch(_train_without_dropout, processes or processes_for(engine), engine, options)
+    assert all(other == {} for other in others)
+    oracle = PlainJob()
+    oracle.train(3)
+    assert_same(state["model"], oracle.model_state(), **ROUNDING)
+    assert_same(state["optimizer"], oracle.optimizer_state(), **ROUNDING)
+    assert_same(state["scheduler"], oracle.scheduler.state_dict())
+    assert state["model"]["head.weight"] is state["model"]["embed.weight"]
+
+
+def _stock_model_call(accelerator, model, unwrap):
+    """What the call returns in Accelerate 1.16.0, by the same calls into torch."""
+    if accelerator.is_fsdp2:
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+        return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    return (accelerator.unwrap_model(model) if unwrap else model).state_dict()
+
+
+def _model_calls(engine, compile):
+    job = _job(engine, 0, compile=compile)
+    accelerator, model = job.accelerator, job.model
+    expected = accelerator.get_state_dict(model, all_processes=True)
+    for args, kwargs in [((model,), {}), ((), {"model": model}), ((model, False), {}), ((model,), {"unwrap": False})]:
+        state = accelerator.get_state_dict(*args, **kwargs)
+        stock = _stock_model_call(accelerator, model, unwrap=len(args) < 2 and "unwrap" not in kwargs)
+        assert type(state) is type(stock) and list(state) == list(stock)
+        assert_same(state, stock)
+        if not accelerator.is_fsdp2:
+            assert all(state[key].data_ptr() == stock[key].data_ptr() for key in stock), "These are the live tensors"
+
+        state = from_bytes(to_bytes(state))
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.zero_()
+        accelerator.load_from_state_dict(state, model)
+        assert_same(accelerator.get_state_dict(model, all_processes=True), expected)
+
+
+def check_model_call_is_stock(engine, compile):
+    launch(_model_calls, processes_for(engine), engine, compile)
