@@ -13,6 +13,7 @@
 # limitations under the License.
 """Reads our pages in `docs/source`: their entries in a table of contents, and sections for the cover letter."""
 
+import json
 import re
 import shutil
 import textwrap
@@ -40,7 +41,9 @@ def toctree_entries() -> dict[str, str]:
     entries = {}
     for path in sorted(SOURCE.rglob("*.md")):
         page = path.relative_to(SOURCE).with_suffix("").as_posix()
-        entries[page] = f"- local: {page}\n  title: {_headings(path.read_text(encoding='utf-8'))[0][2]}\n"
+        title = _headings(path.read_text(encoding="utf-8"))[0][2]
+        # Quoted, because a colon in the title would be read as YAML.
+        entries[page] = f"- local: {page}\n  title: {json.dumps(title, ensure_ascii=False)}\n"
     return entries
 
 

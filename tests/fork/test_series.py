@@ -85,7 +85,7 @@ def test_our_pages_join_the_table_of_contents_of_a_clone(toy):
     after = "  title: Guides\n"
     toy.write("clone/docs/source/_toctree.yml", before + after)
     toy.tools("series", "clone")
-    ours = "  - local: usage_guides/ours\n    title: Our guide\n"
+    ours = '  - local: usage_guides/ours\n    title: "Our guide"\n'
     assert toy.read("build/series/tree/docs/source/_toctree.yml") == before + ours + after
 
 
