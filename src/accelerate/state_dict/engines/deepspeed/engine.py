@@ -1,0 +1,213 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Finds the DeepSpeed engines of a call, and asks their wrappers where the state lives."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+from torch import nn
+
+from ....utils.deepspeed import DeepSpeedSchedulerWrapper
+from ...shard import Shard
+from ..optimizer import OptimizerLayout
+from ..plain import Engine, Partitioned
+from . import stage3, support
+from .extras import Extras, has_loaded_masters
+from .layout import DeepSpeedLayout
+from .wrapper import Wrapper
+
+
+class _Parameters(NamedTuple):
+    """What is known of each parameter, by its `id`."""
+
+    # By the `id` of the stand-in instead.
+    partitioned: dict[int, Partitioned]
+    # The real parameters behind `partitioned`.
+    managed: list[nn.Parameter]
+    # Of ZeRO-3 parameters. Any other stands for itself.
+    stand_ins: dict[int, nn.Parameter]
+    # The wrapper that has its master.
+    owners: dict[int, Wrapper]
+    # Why it cannot be described. That is only an error if a call comes to it.
+    problems: dict[int, str]
+
+
+class DeepSpeedEngine(Engine):
+    """A job can have several `deepspeed.DeepSpeedEngine`s, each with a stage of its own, and models with none."""
+
+    wrappers = (*Engine.wrappers, deepspeed.DeepSpeedEngine)
+    discards_optimizer_state = True
+    scales_loss = True
+
+    @cached_property
+    def _modules(self) -> list[nn.Module]:
+        roots = (*self.accelerator._models, *self.models)
+        seen: set[nn.Module] = set()
+        return [module for root in roots for _, module in root.named_modules(seen)]
+
+    @cached_property
+    def _engines(self) -> list[Any]:
+        return [module for module in self._modules if isinstance(module, deepspeed.DeepSpeedEngine)]
+
+    @cached_property
+    def _described(self) -> list[Wrapper]:
+        return [support.wrapper_for(engine) for engine in self._engines if support.engine_problem(engine) is None]
+
+    @cached_property
+    def _parameters(self) -> _Parameters:
+        found = _Parameters({}, [], {}, {}, {})
+        parameters: dict[int, nn.Parameter] = {}
+        holders = defaultdict(list)
+        for module in self._modules:
+            for name, parameter in module._parameters.items():
+                if parameter is not None:
+                    parameters[id(parameter)] = parameter
+                    holders[id(parameter)].append((module, name))
+
+        for engine in self._engines:
+            if problem := support.engine_problem(engine):
+                found.problems.update(dict.fromkeys(map(id, engine.parameters()), f"cannot be described. {problem}"))
+        masters = {}
+        for wrapper in self._described:
+            for master in wrapper.masters():
+                key = id(master.parameter)
+                if found.owners.setdefault(key, wrapper) is not wrapper:
+                    found.problems[key] = (
+                        "has master weights in two DeepSpeed engines, and which is current is not known. Call "
+                        "`accelerator.free_memory()` before preparing a model again."
+                    )
+                masters[key] = master
+                parameters[key] = master.parameter
+
+        for key, parameter in parameters.items():
+            problem = found.problems.get(key) or support.parameter_problem(parameter)
+            if not problem and key not in masters and support.is_in_use(parameter) and key not in self._in_engines:
+                problem = f"belongs to {support.NOT_THIS_ACCELERATOR}"
+            if problem:
+                found.problems[key] = problem
+                continue
+            stand_in = parameter
+            if stage3.is_partitioned(parameter):
+                # The bytes of a subclass, such as a quantized weight, are not its values. `shard` refuses it.
+                if type(parameter) is not nn.Parameter:
+                    continue
+                stand_in = found.stand_ins[key] = stage3.stand_in_for(parameter)
+            if key in masters:
+                _, shard, rounded = masters[key]
+            elif stand_in is not parameter:
+                shard, rounded = stage3.own_shard(parameter), None
+            else:
+                continue
+            found.partitioned[id(stand_in)] = Partitioned(stand_in, holders[key], shard, rounded)
+            found.managed.append(parameter)
+        return found
+
+    @cached_property
+    def _in_engines(self) -> set[int]:
+        return {id(parameter) for engine in self._engines for parameter in engine.parameters()}
+
+    @cached_property
+    def partitioned(self) -> dict[int, Partitioned]:
+        return self._parameters.partitioned
+
+    @property
+    def shows_slices(self) -> bool:  # type: ignore[override]
+        return bool(self._parameters.stand_ins)
+
+    def shard(self, tensor: torch.Tensor) -> Shard:
+        if problem := self._parameters.problems.get(id(tensor)) or support.parameter_problem(tensor):
+            raise NotImplementedError(problem)
+        shard = super().shard(tensor)
+        # By storage, since a module's `state_dict` gives detached views.
+        if tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._managed_storages:
+            raise NotImplementedError(
+                "is a weight that DeepSpeed manages. Its true values are in ZeRO-3 partitions or master weights, so a "
+                "load into it would be undone. Pass the module that holds it as a target of its own."
+            )
+        if stage3.is_partitioned(tensor):
+            raise NotImplementedError(
+                "is a ZeRO-3 parameter, which each process has only a part of. Pass the module that holds it as a "
+                "target of its own."
+            )
+        return shard
+
+    @cached_property
+    def _managed_storages(self) -> dict[int, torch.UntypedStorage]:
+        storages = (parameter.untyped_storage() for parameter in self._parameters.managed)
+        return {id(storage): storage for storage in storages}
+
+    def _owners(self, model: nn.Module) -> Iterator[Wrapper]:
+        """The wrappers that have masters for `model`, in an order that all processes share."""
+        owners = {self._parameters.owners.get(id(parameter)) for parameter in model.parameters()}
+        return (wrapper for wrapper in self._described if wrapper in owners)
+
+    def after_model_load(self, model: nn.Module) -> None:
+        for wrapper in self._owners(model):
+            wrapper.refresh_weights()
+        loaded = {id(p): p for p in model.parameters() if id(p) in self._parameters.stand_ins}
+        offloads = [
+            wrapper.offload
+            for wrapper in self._described
+            if isinstance(wrapper, stage3.Stage3Frozen) and any(id(p) in loaded for p in wrapper.engine.parameters())
+        ]
+        stage3.regather(loaded.values(), offloads)
+
+    def keeps_masters(self, model: nn.Module) -> bool:
+        return any(has_loaded_masters(wrapper.engine) for wrapper in self._owners(model))
+
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+        engine = next((engine for engine in self._engines if _drives(engine, optimizer)), None)
+        if engine is None:
+            return self._unprepared(optimizer)
+        if problem := support.engine_problem(engine):
+            raise NotImplementedError(problem)
+        wrapper = next(wrapper for wrapper in self._described if wrapper.engine is engine)
+        if problem := support.optimizer_problem(wrapper):
+            raise NotImplementedError(problem)
+        found = self._parameters
+        for key, problem in found.problems.items():
+            if key in found.owners and any(id(master.parameter) == key for master in wrapper.masters()):
+                raise NotImplementedError(f"A parameter of this optimizer {problem}")
+        schedulers = [prepared.scheduler for prepared in self.accelerator._schedulers]
+        return DeepSpeedLayout(wrapper, found.stand_ins, Extras(wrapper, schedulers))
+
+    def _unprepared(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+        if support.looks_taken_over(optimizer):
+            raise NotImplementedError(f"This optimizer has only a flat partition of {support.NOT_THIS_ACCELERATOR}")
+        layout = super().optimizer(optimizer)
+        if any(stage3.is_partitioned(unit.tensor) for unit in layout.units):
+            raise NotImplementedError(
+                "This optimizer has ZeRO-3 parameters, and is not the optimizer of their DeepSpeed engine. Prepare it "
+                "together with its model: `model, optimizer = accelerator.prepare(model, optimizer)`."
+            )
+        return layout
+
+    def steps_scheduler(self, scheduler: object) -> bool:
+        return isinstance(scheduler, DeepSpeedSchedulerWrapper) or any(
+            scheduler is engine.lr_scheduler for engine in self._engines
+        )
+
+
+def _drives(engine: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `optimizer` is that of `engine`, or the user's original, whose groups a replacement has taken over."""
+    if optimizer is engine.optimizer or optimizer is engine.basic_optimizer:
+        return True
+    groups = {id(group) for group in getattr(engine.basic_optimizer, "param_groups", ())}
+    return any(id(group) in groups for group in optimizer.param_groups)

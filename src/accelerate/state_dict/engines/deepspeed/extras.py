@@ -1,0 +1,142 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+What a DeepSpeed engine needs to resume beside its weights and slots. It is stored in the optimizer's header:
+
+    "deepspeed": {
+        "global_steps": int, "global_samples": int, "skipped_steps": int, "micro_steps": int,
+        "overflow": bool,
+        "loss_scaler": {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int},
+        "grad_scaler": GradScaler.state_dict(),
+        "lr_scheduler": {"class": str, "state": dict},
+    }
+
+The last three are there if the engine has, in turn, a dynamic fp16 loss scale, fp16 `torch_autocast`, and a scheduler
+from its config that `prepare` did not return. Settings such as `loss_scale_window` always come from the live config.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from ...errors import Misfit
+from .wrapper import Wrapper
+
+
+KEY = "deepspeed"
+_COUNTERS = {"global_steps": int, "global_samples": int, "skipped_steps": int, "micro_steps": int}
+_LOSS_SCALER = {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int}
+_GRAD_SCALER = {
+    "scale": float,
+    "growth_factor": float,
+    "backoff_factor": float,
+    "growth_interval": int,
+    "_growth_tracker": int,
+}
+
+# For each engine whose masters came from `master_weights`, its `global_steps` at the time.
+_masters_loaded_at: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+
+def has_loaded_masters(engine: Any) -> bool:
+    return _masters_loaded_at.get(engine) == engine.global_steps
+
+
+class Extras:
+    def __init__(self, wrapper: Wrapper, prepared_schedulers: Sequence[object]) -> None:
+        self.engine = wrapper.engine
+        self.outer = wrapper.outer
+        self.loss_scaler = wrapper.loss_scaler
+        self.grad_scaler = getattr(self.outer, "torch_autocast_gradscaler", None) or vars(self.engine).get(
+            "torch_autocast_z0_gradscaler"
+        )
+        # A prepared scheduler is a target of its own. Nothing else would save one that the user never sees.
+        scheduler = self.engine.lr_scheduler
+        self.scheduler = None if any(scheduler is other for other in prepared_schedulers) else scheduler
+
+    def get(self) -> dict[str, Any]:
+        extras: dict[str, Any] = {name: int(getattr(self.engine, name)) for name in _COUNTERS}
+        extras["overflow"] = bool(getattr(self.outer, "overflow", False))
+        if self.loss_scaler is not None:
+            # Earlier releases have no hysteresis at stage 0.
+            extras["loss_scaler"] = {k: kind(getattr(self.loss_scaler, k, 1)) for k, kind in _LOSS_SCALER.items()}
+        if self.grad_scaler is not None and self.grad_scaler.is_enabled():
+            extras["grad_scaler"] = self.grad_scaler.state_dict()
+        if self.scheduler is not None:
+            state = copy.deepcopy(self.scheduler.state_dict())
+            extras["lr_scheduler"] = {"class": type(self.scheduler).__name__, "state": state}
+        return {KEY: extras}
+
+    def check(self, header: Mapping[str, Any]) -> None:
+        # Accelerate sets this before each backward pass, and steps at once if it is true.
+        if self.engine._is_gradient_accumulation_boundary is False:
+            raise Misfit(
+                "DeepSpeed is in the middle of gradient accumulation. It cannot drop the gradients that it holds, and "
+                "would add them to the first step after the load. Load when `accelerator.sync_gradients` is true."
+            )
+        if KEY not in header:
+            return
+        saved = header[KEY]
+        _require(saved, {**_COUNTERS, "overflow": bool}, KEY)
+        for name, fields, scale in (
+            ("loss_scaler", _LOSS_SCALER, "cur_scale"),
+            ("grad_scaler", _GRAD_SCALER, "scale"),
+        ):
+            if name in saved:
+                _require(saved[name], fields, f"{KEY}/{name}")
+                if not 0 < saved[name][scale] < math.inf:
+                    raise Misfit(f"`{KEY}/{name}` in the header is damaged: its scale is {saved[name][scale]}.")
+        if "lr_scheduler" in saved:
+            _require(saved["lr_scheduler"], {"class": str, "state": Mapping}, f"{KEY}/lr_scheduler")
+            was, now = saved["lr_scheduler"]["class"], type(self.engine.lr_scheduler).__name__
+            if self.engine.lr_scheduler is not None and was != now:
+                raise Misfit(
+                    f"The DeepSpeed config had the scheduler `{was}` when this was saved, and now has `{now}`."
+                )
+
+    def load(self, header: Mapping[str, Any], masters_loaded: bool) -> None:
+        saved = header.get(KEY, {})
+        if saved:
+            for name in _COUNTERS:
+                setattr(self.engine, name, saved[name])
+        if hasattr(self.outer, "overflow"):
+            self.outer.overflow = saved.get("overflow", False)
+        if self.loss_scaler is not None and "loss_scaler" in saved:
+            for name in _LOSS_SCALER:
+                setattr(self.loss_scaler, name, saved["loss_scaler"][name])
+        if self.grad_scaler is not None and "grad_scaler" in saved:
+            self.grad_scaler.load_state_dict(dict(saved["grad_scaler"]))
+        if self.engine.lr_scheduler is not None and "lr_scheduler" in saved:
+            self.engine.lr_scheduler.load_state_dict(copy.deepcopy(saved["lr_scheduler"]["state"]))
+        elif self.scheduler is not None:
+            warnings.warn(
+                f"The state has no position for the `{type(self.scheduler).__name__}` of the DeepSpeed config, which "
+                "goes on from where it is. To load one, prepare an `accelerate.utils.DummyScheduler` and pass it."
+            )
+        if masters_loaded:
+            _masters_loaded_at[self.engine] = self.engine.global_steps
+        else:
+            _masters_loaded_at.pop(self.engine, None)
+
+
+def _require(saved: object, fields: Mapping[str, type], name: str) -> None:
+    for field, kind in fields.items():
+        value = saved.get(field) if isinstance(saved, Mapping) else None
+        if not isinstance(value, (int, float) if kind is float else kind):
+            raise Misfit(f"`{name}` in the header is damaged: it should have `{field}`, of type `{kind.__name__}`.")
