@@ -83,6 +83,8 @@ def refresh(release: Release, only: list[str]) -> list[str]:
 def require_refreshed(release: Release) -> None:
     if edited := assemble(release):
         raise ForkError(f"Edits to {', '.join(edited)} are not in the patches yet: run `make refresh` first.")
+    if marked := [name for name in patched_names() if b"\n+<<<<<<< " in _patch_path(name).read_bytes()]:
+        raise ForkError(f"Unresolved conflicts in {', '.join(marked)}: resolve them and run `make refresh` first.")
 
 
 def write_patch(name: str, pristine: bytes, content: bytes) -> None:

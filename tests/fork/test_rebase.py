@@ -42,6 +42,7 @@ def test_a_conflict_stops_for_a_resolution(fork):
     fork.publish("2.0", {"a.py": "1\n2\n3\ntheirs\n4\n"})
     assert f"Conflicts in {A}" in fork.tools("pin", "2.0", fails=True)
     assert "<<<<<<< fork\nours\n" in fork.read(A)
+    assert "Unresolved conflicts in a.py" in fork.tools("pin", "1.0", fails=True)
 
     fork.edit("a.py", "1\n2\n3\ntheirs\nours\n4\n")
     assert fork.read("patches/a.py.patch").endswith(".py\n@@ -4,0 +5 @@\n+ours\n")
