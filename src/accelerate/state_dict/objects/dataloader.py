@@ -45,7 +45,7 @@ def capture(dataloader: Any) -> dict[str, Any]:
             "This dataloader has started to prefetch and has not yielded a batch yet, so it has no position. Take "
             "its state before `iter(dataloader)` or after a batch."
         )
-    now = rng.take(base, tracker.initial_counters, with_globals=False)
+    now = rng.take(base, tracker.initial, with_globals=False)
     loaded = tracking.loaded_entry(loader)
     if loaded is not None:
         return to_dict(loaded if loaded.progress is not None else replace(loaded, rng=now))
@@ -76,10 +76,7 @@ def capture(dataloader: Any) -> dict[str, Any]:
         return to_dict(_in_mid_epoch(loader, entry, position))
     if position is not None:
         entry = replace(entry, epoch=position.of.epoch + 1, on_last_batch=True)
-    if loader.use_stateful_dataloader and reads_data(loader) and replay.holds_dataset_state(loader.dl_state_dict):
-        if loader.dl_state_dict.get("_iterator_finished"):
-            entry = replace(entry, torchdata=loader.dl_state_dict)
-    return to_dict(entry)
+    return to_dict(replace(entry, torchdata=_dataset_state_between_epochs(loader)))
 
 
 def plan_restore(
@@ -150,6 +147,17 @@ def _unwrap(dataloader: Any) -> Any:
             "`accelerator.prepare(dataloader)` returns."
         )
     return loader
+
+
+def _dataset_state_between_epochs(loader: Any) -> dict[str, Any] | None:
+    base = loader.base_dataloader
+    # Without an iterator, `state_dict` would create one.
+    if not loader.use_stateful_dataloader or not reads_data(loader) or base._iterator is None:
+        return None
+    state = base.state_dict()
+    # Other workers start each epoch from a new copy of the dataset.
+    lasts = base.num_workers == 0 or (base.persistent_workers and state["_iterator_finished"])
+    return state if lasts and replay.holds_dataset_state(state) else None
 
 
 def _in_mid_epoch(loader: Any, entry: Entry, position: tracking.Position) -> Entry:
@@ -294,7 +302,7 @@ def _for_other_workers(entry: Entry, setup: Setup) -> Entry:
 
 
 def _check_generators(base: Any, entry: Entry) -> None:
-    snapshots = [entry.rng, entry.early_opening and entry.early_opening.rng]
+    snapshots = [entry.rng, None if entry.early_opening is None else entry.early_opening.rng]
     if entry.progress is not None:
         snapshots += [entry.progress.opening.rng, entry.progress.read_ahead_rng]
     for snapshot in filter(None, snapshots):

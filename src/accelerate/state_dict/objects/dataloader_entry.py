@@ -92,7 +92,7 @@ def from_dict(saved: Any, expected: Any = Entry, path: str = "entry") -> Any:
     saved_type = dict if is_dataclass(expected) else get_origin(expected) or expected
     if not isinstance(saved, saved_type) or (expected is int and isinstance(saved, bool)):
         raise ValueError(f"`{path}` is of type {type(saved).__name__}, not {saved_type.__name__}")
-    if expected is int and saved < 0:
+    if isinstance(saved, int) and saved < 0:
         raise ValueError(f"`{path}` is negative")
     if expected is Snapshot:
         try:

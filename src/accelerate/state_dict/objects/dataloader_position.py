@@ -71,7 +71,7 @@ class Position(NamedTuple):
 
 @dataclass(eq=False)
 class Tracker:
-    initial_counters: dict[str, int]
+    initial: rng.Initial
     position: Position | None = None
     # The passes whose loop is still running.
     running: set[Pass] = field(default_factory=set)
@@ -97,7 +97,7 @@ _skipped: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 def tracker_of(loader: Any) -> Tracker:
     base = loader.base_dataloader
     if base not in _trackers:
-        _trackers[base] = Tracker(_initial_counters(base))
+        _trackers[base] = Tracker(rng.initial_values(base))
     return _trackers[base]
 
 
@@ -186,8 +186,10 @@ def set_batches_yielded(loader: Any, value: int) -> None:
 def load(loader: Any, entry: Entry, iteration: int) -> None:
     tracker = tracker_of(loader)
     _stop_prefetching(tracker)
-    rng.apply(loader.base_dataloader, entry.rng, tracker.initial_counters)
-    tracker.loaded, tracker.position = entry, None
+    rng.apply(loader.base_dataloader, entry.rng, tracker.initial)
+    # This run may have generators that the saved one lacked. A state taken before the next batch includes them.
+    generators = rng.read(rng.own_generators(loader.base_dataloader))
+    tracker.loaded, tracker.position = replace(entry, rng=replace(entry.rng, generators=generators)), None
     loader.iteration = iteration
 
 
@@ -223,11 +225,11 @@ def open_iterator(loader: Any) -> Iterator[Any]:
         this.opening = entry.progress.opening
         with this.undo:
             iterator = replay.resume_epoch(
-                loader, entry, entry.progress, _rereads_first_step(loader, entry), tracker.initial_counters
+                loader, entry, entry.progress, _rereads_first_step(loader, entry), tracker.initial
             )
     else:
         if entry is not None:
-            replay.prepare_next_epoch(loader, entry, tracker.initial_counters)
+            replay.prepare_next_epoch(loader, entry, tracker.initial)
         iterator = _open_epoch(loader, tracker, this)
     tracker.early_opening = None
     if tracker.workers_epoch is None and replay.has_persistent_workers(base) and base not in _skipped:
@@ -282,7 +284,7 @@ def _start_prefetching(wrapper: Any, iterate: Callable[[Any], Any]) -> tuple[Any
 
 
 def _stop_prefetching(tracker: Tracker) -> None:
-    prefetcher = tracker.prefetcher and tracker.prefetcher()
+    prefetcher = None if tracker.prefetcher is None else tracker.prefetcher()
     if prefetcher is not None:
         prefetcher.close()
     tracker.prefetcher, tracker.queue, tracker.awaiting_prefetch = None, None, False
@@ -433,11 +435,6 @@ def _warn_about_padding(loader: Any, entry: Entry | None) -> None:
         )
 
 
-def _initial_counters(base: Any) -> dict[str, int]:
-    # The seedable sampler's seed defaults to the process's own, so it is state even though it never changes.
-    return {path: value for path, value in rng.counters(base).items() if not path.endswith(".initial_seed")}
-
-
 def _opening(base: Any, tracker: Tracker, new_iterator: bool) -> Opening:
     seed_source = None
     if new_iterator:
@@ -446,7 +443,7 @@ def _opening(base: Any, tracker: Tracker, new_iterator: bool) -> Opening:
         paths = [path for path, generator in generators.items() if generator is base.generator]
         seed_source = paths[-1] if paths else "device" if "device" in generators else "torch"
     sampler_starts = 2 if new_iterator and base.num_workers > 0 else 1
-    return Opening(rng.take(base, tracker.initial_counters), seed_source, sampler_starts, before_seedable=False)
+    return Opening(rng.take(base, tracker.initial), seed_source, sampler_starts, before_seedable=False)
 
 
 def _open_epoch(loader: Any, tracker: Tracker, this: Pass) -> Iterator[Any]:

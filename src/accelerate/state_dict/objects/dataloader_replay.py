@@ -68,10 +68,10 @@ def may_pad_last_batch(loader: Any) -> bool:
     return True
 
 
-def prepare_next_epoch(loader: Any, entry: Entry, initial_counters: dict[str, int]) -> None:
+def prepare_next_epoch(loader: Any, entry: Entry, initial: rng.Initial) -> None:
     """Leave the dataloader such that its next `iter` draws exactly what it would have drawn in the saved run."""
     base = loader.base_dataloader
-    before = rng.take(base, initial_counters)
+    before = rng.take(base, initial)
     with rng.preserving_globals():
         _drop_iterator(loader)
         if entry.torchdata is not None and base.num_workers == 0:
@@ -79,21 +79,21 @@ def prepare_next_epoch(loader: Any, entry: Entry, initial_counters: dict[str, in
             base.load_state_dict(entry.torchdata)
             base.state_dict()
             _drop_iterator(loader)
-        elif entry.torchdata is not None and has_persistent_workers(base):
+        if entry.torchdata is not None and has_persistent_workers(base):
             # The workers' states date from their last batches. Their datasets have yet to see the epoch end.
             base.load_state_dict(entry.torchdata | {"_iterator_finished": False})
             deque(iter(base), maxlen=0)
         elif entry.early_opening is not None and loader.use_stateful_dataloader:
             with _as_when_opened(loader, entry.early_opening):
-                rng.apply(base, entry.early_opening.rng, initial_counters)
+                rng.apply(base, entry.early_opening.rng, initial)
                 base.state_dict()
         else:
             _start_persistent_workers(loader, entry)
-        rng.apply(base, before, initial_counters)
+        rng.apply(base, before, initial)
 
 
 def resume_epoch(
-    loader: Any, entry: Entry, progress: Progress, reread_first: bool, initial_counters: dict[str, int]
+    loader: Any, entry: Entry, progress: Progress, reread_first: bool, initial: rng.Initial
 ) -> Iterator[Any]:
     """An iterator over the rest of the saved epoch, after the epoch's first step if `reread_first`.
 
@@ -105,17 +105,15 @@ def resume_epoch(
         _start_persistent_workers(loader, entry)
     if reads_data(loader):
         with _as_when_opened(loader, progress.opening):
-            iterator = _replay(loader, entry, progress, reread_first, initial_counters)
+            iterator = _replay(loader, entry, progress, reread_first, initial)
     else:
         iterator = iter(base)
     if progress.rng_is_current:
-        rng.apply(base, entry.rng, initial_counters)
+        rng.apply(base, entry.rng, initial)
     return iterator
 
 
-def _replay(
-    loader: Any, entry: Entry, progress: Progress, reread_first: bool, initial_counters: dict[str, int]
-) -> Iterator[Any]:
+def _replay(loader: Any, entry: Entry, progress: Progress, reread_first: bool, initial: rng.Initial) -> Iterator[Any]:
     base, opening = loader.base_dataloader, progress.opening
     per_step = fetches_per_step(loader)
     keep = per_step if reread_first else 0
@@ -125,17 +123,17 @@ def _replay(
         base.load_state_dict(entry.torchdata)
 
     if is_indexed(base) and not holds_sampler_state(entry.torchdata):
-        indices = _Indices(lambda: _start_sampler(base, opening, initial_counters), keep, 0 if by_torchdata else skip)
+        indices = _Indices(lambda: _start_sampler(base, opening, initial), keep, 0 if by_torchdata else skip)
         iterator = _iterate_with(base, indices)
         if loader.use_stateful_dataloader and not by_torchdata:
             _count_as_yielded(iterator, skip)
         batches = list(islice(iterator, keep))
         indices.advance()
     else:
-        rng.apply(base, opening.rng, initial_counters)
+        rng.apply(base, opening.rng, initial)
         iterator = iter(base)
         if opening.seed_source is None and not by_torchdata:
-            rng.apply(base, opening.rng, initial_counters)
+            rng.apply(base, opening.rng, initial)
         batches = list(islice(iterator, keep))
         if not by_torchdata:
             _consume(iterator, skip)
@@ -177,9 +175,9 @@ class _Indices:
         return self._indices
 
 
-def _start_sampler(base: Any, opening: Opening, initial_counters: dict[str, int]) -> Iterator[Any]:
+def _start_sampler(base: Any, opening: Opening, initial: rng.Initial) -> Iterator[Any]:
     """Repeat the draws that torch made around the sampler's start, whatever workers this dataloader has now."""
-    rng.apply(base, opening.rng, initial_counters)
+    rng.apply(base, opening.rng, initial)
     indices = iter(base._index_sampler)
     generator = (rng.global_generators() | rng.own_generators(base)).get(opening.seed_source or "")
     if generator is not None:

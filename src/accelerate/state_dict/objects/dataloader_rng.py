@@ -35,6 +35,8 @@ from .dataloader_setup import attributes, datasets, is_builtin, samplers
 
 # A kind of generator, and the state in the form that such a generator takes.
 GeneratorState = tuple[str, Any]
+# The samplers' attributes that were integers or `None` when the dataloader was prepared.
+Initial = dict[str, int | None]
 
 
 @dataclass(frozen=True)
@@ -101,24 +103,34 @@ def counters(base: Any) -> dict[str, int]:
     return found
 
 
+def initial_values(base: Any) -> Initial:
+    # The seedable sampler's seed defaults to the process's own, so it is state even though it never changes.
+    found: Initial = {path: value for path, value in counters(base).items() if not path.endswith(".initial_seed")}
+    for index, sampler in enumerate(samplers(base)):
+        found.update((f"samplers[{index}].{name}", None) for name, v in attributes(sampler).items() if v is None)
+    return found
+
+
 def read(generators: dict[str, Any]) -> dict[str, GeneratorState]:
     return {path: _get_state(generator) for path, generator in generators.items()}
 
 
-def take(base: Any, initial_counters: dict[str, int], with_globals: bool = True) -> Snapshot:
+def take(base: Any, initial: Initial, with_globals: bool = True) -> Snapshot:
     """Counters that still have their initial value are left out: they are configuration, not state."""
     generators = (global_generators() if with_globals else {}) | own_generators(base)
-    changed = {path: value for path, value in counters(base).items() if initial_counters.get(path) != value}
+    changed = {path: value for path, value in counters(base).items() if initial.get(path) != value}
     return Snapshot(read(generators), changed)
 
 
-def apply(base: Any, snapshot: Snapshot, initial_counters: dict[str, int]) -> None:
-    write(base, snapshot.generators)
+def apply(base: Any, snapshot: Snapshot, initial: Initial) -> None:
+    """A counter or a generator that a sampler gained after `snapshot` was taken goes back to its initial value."""
+    gained = (counters(base).keys() | own_generators(base).keys()) - snapshot.generators.keys()
     owners = _owners(base)
-    for path, value in (initial_counters | snapshot.counters).items():
+    for path, value in ({path: initial[path] for path in gained & initial.keys()} | snapshot.counters).items():
         owner_path, _, name = path.partition(".")
         if hasattr(owners.get(owner_path), "__dict__"):
             vars(owners[owner_path])[name] = value
+    write(base, snapshot.generators)
 
 
 def write(base: Any, states: dict[str, GeneratorState]) -> None:
@@ -159,7 +171,7 @@ def preserving_globals() -> Iterator[None]:
             _set_state(generator, state)
 
 
-def _device_generator(device: torch.device) -> dict[str, Any]:
+def _device_generator(device: Any) -> dict[str, Any]:
     module: Any = getattr(torch, device.type, None)
     generators = getattr(module, "default_generators", ())
     if not generators:
