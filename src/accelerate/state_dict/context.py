@@ -122,7 +122,7 @@ class LoadContext(Context):
             home = counterpart.device if is_tensor else CPU if is_array else device or self.device
             if isinstance(value, torch.Tensor):
                 return value.to(home)
-            distributed = is_tensor and self.engine.is_distributed(counterpart)
+            distributed = is_tensor and self.engine.lends_layout(counterpart, value.shape)
             key = (id(value), id(counterpart) if distributed else home)
             if key not in placed:
                 if distributed:

@@ -27,7 +27,6 @@ from .context import GetContext
 from .layout import Path, at
 from .plan import Uncovered, choose_senders
 from .shard import CPU, Shard, whole_shard
-from .transfer import Mover
 from .tree import find, is_reusable, rebuild
 
 
@@ -73,7 +72,7 @@ def gather(described: Any, ctx: GetContext, all_processes: bool, out: Any) -> An
 
     # The hub asks for the tensors that it does not hold whole.
     with call.step():
-        mover = Mover(comm, ctx.accelerator.device)
+        mover = ctx.engine.mover(comm)
         asking = b""
         if is_hub:
             result = Result(described, out)

@@ -32,7 +32,6 @@ from .objects.scaler import ENGINE_SCALES_LOSS
 from .sample import sample
 from .sharded import pack
 from .targets import Targets
-from .transfer import Mover
 from .tree import find
 
 
@@ -74,7 +73,7 @@ def get_state(
     save_id = call.comm.broadcast(uuid.uuid4().hex.encode()).decode()
     with call.step():
         state, copies = pack(described, ctx.scattered, ctx.rank, ctx.size, save_id, out)
-        Mover(call.comm, accelerator.device, sends=False).run(copies=copies)
+        ctx.engine.mover(call.comm, sends=False).run(copies=copies)
     return state, ctx.warnings
 
 

@@ -69,12 +69,13 @@ def load_state(
         loading = _check(source.outline if source else pickle.loads(blob), targets, ctx)
     with call.step():
         ctx.engine.before_load()
-        mover = Mover(call.comm, accelerator.device, sends=from_hub)
+        mover = ctx.engine.mover(call.comm, sends=from_hub)
         wants = {target: target.allocate(ctx) for target in loading}
         for target in () if from_hub else loading:
             check_own_pieces(wants[target], target.path)
 
     _write(wants, source, from_hub, mover, ctx)
+    ctx.engine.after_load()
     ctx.report.result.values = targets.values()
     return ctx.report.result, ctx.warnings
 

@@ -27,8 +27,8 @@ from .layout import Path, at
 
 
 LOOSE = "_loose."
-# The attributes under which torch.compile, FSDP1 and activation checkpointing keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# The attributes under which torch.compile, FSDP1, activation checkpointing and XLA's SPMD FSDP keep their module.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_module")
 
 
 def without_wrappers(key: str) -> str:

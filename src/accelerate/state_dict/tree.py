@@ -114,5 +114,10 @@ def copy_to_cpu(value: Any, path: Path) -> Any:
                     "Return such tensors in a dict, list or tuple.",
                 )
             )
-        tensor.data = tensor.data.cpu()
+        if tensor.device.type == "xla":
+            # An XLA tensor cannot be given data of another device.
+            on_host = tensor.detach().cpu().as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)
+            torch.utils.swap_tensors(tensor, on_host)
+        else:
+            tensor.data = tensor.data.cpu()
     return result

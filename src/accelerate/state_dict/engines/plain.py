@@ -23,8 +23,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
+from ..boxes import Shape
 from ..comm import Comm, comm_for
 from ..shard import Shard, whole_shard
+from ..transfer import Mover
 from .optimizer import OptimizerLayout, Unit
 
 
@@ -70,6 +72,9 @@ class Engine:
     def comm(cls, accelerator: Accelerator) -> Comm:
         return comm_for(accelerator)
 
+    def mover(self, comm: Comm, sends: bool = True) -> Mover:
+        return Mover(comm, self.accelerator.device, sends)
+
     def shard(self, tensor: torch.Tensor) -> Shard:
         """This process's part of `tensor`."""
         if type(tensor) not in (torch.Tensor, nn.Parameter):
@@ -88,6 +93,10 @@ class Engine:
     def is_distributed(self, tensor: torch.Tensor) -> bool:
         """Whether `tensor` itself knows that it spans processes."""
         return False
+
+    def lends_layout(self, tensor: torch.Tensor, shape: Shape) -> bool:
+        """Whether a saved tensor of `shape` that takes the place of `tensor` must be made by `empty_like`."""
+        return self.is_distributed(tensor)
 
     def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A new tensor with the shape, device and partitioning of `tensor`."""
@@ -115,6 +124,9 @@ class Engine:
     def after_model_load(self, model: nn.Module) -> None:
         """Refresh what is derived from the shards of `model`. Runs on every process, also after a hook has failed."""
 
+    def after_load(self) -> None:
+        """Runs once every target has been loaded."""
+
     def keeps_masters(self, model: nn.Module) -> bool:
         """Whether the master weights of `model` came from `master_weights`, with no step taken since."""
         return False
@@ -130,6 +142,11 @@ class Engine:
 
     def device_rng_states(self) -> list[torch.Tensor]:
         return [torch.get_device_module(device).get_rng_state(device) for device in self._rng_devices()]
+
+    def check_device_rng_states(self, states: Sequence[torch.Tensor]) -> None:
+        for saved, live in zip(states, self.device_rng_states()):
+            if (saved.shape, saved.dtype) != (live.shape, live.dtype):
+                raise ValueError("the device's generator keeps another kind of state")
 
     def set_device_rng_states(self, states: Sequence[torch.Tensor]) -> None:
         for device, state in zip(self._rng_devices(), states):

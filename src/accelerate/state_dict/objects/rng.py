@@ -88,9 +88,7 @@ class RNGTarget(_RandomTarget):
         if entry["device_type"] != ctx.accelerator.device.type:
             devices = []
             self.skip(("devices",), f"It is for {entry['device_type']}, not {ctx.accelerator.device.type}.", ctx)
-        for saved, live in zip(devices, ctx.engine.device_rng_states()):
-            if (saved.shape, saved.dtype) != (live.shape, live.dtype):
-                raise ValueError("the device's generator keeps another kind of state")
+        ctx.engine.check_device_rng_states(devices)
 
         def restore() -> None:
             random.setstate(python)
