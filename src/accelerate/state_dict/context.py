@@ -60,9 +60,9 @@ class Context:
             self._indexes[id(model)] = ModelIndex(model, self.engine)
         return self._indexes[id(model)]
 
-    def shard(self, tensor: torch.Tensor, path: Path, *keys: Any) -> Shard:
+    def shard(self, tensor: torch.Tensor, path: Path, *keys: Any, incoming: bool = False) -> Shard:
         try:
-            return self.engine.shard(tensor)
+            return self.engine.incoming_shard(tensor) if incoming else self.engine.shard(tensor)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise type(error)(at((*path, *keys), str(error))) from None
 

@@ -115,7 +115,7 @@ class Source:
         elif value.is_meta:
             raise Misfit(at(path, "is a meta tensor in the state, and has no data."))
         else:
-            shard = self.ctx.shard(value, path)
+            shard = self.ctx.shard(value, path, incoming=True)
             if self.alone and not shard.is_whole and not covers(shard.boxes, whole(shard.shape)[0]):
                 raise Misfit(at(path, f"is a DTensor, so this process has only its own slice. {RETAKE}"))
         views = shard.views

@@ -23,6 +23,7 @@ from torch import nn
 
 from ..scheduler import AcceleratedScheduler
 from .api import ALL, PerProcess, RNGState, has_state
+from .engines import engine_class
 from .layout import HEADER, MAX_DEPTH, Path, at, show
 from .objects.base import Target
 from .objects.custom import PLAIN_VALUES, CustomTarget, PerProcessCustomTarget, StepTarget, ValueTarget
@@ -56,6 +57,9 @@ def kind_of(obj: Any) -> type[Target] | None:
     for types, kind in _KINDS:
         if isinstance(obj, types):
             return kind
+    # DeepSpeed's wrappers are not torch optimizers. As custom objects they would give one process's partition.
+    if any(cls.__module__ == "deepspeed.runtime.base_optimizer" for cls in type(obj).__mro__):
+        return OptimizerTarget
     return CustomTarget if has_state(obj) and not isinstance(obj, type) else None
 
 
@@ -68,7 +72,7 @@ class Targets:
         if self.is_everything:
             obj = {
                 "models": accelerator._models,
-                "optimizers": accelerator._optimizers,
+                "optimizers": engine_class(accelerator).prepared_optimizers(accelerator),
                 "schedulers": accelerator._schedulers,
                 "dataloaders": accelerator._dataloaders,
                 "custom": accelerator._custom_objects,

@@ -75,6 +75,10 @@ class Engine:
     def mover(self, comm: Comm, sends: bool = True) -> Mover:
         return Mover(comm, self.accelerator.device, sends)
 
+    @classmethod
+    def prepared_optimizers(cls, accelerator: Accelerator) -> list[Any]:
+        return accelerator._optimizers
+
     def shard(self, tensor: torch.Tensor) -> Shard:
         """This process's part of `tensor`."""
         if type(tensor) not in (torch.Tensor, nn.Parameter):
@@ -89,6 +93,10 @@ class Engine:
                 "`model.to_empty(device=accelerator.device)`."
             )
         return whole_shard(tensor)
+
+    def incoming_shard(self, tensor: torch.Tensor) -> Shard:
+        """Like `shard`, for a tensor of the state that is being loaded, which is only read."""
+        return self.shard(tensor)
 
     def is_distributed(self, tensor: torch.Tensor) -> bool:
         """Whether `tensor` itself knows that it spans processes."""

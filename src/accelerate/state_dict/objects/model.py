@@ -161,6 +161,10 @@ class ModelTarget(Target):
             for name, value in (self.entries.items() if before or after else ())
             if name.startswith(before) or (name.startswith(after) and id(value) in partitioned)
         }
+        if partitioned and any(id(self.entries[name]) not in self.live for name in self.saved):
+            # A load hook would write a parameter that a state-dict hook has converted to its working copy alone.
+            unlisted = self.live.difference(map(id, self.entries.values()))
+            hooked.update(key for key in unlisted if key in partitioned and not partitioned[key].stand_in.is_meta)
         keeps_masters = ctx.engine.keeps_masters(self.obj)
 
         wants: list[Want] = []

@@ -92,7 +92,7 @@ class OptimizerTarget(Target):
         self.names = [[next(rest) for _ in ((0,) if unit.members is None else unit.members)] for unit in layout.units]
         self.is_prepared = inner is not self.obj or any(
             prepared.optimizer in (inner, layout.optimizer) or prepared.param_groups is layout.optimizer.param_groups
-            for prepared in ctx.accelerator._optimizers
+            for prepared in ctx.engine.prepared_optimizers(ctx.accelerator)
         )
         self.live = layout.read()
         self.groups: list[list[str]] = [[] for _ in self.live.groups]

@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import deepspeed
 import torch
@@ -32,6 +32,10 @@ from . import stage3, support
 from .extras import Extras, has_loaded_masters
 from .layout import DeepSpeedLayout
 from .wrapper import Wrapper
+
+
+if TYPE_CHECKING:
+    from ....accelerator import Accelerator
 
 
 class _Parameters(NamedTuple):
@@ -55,6 +59,10 @@ class DeepSpeedEngine(Engine):
     wrappers = (*Engine.wrappers, deepspeed.DeepSpeedEngine)
     discards_optimizer_state = True
     scales_loss = True
+
+    @classmethod
+    def prepared_optimizers(cls, accelerator: Accelerator) -> list[Any]:
+        return [prepared for prepared in accelerator._optimizers if not support.is_placeholder(prepared.optimizer)]
 
     @cached_property
     def _modules(self) -> list[nn.Module]:
@@ -135,18 +143,20 @@ class DeepSpeedEngine(Engine):
         if problem := self._parameters.problems.get(id(tensor)) or support.parameter_problem(tensor):
             raise NotImplementedError(problem)
         shard = super().shard(tensor)
-        # By storage, since a module's `state_dict` gives detached views.
-        if tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._managed_storages:
+        # By storage too, since a module's `state_dict` gives detached views.
+        if stage3.is_partitioned(tensor) or (
+            tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._managed_storages
+        ):
             raise NotImplementedError(
-                "is a weight that DeepSpeed manages. Its true values are in ZeRO-3 partitions or master weights, so a "
-                "load into it would be undone. Pass the module that holds it as a target of its own."
-            )
-        if stage3.is_partitioned(tensor):
-            raise NotImplementedError(
-                "is a ZeRO-3 parameter, which each process has only a part of. Pass the module that holds it as a "
-                "target of its own."
+                "is a weight that DeepSpeed manages, or a view of one. Its true values are in ZeRO-3 partitions or "
+                "master weights, so a load into it would be undone. Pass the module that holds it as a target of its "
+                "own, with a `state_dict` that gives the parameter itself."
             )
         return shard
+
+    def incoming_shard(self, tensor: torch.Tensor) -> Shard:
+        # One model's own `state_dict` is a fine source for another. That of a ZeRO-3 model fails on its shapes.
+        return super().shard(tensor)
 
     @cached_property
     def _managed_storages(self) -> dict[int, torch.UntypedStorage]:
@@ -173,6 +183,8 @@ class DeepSpeedEngine(Engine):
         return any(has_loaded_masters(wrapper.engine) for wrapper in self._owners(model))
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+        if support.is_placeholder(optimizer):
+            raise TypeError("This is not an optimizer: DeepSpeed makes it for a model that is prepared without one.")
         engine = next((engine for engine in self._engines if _drives(engine, optimizer)), None)
         if engine is None:
             return self._unprepared(optimizer)

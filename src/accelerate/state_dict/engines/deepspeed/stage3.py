@@ -32,7 +32,7 @@ from .wrapper import Flat, Wrapper
 
 
 def is_partitioned(tensor: torch.Tensor) -> bool:
-    return "ds_id" in tensor.__dict__
+    return "ds_tensor" in tensor.__dict__
 
 
 def stand_in_for(parameter: Any) -> nn.Parameter:

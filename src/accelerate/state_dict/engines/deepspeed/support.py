@@ -118,6 +118,11 @@ def is_in_use(parameter: torch.Tensor) -> bool:
     )
 
 
+def is_placeholder(optimizer: Any) -> bool:
+    """Whether `optimizer` is what an engine has in place of one. `prepare` lists it among the optimizers."""
+    return isinstance(optimizer, DeepSpeedZeRoOffload) or not getattr(optimizer, "using_real_optimizer", True)
+
+
 def looks_taken_over(optimizer: Any) -> bool:
     """Whether `optimizer` is one of DeepSpeed's wrappers, or has its groups as they leave them."""
     if isinstance(optimizer, tuple(_WRAPPERS)):
