@@ -75,7 +75,8 @@ def load_state(
             check_own_pieces(wants[target], target.path)
 
     _write(wants, source, from_hub, mover, ctx)
-    ctx.engine.after_load()
+    with call.step("Every target had been written by then."):
+        ctx.engine.after_load()
     ctx.report.result.values = targets.values()
     return ctx.report.result, ctx.warnings
 
