@@ -57,7 +57,7 @@ test-upstream-quick: $(call needs,test)
 
 # Run our tests in Accelerate's source tree with the series applied.
 test-series: $(call needs,test deepspeed) series
-	cd build/series/tree && PYTHONPATH="$$PWD/src" $(RUN) -m pytest tests/state_dict $(ARGS)
+	cd build/series/tree && PYTHONPATH="$$PWD/src" $(RUN) -m pytest -c pyproject.toml tests/state_dict $(ARGS)
 
 benchmark: $(call needs,test deepspeed benchmark)
 	$(RUN) benchmarks/state_dict/run.py $(ARGS)

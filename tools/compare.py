@@ -57,7 +57,8 @@ def _run(side: str, files: dict[str, bytes], pytest_arguments: list[str]) -> dic
         # A download that fails on one side only would look like a difference.
         "HF_HUB_OFFLINE": "1",
     }
-    options = ["-v", "--continue-on-collection-errors", "--junit-xml=report.xml"]
+    # Left to search, pytest would find the fork's settings in a folder above.
+    options = ["-v", "--config-file=pyproject.toml", "--continue-on-collection-errors", "--junit-xml=report.xml"]
     print(f"{side}: running, with the log in {folder / 'pytest.log'}", flush=True)
     with open(folder / "pytest.log", "w") as log:
         command = [sys.executable, "-m", "pytest", *options, *pytest_arguments]

@@ -68,7 +68,7 @@ class Checkout:
     @classmethod
     def toy(cls, root, package, others=None):
         """The tools alone, on a made-up release 1.0 whose package has the given files."""
-        checkout = cls(root, our_files(".gitignore", "tools"))
+        checkout = cls(root, our_files(".gitignore", "pyproject.toml", "tools"))
         hashes = checkout.publish("1.0", package, others)
         checkout.write("patches/pin.txt", f"accelerate===1.0 \\\n    --hash={hashes[0]} \\\n    --hash={hashes[1]}\n")
         checkout.tools("assemble")

@@ -30,7 +30,7 @@ def test_broken_on_stock_too():
 
 @pytest.fixture
 def fork(tmp_path):
-    return Checkout.toy(tmp_path, {"__init__.py": "VALUE = 1\n"}, {"tests/test_toy.py": TESTS})
+    return Checkout.toy(tmp_path, {"__init__.py": "VALUE = 1\n"}, {"pyproject.toml": "", "tests/test_toy.py": TESTS})
 
 
 def test_a_failure_on_both_sides_is_no_difference(fork):
