@@ -22,8 +22,8 @@ The standard training job, and the same job in plain torch as an oracle.
     oracle.train(3), oracle.model_state(), oracle.optimizer_state()
 
 Batch `i` is the same on any number of processes that divides 24, and so is the schedule. With `dropout=0` a `Job`
-therefore follows `PlainJob` to within `ROUNDING`. The seed decides the weights, a buffer and the dropout masks, but not
-the data. The position in the data is one of the `targets`, so loading them resumes the job.
+therefore follows `PlainJob` to within `ROUNDING`. The seed decides the weights, a buffer and the dropout masks, but
+not the data. The position in the data is one of the `targets`, so loading them resumes the job.
 """
 
 import copy
@@ -31,6 +31,8 @@ import functools
 
 import torch
 from torch import nn
+
+from accelerate.utils import RNGState
 
 
 # None divides by 2 or 3.
@@ -156,8 +158,6 @@ class Job:
 
     @property
     def targets(self):
-        from accelerate.utils import RNGState
-
         return {
             "model": self.model,
             "optimizer": self.optimizer,

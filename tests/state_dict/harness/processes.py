@@ -98,7 +98,7 @@ def _run(fn, num_processes, args, kwargs, timeout, fail_fast):
     with tempfile.TemporaryDirectory() as logs:
         try:
             for rank in range(num_processes):
-                workers.append(_Worker(rank, call, _environment(rank, num_processes, store), Path(logs)))
+                workers.append(_Worker(rank, call, _environment(rank, num_processes, store), Path(logs), timeout))
             _wait(workers, timeout, fail_fast)
         finally:
             for worker in workers:
@@ -166,7 +166,7 @@ def _wait(workers, timeout, fail_fast):
 class _Worker:
     """The launcher's handle on one process."""
 
-    def __init__(self, rank, call, environment, logs):
+    def __init__(self, rank, call, environment, logs, timeout):
         self.rank = rank
         self.outcome = None
         self.log = logs / f"{rank}.log"
@@ -175,7 +175,8 @@ class _Worker:
         self.stacks.touch()
         context = multiprocessing.get_context("forkserver")
         self.pipe, child_pipe = context.Pipe(duplex=False)
-        self.process = context.Process(target=_main, args=(call, environment, child_pipe, self.log, self.stacks))
+        args = (call, environment, child_pipe, self.log, self.stacks, timeout)
+        self.process = context.Process(target=_main, args=args)
         self.process.start()
         child_pipe.close()
 
@@ -215,10 +216,12 @@ class _Worker:
             print(f"--- output of process {self.rank} ---\n{output}")
 
 
-def _main(call, environment, pipe, log, stacks):
+def _main(call, environment, pipe, log, stacks, timeout):
     os.setsid()
     watchdog = threading.Thread(target=_die_with_launcher, daemon=True)
     watchdog.start()
+    # The watchdog needs the GIL, which a deadlock may hold. This signal ends the process without it.
+    signal.alarm(int(timeout) + 30)
     os.environ.clear()
     os.environ.update(environment)
     # Dataloader workers start as they would in a user's script.
