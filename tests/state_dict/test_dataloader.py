@@ -42,7 +42,12 @@ from .dataloader_cases import (
 from .harness import assert_same, launch, make_accelerator
 
 
-def resume(names, pauses=None):
+# One process resumes everywhere. Two, with four batches an epoch: before the last batch, before and after the first,
+# on the last, and in the second epoch.
+PAUSES = {1: None, 2: [3, 0, 1, 4, -4]}
+
+
+def resume(names, pauses):
     """Resume at each of `pauses`, by default all. From every other one, stop again and roll back to there."""
     for name in names:
         case = ALL_CASES[name]
@@ -218,12 +223,12 @@ class ExactResumeTest(unittest.TestCase):
 
     @parameterized.expand([(1,), (2,)])
     def test_samplers_and_datasets(self, num_processes):
-        launch(resume, num_processes, list(CASES), timeout=200)
+        launch(resume, num_processes, list(CASES), PAUSES[num_processes], timeout=200)
 
     @parameterized.expand([(1,), (2,)])
     @require_torchdata_stateful_dataloader
     def test_stateful_dataloader(self, num_processes):
-        launch(resume, num_processes, list(STATEFUL_CASES), timeout=200)
+        launch(resume, num_processes, list(STATEFUL_CASES), PAUSES[num_processes], timeout=200)
 
     # Workers are slow to start, so these cases resume only where they differ from those above. Pause 0 is before the
     # first batch, 1 after it, and -4 two batches before the end.

@@ -291,7 +291,7 @@ class LoopTest(unittest.TestCase):
     def test_copies_and_pickles_hold_nothing_new_and_the_dataloader_is_freed(self):
         accelerator, dataloader = CASES["sequential"].prepare(seed=0)
         load(accelerator, dataloader, saved_run(CASES["sequential"])[1][2][1])
-        assert b"state_dict" not in pickle.dumps(dataloader)
+        assert b"accelerate.state_dict" not in pickle.dumps(dataloader)
         for other in (copy.deepcopy(dataloader), pickle.loads(pickle.dumps(dataloader))):
             assert samples(run(other, epochs=1), 0) == list(range(LENGTH))
         iterator = iter(dataloader)

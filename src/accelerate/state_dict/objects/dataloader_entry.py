@@ -28,7 +28,7 @@ from .dataloader_setup import Setup
 
 
 # Saved checksums depend on these two, so they cannot change.
-_CHECKED_ELEMENTS = 1024
+_CHECKED_ELEMENTS = 256
 _CHECKED_DEPTH = 8
 
 

@@ -231,9 +231,10 @@ def open_iterator(loader: Any) -> Iterator[Any]:
         if entry is not None:
             replay.prepare_next_epoch(loader, entry, tracker.initial)
         iterator = _open_epoch(loader, tracker, this)
-    tracker.early_opening = None
-    if tracker.workers_epoch is None and replay.has_persistent_workers(base) and base not in _skipped:
-        tracker.workers_epoch = this.epoch
+    if base not in _skipped:
+        tracker.early_opening = None
+        if tracker.workers_epoch is None and replay.has_persistent_workers(base):
+            tracker.workers_epoch = this.epoch
     return _record_reads(loader, this, iterator)
 
 

@@ -84,7 +84,7 @@ def prepare_next_epoch(loader: Any, entry: Entry, initial: rng.Initial) -> None:
             base.load_state_dict(entry.torchdata | {"_iterator_finished": False})
             deque(iter(base), maxlen=0)
         elif entry.early_opening is not None and loader.use_stateful_dataloader:
-            with _as_when_opened(loader, entry.early_opening):
+            with _as_when_opened(loader, entry.early_opening, initial):
                 rng.apply(base, entry.early_opening.rng, initial)
                 base.state_dict()
         else:
@@ -104,7 +104,7 @@ def resume_epoch(
     if entry.torchdata is None:
         _start_persistent_workers(loader, entry)
     if reads_data(loader):
-        with _as_when_opened(loader, progress.opening):
+        with _as_when_opened(loader, progress.opening, initial):
             iterator = _replay(loader, entry, progress, reread_first, initial)
     else:
         iterator = iter(base)
@@ -189,13 +189,14 @@ def _start_sampler(base: Any, opening: Opening, initial: rng.Initial) -> Iterato
 
 
 @contextmanager
-def _as_when_opened(loader: Any, opening: Opening) -> Iterator[None]:
+def _as_when_opened(loader: Any, opening: Opening, initial: rng.Initial) -> Iterator[None]:
     """Take away, for a moment, what the samplers have gained since `opening` or only have in this run."""
     from ...data_loader import SeedableRandomSampler
 
     with ExitStack() as undo:
         for index, sampler in enumerate(samplers(loader.base_dataloader)):
-            state = opening.rng.generators.get(f"samplers[{index}].generator")
+            path = f"samplers[{index}].generator"
+            state = opening.rng.generators.get(path)
             generator = attributes(sampler).get("generator")
             if opening.before_seedable and isinstance(sampler, SeedableRandomSampler):
                 generator = None if state is None else generator
@@ -203,15 +204,11 @@ def _as_when_opened(loader: Any, opening: Opening) -> Iterator[None]:
                     RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples, generator)
                 )
                 undo.callback(loader.set_sampler, sampler)
-            elif state is None and isinstance(generator, torch.Generator):
+            elif state is None and isinstance(generator, torch.Generator) and path not in initial:
+                # `prepare` added it for several processes. This very object is what they synchronize each epoch.
                 sampler.generator = None
-                undo.callback(_give_back, sampler, generator)
+                undo.callback(setattr, sampler, "generator", generator)
         yield
-
-
-def _give_back(sampler: Any, generator: torch.Generator) -> None:
-    if sampler.generator is None:
-        sampler.generator = generator
 
 
 def _iterate_with(base: Any, indices: Any) -> Any:
