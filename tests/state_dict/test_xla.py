@@ -116,7 +116,7 @@ def _go_on(files, options):
     return outcomes
 
 
-def _run_loader(stop_at, file):
+def _run_loader(stop_at, file, first_epoch=None, load_at=0):
     """Two epochs of three batches. Only the dataloader syncs, so a step's draws are pending when state is taken."""
     accelerator = xla_accelerator()
     set_seed(0 if file is None else 1)
@@ -124,10 +124,10 @@ def _run_loader(stop_at, file):
     loader = torch.utils.data.DataLoader(torch.arange(48.0).view(12, 4) / 48, batch_size=4, shuffle=True)
     model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9), loader)
     assert type(loader).__name__ == "MpDeviceLoaderWrapper"
-    if file is not None:
+    if file is not None and not load_at:
         accelerator.load_from_state_dict(from_bytes(file))
     losses, files = [], []
-    for _ in range(loader.iteration, 2):
+    for _ in range(loader.iteration if first_epoch is None else first_epoch, 2):
         for batch in loader:
             losses.append(model(batch).square().mean())
             accelerator.backward(losses[-1])
@@ -135,6 +135,8 @@ def _run_loader(stop_at, file):
             optimizer.zero_grad()
             if len(losses) in stop_at:
                 files.append(to_bytes(accelerator.get_state_dict()))
+            if len(losses) == load_at:
+                accelerator.load_from_state_dict(from_bytes(file))
     return [loss.item() for loss in losses], files
 
 
@@ -188,10 +190,11 @@ class ResumeTest(unittest.TestCase):
         for stop, file in [(2, files[0]), (4, files[2])]:
             assert on_xla(_run_loader, (), file)[0] == expected[stop:], f"Stopped after {stop} batches"
 
-    @pytest.mark.xfail(strict=True, reason="The two syncs that end an epoch reseed XLA, and a resumed run skips them")
     def test_prepared_dataloader_on_its_last_batch(self):
         losses, (file,) = on_xla(_run_loader, (3,), None)
         assert on_xla(_run_loader, (), file)[0] == losses[3:]
+        assert on_xla(_run_loader, (), file, 0)[0] == losses[3:], "In a loop that counts its own epochs"
+        assert on_xla(_run_loader, (), file, 0, 2)[0][2:] == losses[3:], "Loaded inside the loop"
 
     def test_generator_is_exact_in_the_middle_of_a_step(self):
         on_xla(_draws_around_a_snapshot)

@@ -277,11 +277,22 @@ class _PrefetchIterator:
 
 def _start_prefetching(wrapper: Any, iterate: Callable[[Any], Any]) -> tuple[Any, deque[Position]]:
     tracker = tracker_of(wrapper.dataloader)
+    entry = tracker.loaded
+    if entry is not None and entry.on_last_batch and wrapper.dataloader.iteration == entry.epoch:
+        _end_xla_epoch()
     queue: deque[Position] = deque()
     tracker.queue, tracker.position, tracker.awaiting_prefetch = queue, None, True
     iterator = iterate(wrapper)
     tracker.prefetcher = weakref.ref(iterator._loader)
     return iterator, queue
+
+
+def _end_xla_epoch() -> None:
+    """XLA's loader syncs twice after its last batch, and each sync reseeds the device. A resumed run must do so too."""
+    import torch_xla
+
+    torch_xla.sync()
+    torch_xla.sync()
 
 
 def _stop_prefetching(tracker: Tracker) -> None:
@@ -314,6 +325,7 @@ def _receive_prefetched(
             tracker.running.discard(this)
         loader.end()
         if not _continues_after_load(loader, this):
+            _end_xla_epoch()
             return
 
 

@@ -130,7 +130,7 @@ def is_builtin(sampler: object) -> bool:
     """Whether the order of `sampler` is known to follow from the generators alone."""
     from ...data_loader import SeedableRandomSampler
 
-    return type(sampler) in (
+    return _is_torchdatas(sampler) or type(sampler) in (
         BatchSampler,
         RandomSampler,
         SeedableRandomSampler,
@@ -169,8 +169,15 @@ def _sampler_tree(base: Any) -> list[Any]:
     return found
 
 
+def _is_torchdatas(sampler: object) -> bool:
+    cls = type(sampler)
+    return cls.__module__.startswith("torchdata.") and cls.__name__ in ("BatchSampler", "RandomSampler")
+
+
 def _describe_sampler(sampler: Any) -> str:
     name = type(sampler).__name__
     if not is_builtin(sampler) or isinstance(sampler, (BatchSampler, SequentialSampler)):
         return name
+    # It draws at another moment than torch's sampler of the same name.
+    name = f"torchdata.{name}" if _is_torchdatas(sampler) else name
     return f"{name}({len(sampler)}{', with replacement' if getattr(sampler, 'replacement', False) else ''})"

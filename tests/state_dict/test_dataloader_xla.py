@@ -1,0 +1,74 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""XLA's wrapper reads batches in a thread, far ahead of the loop."""
+
+import importlib.util
+import unittest
+
+import pytest
+from torch.utils.data import DataLoader
+
+from accelerate import Accelerator, DistributedType
+from accelerate.utils import set_seed
+
+from .dataloader_cases import Numbers, load, no_warnings, observe, run, run_and_save, save
+from .harness.xla import launch_xla
+
+
+def prepare(seed, length):
+    accelerator = Accelerator()
+    assert accelerator.distributed_type == DistributedType.XLA
+    set_seed(seed)
+    return accelerator, accelerator.prepare(DataLoader(Numbers(length), batch_size=2, shuffle=True))
+
+
+def resume_behind_the_thread():
+    # The thread gets to the end of the short epoch at once, and waits in the middle of the long one.
+    for length, pauses in ((9, range(13)), (99, (3, 49, 50, 51, 54))):
+        expected, states = run_and_save(*prepare(0, length))
+        assert [step[:2] for step in expected] == [(e, b + 1) for e in range(2) for b in range(-(-length // 2))]
+        for pause in pauses:
+            done, state = states[pause]
+            accelerator, dataloader = prepare(1, length)
+            with no_warnings():
+                load(accelerator, dataloader, state)
+                assert run(dataloader) == expected[done:], (length, pause)
+
+        accelerator, dataloader = prepare(0, length)
+        steps = []
+        for _ in range(2):
+            for batch in dataloader:
+                steps.append(observe(dataloader, batch))
+                if len(steps) == 4:
+                    load(accelerator, dataloader, states[2][1])
+        assert steps == expected[:4] + expected[2:], length
+
+        accelerator, dataloader = prepare(0, length)
+        iterator = iter(dataloader)
+        assert len(iterator) == len(dataloader)
+        with pytest.raises(TypeError, match="has started to prefetch"):
+            save(accelerator, dataloader)
+        observe(dataloader, next(iterator))
+        del iterator
+        state = save(accelerator, dataloader)
+        accelerator, dataloader = prepare(1, length)
+        with pytest.warns(UserWarning, match="left at batch 1 of epoch 0"):
+            load(accelerator, dataloader, state)
+        assert run(dataloader) == expected[1:], length
+
+
+@unittest.skipIf(importlib.util.find_spec("torch_xla") is None, "test requires torch_xla: run `make test-xla`")
+class PrefetchTest(unittest.TestCase):
+    def test_the_position_is_that_of_the_loop(self):
+        launch_xla(resume_behind_the_thread)
