@@ -88,7 +88,7 @@ class OptimizerLayout:
 
     def read(self) -> OptimizerState:
         """The live state, not copied. Runs the optimizer's state-dict hooks."""
-        packed = dict(self.optimizer.state_dict())
+        packed = dict(self._own_state_dict())
         state, groups = dict(packed.pop("state")), packed.pop("param_groups")
         indexes = [index for group in groups for index in group["params"]]
         if len(indexes) != len(self.units):
@@ -99,6 +99,19 @@ class OptimizerLayout:
         for index in indexes:
             state.pop(index, None)
         return OptimizerState([{k: v for k, v in g.items() if k != "params"} for g in groups], slots, state, packed)
+
+    def _own_state_dict(self) -> dict[str, Any]:
+        # Adagrad makes its slots at once, and keeps them when FSDP2 replaces the parameters. torch fails on those.
+        optimizer, state = self.optimizer, self.optimizer.state
+        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        stale = {id(key) for key in state if id(key) not in stepped and isinstance(key, torch.Tensor)}
+        if not stale:
+            return optimizer.state_dict()
+        optimizer.state = defaultdict(dict, {key: slots for key, slots in state.items() if id(key) not in stale})
+        try:
+            return optimizer.state_dict()
+        finally:
+            optimizer.state = state
 
     def write(self, new: OptimizerState) -> None:
         """Make `new` the optimizer's state, with no copy or cast. Runs the optimizer's load hooks."""

@@ -70,6 +70,9 @@ class SlotLoader:
                     continue
                 self.saved[name] = slots
                 for slot, value in slots.items():
+                    if isinstance(value, torch.Tensor) and not sliced and value.shape == shape:
+                        # Sparse, as SGD's momentum is for sparse gradients. A dense one would be a `Saved`.
+                        continue
                     if slot in per_element and value is not None:
                         # Third-party optimizers also keep low-bit state under the usual names.
                         dtype = unit.like.dtype if self.recipe or sliced else getattr(value, "dtype", unit.like.dtype)
