@@ -16,10 +16,26 @@
 import warnings
 
 import pytest
+import torch
 
 from accelerate.utils import gather_object
 
 from .harness import Job, assert_same, make_accelerator
+
+
+class Box:
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def tensors_of(tree):
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def trained(engine, steps=2, seed=0, job_options=None, **options):

@@ -164,8 +164,8 @@ class _Encoder:
             return self.encode_container(value, path, hashed)
         what = "a key or set member" if hashed else "a value"
         raise TypeError(
-            f"Cannot flatten {_show(path)}: it has {what} of type `{kind.__module__}.{kind.__qualname__}`, and nothing "
-            "is pickled. Convert it to plain Python values or tensors."
+            f"Cannot flatten {_show(path)}: it has {what} of type `{kind.__module__}.{kind.__qualname__}`, and "
+            "nothing is pickled. Convert it to plain Python values or tensors."
         )
 
     def encode_container(self, value: Any, path: Path, hashed: bool) -> list[Any]:

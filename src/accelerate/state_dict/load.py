@@ -129,7 +129,7 @@ def _compare_sources(source: Source, targets: Targets, ctx: LoadContext) -> None
                 "agree, check that each read the same file, or pass the state on the main process alone."
             )
         return
-    for target in present:
+    for target in present if call.comm.maximum([source.is_partial])[0] else ():
         if getattr(target, "needs_all_entries", False):
             with call.step():
                 entries = sections[target.path].state

@@ -75,8 +75,9 @@ def pack(
 class Unpacked(NamedTuple):
     # In the full form's layout, with a `Shard` for each tensor.
     state: Any
-    # Set if it is only this process's part of that save.
-    save_id: str | None
+    save_id: str
+    # Whether it is only this process's part of that save.
+    is_own: bool
 
 
 def is_sharded(state: Any) -> bool:
@@ -129,10 +130,9 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> Unpacked:
         merged = rebuild(merged, _complete, path)
     # What the user stored beside it, such as an epoch.
     added = {key: value for key, value in dicts[0].items() if not _parts({key: value})}
-    return Unpacked(
-        {**merged, **added} if added and isinstance(merged, Mapping) else merged,
-        headers[0]["save_id"] if is_own else None,
-    )
+    if added and isinstance(merged, Mapping):
+        merged = {**merged, **added}
+    return Unpacked(merged, str(headers[0]["save_id"]), is_own)
 
 
 def _damaged(path: Path, why: str) -> Misfit:

@@ -73,8 +73,9 @@ class Source:
         self.alone = alone
         self.outline = Outline()
         self.tensors: list[Saved] = []
-        # The saves of which this process has only its own sharded dict.
+        # The sharded saves that it is from, and whether this process has only its own dict of any.
         self.save_ids: list[str] = []
+        self.is_partial = False
         self._seen: dict[int, tuple[Saved, Any]] = {}
         # A dict of targets may be part of a larger checkpoint.
         self._open_ended = not targets.is_everything
@@ -83,8 +84,9 @@ class Source:
     def _split(self, node: Any, state: Any, path: Path, header: dict[str, Any], route: Path) -> None:
         # Here a list with a sharded dict for each target is not the list of all processes' dicts for one.
         if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
-            state, save_id = unpack(state, path, None if self.alone else (self.ctx.rank, self.ctx.size))
-            self.save_ids += [save_id] if save_id else []
+            state, save_id, is_own = unpack(state, path, None if self.alone else (self.ctx.rank, self.ctx.size))
+            self.save_ids.append(save_id)
+            self.is_partial |= is_own
         if isinstance(state, Mapping) and HEADER in state:
             header, route = read_header(state, path), ()
         if isinstance(node, Target):

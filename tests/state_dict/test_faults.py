@@ -1,0 +1,278 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Mistakes and failures: the same clear error on every live process, and no hang."""
+
+import copy
+import os
+import resource
+import signal
+import sys
+import time
+import unittest
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+from parameterized import parameterized
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from accelerate.state_dict import arrival
+from accelerate.utils import gather_object, is_deepspeed_available
+
+from .checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
+from .harness import NUM_GPUS, Job, assert_same, launch, launch_outcomes, make_accelerator
+
+
+ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero3"] if is_deepspeed_available() else [])]
+
+
+def only_on_main():
+    job = trained("fsdp2")
+    accelerator, expected = job.accelerator, snapshot(job)
+    arrival.PATIENCE = 0.3
+    backend = torch.distributed.group.WORLD._get_backend(accelerator.device)
+    message = None
+    if accelerator.is_main_process:
+        timeout, backend.options._timeout = backend.options._timeout, timedelta(seconds=1)
+        with pytest.raises(RuntimeError) as caught:
+            accelerator.get_state_dict(job.optimizer)
+        message, backend.options._timeout = str(caught.value), timeout
+    # The others have gone on to a collective of their own, which the call must not have joined.
+    total = accelerator.reduce(torch.tensor(accelerator.process_index + 1, device=accelerator.device))
+    assert total.item() == 6
+    assert_same(snapshot(job), expected)
+    return message
+
+
+def slow_reader():
+    job = trained("ddp")
+    state, expected = snapshot(job), job.train(1)
+    arrival.PATIENCE = 0.2
+    if job.accelerator.is_main_process:
+        time.sleep(1.5)
+    job.accelerator.load_from_state_dict(on_main(job.accelerator, state), job.targets)
+    assert job.train(1) == expected
+
+
+def different_calls():
+    job = trained("fsdp2")
+    other = Job(job.accelerator)
+    get, load = job.accelerator.get_state_dict, job.accelerator.load_from_state_dict
+    state, main = snapshot(job), job.accelerator.is_main_process
+    message = assert_raises_everywhere(ValueError, "different calls", get, job.optimizer if main else job.scheduler)
+    assert "On process 0: get_state_dict(optimizer" in message and "On processes 1, 2: get_state_dict(sch" in message
+    assert_raises_everywhere(ValueError, "different calls", get, job.model if main else other.model, form="full")
+    assert_raises_everywhere(ValueError, "form='sharded'", get, job.model, form="full" if main else "sharded")
+    assert_raises_everywhere(
+        ValueError, "different calls", lambda: get(job.targets) if main else load(None, job.targets)
+    )
+    assert_raises_everywhere(TypeError, "On process 0: .*not a target", get, 3 if main else job.optimizer)
+    assert_refused(job, state, job.targets, "strict=False", strict=main)
+    some = state if job.accelerator.process_index != 1 else None
+    assert_refused(job, some, job.targets, "No state was passed on process 1")
+    assert_refused(job, state if main else {"epoch": 3}, job.targets, "states with different entries")
+
+
+def failing_hooks(engine):
+    job = trained(engine)
+    accelerator, state = job.accelerator, snapshot(job)
+    expected = job.train(2)
+    later = snapshot(job)
+
+    def fail(*args):
+        if accelerator.process_index == 1:
+            raise KeyError("no such thing")
+
+    head = accelerator.unwrap_model(job.model).head
+    with head.register_state_dict_pre_hook(fail):
+        assert_raises_everywhere(RuntimeError, "On process 1: KeyError: 'no such thing'", snapshot, job)
+
+    load = accelerator.load_from_state_dict
+    with head.register_load_state_dict_pre_hook(fail):
+        message = assert_raises_everywhere(RuntimeError, "On process 1: KeyError", load, state, job.targets)
+    assert "while loading model" in message and "Loaded by then: nothing" in message
+    assert_same(snapshot(job)["optimizer"], later["optimizer"])
+
+    job.progress.load_state_dict = fail
+    message = assert_raises_everywhere(RuntimeError, "On process 1: KeyError", load, state, job.targets)
+    assert "Loaded by then: model, optimizer, scheduler." in message
+    del job.progress.load_state_dict
+    load(state, job.targets)
+    assert job.train(2) == expected
+
+
+def failed_allocation():
+    accelerator = make_accelerator("fsdp2")
+    model = nn.Linear(8192, 4096, bias=False)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    targets = {"model": model, "optimizer": optimizer}
+    state = accelerator.get_state_dict(targets)
+    if accelerator.is_main_process:
+        moment = state["model"]["weight"].fill_(1)
+        state["optimizer"]["state"]["weight"] = {"step": torch.tensor(1.0), "exp_avg": moment, "exp_avg_sq": moment}
+    before = model.weight.to_local().clone()
+
+    room = 48 << 20
+    if accelerator.process_index == 1:
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room, resource.RLIM_INFINITY))
+    pattern = "On process 1: .*(alloc|memory)"
+    assert_raises_everywhere(RuntimeError, pattern, accelerator.load_from_state_dict, state, targets)
+    assert_raises_everywhere(RuntimeError, pattern, accelerator.get_state_dict, targets, all_processes=True)
+    resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    assert torch.equal(model.weight.to_local(), before) and not optimizer.state
+
+
+class DieAtMessage(TorchFunctionMode):
+    """Kills this process when it is about to post its third message."""
+
+    left = 3
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.view and args[1:] == (torch.uint8,):
+            self.left -= 1
+            if not self.left:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return func(*args, **(kwargs or {}))
+
+
+def killed(victim, method):
+    accelerator = make_accelerator("fsdp2")
+    model = accelerator.prepare(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(12))))
+    state = accelerator.get_state_dict(model, form="full")
+    arrival.ROLL_CALL = 2.0
+    if accelerator.process_index == victim:
+        DieAtMessage().__enter__()
+    if method == "get_state_dict":
+        accelerator.get_state_dict(model, form="full")
+    else:
+        accelerator.load_from_state_dict(state, model)
+
+
+def misfits(engine):
+    job = trained(engine)
+    good = snapshot(job)
+    job.train(1)
+    state = copy.deepcopy(good)
+    slots = state["optimizer"]["state"]
+    del state["model"]["offset"], slots["head.bias"]["exp_avg_sq"]
+    state["model"]["extra"] = torch.ones(1)
+    state["model"]["blocks.0.mlp.0.weight"] = torch.ones(13, 1)
+    state["model"]["head.bias"] = [0.0] * 11
+    slots["embed.weight"]["exp_avg"] = torch.ones(7, 11)
+    slots["blocks.1.gate.bias"]["step"] = torch.ones(2)
+    slots["ghost"] = slots["embed.weight"]
+    state["scheduler"]["base_lrs"] = [0.1]
+    state["rng"]["process_0"]["torch"] = state["rng"]["process_1"]["torch"] = torch.zeros(3, dtype=torch.uint8)
+    for given in (state, on_main(job.accelerator, state)):
+        message = assert_refused(job, given, job.targets, "nothing was loaded")
+        for line in [
+            "model/offset: is missing",
+            "model/extra: is in the state, but not here",
+            "model/blocks.0.mlp.0.weight: has shape (13, 1) in the state, and (13, 7) here",
+            "model/head.bias: should be a tensor",
+            "optimizer/state/head.bias/exp_avg_sq: is missing",
+            "optimizer/state/embed.weight/exp_avg: has shape (7, 11)",
+            "optimizer/state/blocks.1.gate.bias/step: should be one number",
+            "optimizer/state/ghost: is in the state, but not here",
+            "scheduler/base_lrs: has 1 items in the state",
+            "rng/process_1: is not valid RNG state",
+        ]:
+            assert line in message
+
+    assert_refused(job, {**good, "_accelerate": {"version": 2}}, job.targets, "format version 2.*Upgrade")
+    assert_refused(job, {**good, "_accelerate": "1"}, job.targets, "_accelerate: is damaged")
+    assert_refused(job, {**good, "optimizer": {"state": [], "param_groups": 3}}, job.targets, "damaged")
+    assert_refused(job, {**good, "model": {"offset": torch.empty(7, device="meta")}}, job.targets, "meta tensor")
+
+
+def cycles():
+    job = trained("ddp")
+    state = snapshot(job)
+    loop = {}
+    loop["a"] = loop["b"] = loop
+    deep = [1]
+    for _ in range(5000):
+        deep = [deep]
+    for bad in (loop, deep):
+        assert_refused(job, {**state, "progress": {"batches": bad}}, job.targets, "more than 100 deep, or contains")
+    assert_raises_everywhere(ValueError, "more than 100 deep", job.accelerator.get_state_dict, loop)
+    job.progress.batches = loop
+    assert_raises_everywhere(ValueError, "progress/batches/a.*contains itself", snapshot, job)
+
+
+def bad_lists():
+    job = trained("fsdp2")
+    accelerator, rank = job.accelerator, job.accelerator.process_index
+    first, second = (gather_object([accelerator.get_state_dict(job.targets, form="sharded")]) for _ in "ab")
+    job.train(1)
+    assert_refused(job, first[:2], job.targets, "saved by 3 processes, and lacks the dict of process 2")
+    assert_refused(job, [first[0]] * 3, job.targets, "lacks the dict of processes 1, 2")
+    assert_refused(job, on_main(accelerator, first[0]), job.targets, "lacks the dict of processes 1, 2")
+    assert_refused(job, first[0], job.targets, "On processes 1, 2: .*each process's own")
+    assert_refused(job, [*first[:2], second[2]], job.targets, "different saves")
+    assert_refused(job, (first if rank else second)[rank], job.targets, "different saves")
+    assert_refused(job, first if rank else second, job.targets, "different saves")
+    assert_refused(job, [*first[:2], None], job.targets, "not sharded dicts")
+    short = copy.deepcopy(first)
+    del short[1]["process_1"]["tensors"][5:]
+    assert_refused(job, short, job.targets, "damaged")
+    newer = copy.deepcopy(first)
+    newer[2]["process_2"]["_accelerate"]["version"] = 2
+    assert_refused(job, newer, job.targets, "format version 2")
+    flat = Job(make_accelerator("fsdp1"))
+    assert_refused(flat, first[rank], flat.targets, "pass the list of all processes' dicts")
+
+
+class FaultsTest(unittest.TestCase):
+    def test_call_on_the_main_process_only(self):
+        main = launch_outcomes(only_on_main, 3)[0]
+        absent = "`get_state_dict` has not been called on processes 1, 2. Every process must make this call"
+        assert main.error is None, main.traceback
+        assert absent in main.value and absent in main.output and "Process 0 has waited" in main.output
+
+    def test_slow_process_is_waited_for(self):
+        outcomes = launch_outcomes(slow_reader, 2)
+        assert [outcome.traceback for outcome in outcomes] == ["", ""]
+        assert "has not been called on process 0" in outcomes[1].output
+
+    def test_different_calls(self):
+        launch(different_calls, 3)
+
+    @parameterized.expand(ENGINES)
+    def test_hook_that_fails_on_one_process(self, engine):
+        launch(failing_hooks, 2, engine)
+
+    @unittest.skipIf(NUM_GPUS or sys.platform != "linux", "test limits host memory, on Linux")
+    def test_allocation_that_fails_on_one_process(self):
+        launch(failed_allocation, 2)
+
+    @parameterized.expand([(2, "get_state_dict"), (1, "load_from_state_dict"), (0, "get_state_dict")])
+    @unittest.skipIf(NUM_GPUS > 1, "NCCL's watchdog ends the other processes itself")
+    def test_process_killed_during_a_transfer(self, victim, method):
+        outcomes = launch_outcomes(killed, 4, victim, method)
+        assert outcomes.pop(victim).died
+        (message,) = {str(outcome.error) for outcome in outcomes}
+        assert message.startswith(f"`{method}` lost process {victim}.")
+
+    @parameterized.expand(ENGINES)
+    def test_every_misfit_is_listed(self, engine):
+        launch(misfits, 2, engine)
+
+    def test_dict_that_contains_itself(self):
+        launch(cycles, 2)
+
+    def test_sharded_lists(self):
+        launch(bad_lists, 3)
