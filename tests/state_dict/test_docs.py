@@ -1,0 +1,272 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Runs the code blocks of the guide, and checks that a run resumed by them goes on as if it had not stopped."""
+
+import contextlib
+import os
+import re
+import tempfile
+import unittest
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+from parameterized import parameterized
+from torch.utils.data import DataLoader
+
+from accelerate.utils import set_seed
+
+from .harness import (
+    ROUNDING,
+    Model,
+    PlainJob,
+    assert_same,
+    assert_sharded,
+    configure_process,
+    global_batch,
+    launch,
+    make_accelerator,
+    require_peft,
+)
+from .test_examples import launcher_environment
+
+
+GUIDE = Path(__file__).parents[2] / "docs" / "source" / "usage_guides" / "state_dict.md"
+OWN_FILE = "Use a file of your own"
+LORA = "Save only LoRA adapters"
+OTHER_SETUP = "Change the engine or the number of processes"
+
+
+def code_blocks(page):
+    """The Python blocks of a Markdown page, by the heading that they are under."""
+    blocks, title = defaultdict(list), None
+    pattern = r"^```(\w*)\n(.*?)^```|^#+ ([^\n]+)"
+    for language, code, heading in re.findall(pattern, page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL):
+        title = heading or title
+        if language == "python":
+            blocks[title].append(code)
+    return dict(blocks)
+
+
+BLOCKS = code_blocks(GUIDE)
+
+
+class Script:
+    """The script around the guide's code. On two processes an epoch has four batches."""
+
+    def __init__(self, engine, seed, accelerator=None, model=None, batch_size=3, prepare=True):
+        set_seed(seed)
+        model = model or Model(dropout=0.1)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.accelerator = accelerator or make_accelerator(engine)
+        self.losses = []
+        objects = {
+            "model": model,
+            "optimizer": torch.optim.AdamW(trained, lr=0.02),
+            "dataloader": DataLoader(global_batch(0), batch_size=batch_size, shuffle=True),
+        }
+        self.names = {"os": os, "torch": torch, "accelerator": self.accelerator, "train_step": self.step, **objects}
+        if prepare:
+            self.names.update(zip(objects, self.accelerator.prepare(*objects.values())))
+            if engine not in ("single", "ddp"):
+                assert_sharded(engine, self["model"])
+            self.run(BLOCKS[OWN_FILE][0])
+        set_seed(seed, device_specific=True)
+
+    def __getitem__(self, name):
+        return self.names[name]
+
+    def run(self, code, **names):
+        self.names.update(names)
+        exec(compile(code, GUIDE.name, "exec"), self.names)
+        self.accelerator.wait_for_everyone()
+        return self
+
+    def step(self, batch):
+        loss = self["model"](batch)
+        self.accelerator.backward(loss)
+        self["optimizer"].step()
+        self["optimizer"].zero_grad()
+        if "ema" in self.names:
+            self["ema"].update(self["model"])
+        self.losses.append(self.accelerator.reduce(loss.detach(), "mean").item())
+
+    def finish_epoch(self):
+        """Returns the losses of the rest of this epoch."""
+        self.losses = []
+        for batch in self["dataloader"]:
+            self.step(batch)
+        return self.losses
+
+    def save_in_mid_epoch(self, code, **names):
+        """Runs `code` after the second batch, and returns the losses of the later ones."""
+        for batch in self["dataloader"]:
+            self.step(batch)
+            if len(self.losses) == 2:
+                self.run(code, **names)
+        assert len(self.losses) == 4
+        return self.losses[2:]
+
+
+def ten_lines(engine, code):
+    def losses(seed, num_epochs, save_every):
+        return Script(engine, seed, prepare=False).run(code, num_epochs=num_epochs, save_every=save_every).losses
+
+    expected = losses(seed=0, num_epochs=2, save_every=100)
+    assert len(expected) == 8 and not os.path.exists("checkpoint.pt")
+    # Its last save is one batch before the end of the epoch.
+    assert losses(seed=0, num_epochs=1, save_every=3) == expected[:4]
+    assert losses(seed=1, num_epochs=2, save_every=100) == expected[3:]
+
+
+def own_file(engine, _targets, save, load):
+    assert Script(engine, 0).run(load)["step"] == 0
+    expected = Script(engine, 0).save_in_mid_epoch(save, step=2)
+    script = Script(engine, 1).run(load)
+    assert (script["step"], script.finish_epoch()) == (2, expected)
+
+
+def save_and_load(engine, save, *loads):
+    expected = Script(engine, 0).save_in_mid_epoch(save)
+    for load in loads:
+        assert Script(engine, 1).run(load).finish_epoch() == expected
+
+
+def background(engine, code):
+    # The state of the second save is written over that of the first.
+    script = Script(engine, 0).run(code, save_every=2)
+    expected = script.finish_epoch()
+    script = Script(engine, 1)
+    script.accelerator.load_from_state_dict(torch.load("checkpoint.pt", weights_only=True), script["targets"])
+    assert script.finish_epoch() == expected
+
+
+def lora(engine, save, load):
+    from peft import LoraConfig, get_peft_model
+
+    def script(seed):
+        set_seed(0)
+        base = Model(dropout=0.1)
+        set_seed(seed)
+        return Script(engine, seed, model=get_peft_model(base, LoraConfig(r=2, target_modules=["mlp.0"])))
+
+    expected = script(0).save_in_mid_epoch(save)
+    assert script(1).run(load).finish_epoch() == expected
+    weights = [name for name in torch.load("adapters.pt", weights_only=True)["model"] if name.endswith("weight")]
+    assert len(weights) == 4 and all(".lora_" in name for name in weights)
+
+
+def export(engine, code):
+    Script(engine, 0).run(code)
+    set_seed(0)
+    assert_same(torch.load("weights.pt", weights_only=True), Model().bfloat16().state_dict())
+
+
+def ema(engine, define, wrap):
+    def script(seed):
+        return Script(engine, seed).run(define + wrap if engine == "fsdp1" else define)
+
+    def averages(script):
+        return [tensor.to_local() if engine == "fsdp2" else tensor for tensor in script["ema"].averages]
+
+    _, save, load = BLOCKS[OWN_FILE]
+    first = script(0)
+    first.save_in_mid_epoch(save, step=2)
+    second = script(1).run(load)
+    second.finish_epoch()
+    assert_same(averages(second), averages(first))
+
+
+def from_save_state(engine, convert):
+    script = Script(engine, 0)
+    script.finish_epoch()
+    script.accelerator.save_state("old_checkpoint")
+    expected = script.accelerator.get_state_dict(all_processes=True)
+    Script(engine, 1).run(convert)
+    converted = torch.load("checkpoint.pt", weights_only=True)
+    for key in ("models", "optimizers", "rng"):
+        assert_same(converted[key], expected[key])
+    assert converted["dataloaders"][0]["process_0"]["batches_yielded"] == 0
+
+
+def from_hand_written_code(engine, load):
+    old = PlainJob()
+    old.optimizer = torch.optim.AdamW([parameter for parameter in old.model.parameters() if parameter.requires_grad])
+    old.scheduler = torch.optim.lr_scheduler.StepLR(old.optimizer, 1)
+    old.train(2)
+    script = Script(engine, 1)
+    if script.accelerator.is_main_process:
+        weights = {f"module.{name}": tensor for name, tensor in old.model_state().items()}
+        torch.save({"model": weights, "optimizer": old.optimizer.state_dict()}, "old.pt")
+    state = script.run(load).accelerator.get_state_dict(script["targets"], all_processes=True)
+    assert_same(state["model"], old.model_state())
+    assert_same(state["optimizer"]["state"], old.optimizer_state()["state"])
+
+
+def other_setup(engine, create, resume):
+    configure_process(engine)
+    os.environ.update(launcher_environment(engine, Path.cwd()))
+    exec(create, names := {})
+    set_seed(int(resume))
+    script = Script(engine, int(resume), names["accelerator"], Model(dropout=0.0), batch_size=6)
+    _, save, load = BLOCKS[OWN_FILE]
+    if not resume:
+        return script.save_in_mid_epoch(save, step=2)
+    with pytest.warns(UserWarning, match="RNG state was skipped"):
+        return script.run(load).finish_epoch()
+
+
+# For each heading: the function that takes its blocks, and the engines to run it on beside DDP and FSDP2.
+RECIPES = {
+    "Resume in ten lines": (ten_lines, ["zero3"]),
+    OWN_FILE: (own_file, []),
+    "Use safetensors": (save_and_load, []),
+    "Save in the background": (background, []),
+    "Export weights": (export, []),
+    "Keep an EMA": (ema, ["fsdp1"]),
+    "Save a model that is too large for one host": (save_and_load, []),
+    "With torch.distributed.checkpoint": (save_and_load, []),
+    "Move from `save_state`": (from_save_state, []),
+    "Move from hand-written FSDP or DeepSpeed code": (from_hand_written_code, []),
+}
+
+
+def in_folder(folder, function, *args):
+    with contextlib.chdir(folder):
+        return function(*args)
+
+
+class GuideTest(unittest.TestCase):
+    def setUp(self):
+        self.folder = self.enterContext(tempfile.TemporaryDirectory())
+
+    def test_every_section_with_code_is_run(self):
+        assert set(BLOCKS) == {*RECIPES, LORA, OTHER_SETUP}
+
+    @parameterized.expand(
+        [(title, engine) for title, (_, more) in RECIPES.items() for engine in ("ddp", "fsdp2", *more)]
+    )
+    def test_recipe(self, title, engine):
+        launch(in_folder, 2, self.folder, RECIPES[title][0], engine, *BLOCKS[title])
+
+    @parameterized.expand(["ddp", "fsdp2"])
+    @require_peft
+    def test_lora(self, engine):
+        launch(in_folder, 2, self.folder, lora, engine, *BLOCKS[LORA])
+
+    def test_fsdp2_on_two_processes_goes_on_alone(self):
+        expected = launch(in_folder, 2, self.folder, other_setup, "fsdp2", *BLOCKS[OTHER_SETUP], False)[0]
+        losses = launch(in_folder, 1, self.folder, other_setup, "single", *BLOCKS[OTHER_SETUP], True)[0]
+        assert_same(losses, expected, **ROUNDING)
