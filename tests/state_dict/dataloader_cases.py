@@ -119,6 +119,46 @@ class StatefulStream(IterableDataset):
         self.position, self.laps = state["position"], state["laps"]
 
 
+class Reshuffled(StatefulStream):
+    """NumPy shuffles a tensor into duplicates, so `order` has to come back as an array."""
+
+    def __init__(self):
+        super().__init__()
+        self.order = np.arange(self.length)
+
+    def __iter__(self):
+        if self.position == 0:
+            np.random.default_rng(self.laps).shuffle(self.order)
+        for _ in super().__iter__():
+            yield torch.tensor(float(self.order[self.position - 1]))
+
+    def state_dict(self):
+        return super().state_dict() | {"order": self.order.copy()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.order = state["order"]
+
+
+class Bookmarked(IterableDataset):
+    """Its `load_state_dict` notes where the next `iter` starts."""
+
+    def __init__(self):
+        self.start = self.position = 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        while self.position < 12:
+            self.position += 1
+            yield torch.tensor(float(self.position))
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
 class StatefulNumbers(Numbers):
     served = 0
 
@@ -184,6 +224,36 @@ class Counting(Custom):
     def __iter__(self):
         self.calls += 1
         return iter(np.random.default_rng(self.calls).permutation(LENGTH).tolist())
+
+
+class Seeded(Custom):
+    def __init__(self):
+        self.seed, self._base_seed = random.getrandbits(31), np.int64(random.getrandbits(31))
+
+    def __iter__(self):
+        return iter(np.random.default_rng([self.seed, self._base_seed]).permutation(LENGTH).tolist())
+
+
+class Rotating(Custom):
+    """Only its `state_dict` holds its order."""
+
+    def __init__(self):
+        self.order = random.sample(range(LENGTH), LENGTH)
+
+    def __iter__(self):
+        yield from self.order
+        self.order = self.order[3:] + self.order[:3]
+
+    def state_dict(self):
+        return {"order": self.order}
+
+    def load_state_dict(self, state):
+        self.order = state["order"]
+
+
+class SwappedByEpoch(Rotating):
+    def set_epoch(self, epoch):
+        self.order = self.order[::-1]
 
 
 class Buckets:
@@ -255,6 +325,7 @@ CASES = {
     "lazy_from_own": Case(lambda: {"sampler": LazyFromOwn()}),
     "reseeded": Case(lambda: {"sampler": Reseeded()}, set_epoch=True),
     "counting": Case(lambda: {"sampler": Counting()}),
+    "seeded": Case(lambda: {"sampler": Seeded()}),
     "buckets": Case(lambda: {"batch_sampler": Buckets()}),
     "sampler_of_batches": Case(
         lambda: {"sampler": BatchSampler(RandomSampler(range(LENGTH)), 2, False), "batch_size": 1},
@@ -288,15 +359,22 @@ STATEFUL_CASES = {
     "stateful_dataset": Case(SHUFFLE, StatefulNumbers, STATEFUL),
     "stateful_plain_stream": Case(dataset=Stream, config=STATEFUL),
     "stateful_stream": Case(dataset=StatefulStream, config=STATEFUL),
+    "stateful_arrays": Case(dataset=Reshuffled, config=STATEFUL),
+    "stateful_stream_sharded": Case(dataset=StatefulStream, config=STATEFUL | NO_DISPATCH),
+    "stateful_sampler": Case(lambda: {"sampler": Rotating()}, config=STATEFUL),
+    "stateful_sampler_by_epoch": Case(lambda: {"sampler": SwappedByEpoch()}, config=STATEFUL),
 }
 STATEFUL_WORKER_CASES = {
     "stateful_workers": Case(SHUFFLE | WORKERS, config=STATEFUL),
     "stateful_workers_seedable": Case(SHUFFLE | WORKERS, config=STATEFUL | SEEDABLE),
     "stateful_workers_stream": Case({"num_workers": 2}, lambda: StatefulStream(4), STATEFUL),
+    "stateful_workers_sampler": Case(lambda: {"sampler": Rotating()} | WORKERS, config=STATEFUL),
     "stateful_persistent": Case(SHUFFLE | PERSISTENT, config=STATEFUL),
     "stateful_persistent_stream": Case(PERSISTENT, lambda: StatefulStream(8), STATEFUL),
 }
 ALL_CASES = CASES | WORKER_CASES | STATEFUL_CASES | STATEFUL_WORKER_CASES
+# For several processes only. On one, torchdata hands the dataset its state.
+ALL_CASES["stateful_bookmarked"] = Case(dataset=Bookmarked, config=STATEFUL | NO_DISPATCH)
 
 
 def save(accelerator, dataloader):

@@ -29,9 +29,13 @@ from .dataloader_cases import (
     ALL_CASES,
     CASES,
     LENGTH,
+    NO_DISPATCH,
+    PERSISTENT,
     SHUFFLE,
+    STATEFUL,
     STATEFUL_CASES,
     Case,
+    StatefulStream,
     load,
     no_warnings,
     observe,
@@ -200,6 +204,17 @@ def resume_with_other_padding():
         assert run(dataloader, epochs=1)[:-1] == expected[1:-1]
 
 
+def save_what_workers_hide():
+    case = Case(PERSISTENT, StatefulStream, STATEFUL | NO_DISPATCH)
+    with unittest.TestCase().assertWarnsRegex(UserWarning, "StatefulStream is in this dataloader's persistent"):
+        save(*case.prepare(seed=0))
+
+
+def resume_behind_the_shard():
+    resume(["stateful_stream_sharded", "stateful_bookmarked"], None)
+    save_what_workers_hide()
+
+
 def compare_with_torch():
     for name, case in CASES.items():
         if case.config or case.set_epoch or name == "sampler_of_batches":
@@ -243,11 +258,16 @@ class ExactResumeTest(unittest.TestCase):
         cases = {
             "stateful_workers": [-4, 0],
             "stateful_workers_stream": [-4],
+            "stateful_workers_sampler": [0, 8, -4],
             "stateful_persistent": [2, 7],
             "stateful_persistent_stream": [4, 1],
         }
         launch(resume_with_workers, 1, cases, timeout=200)
         launch(resume_with_workers, 2, {"stateful_workers_seedable": [-4, 1]})
+
+    @require_torchdata_stateful_dataloader
+    def test_a_dataset_with_state_that_each_process_reads(self):
+        launch(resume_behind_the_shard, 2)
 
     def test_generators_load_before_or_after_the_dataloader(self):
         launch(load_in_either_order, 2)

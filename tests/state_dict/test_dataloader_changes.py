@@ -14,21 +14,28 @@
 """Loading a dataloader's state into another run, into a running loop, or where it does not fit."""
 
 import copy
+import dataclasses
 import gc
 import pickle
 import random
 import re
+import threading
 import unittest
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from accelerate import skip_first_batches
+from accelerate.data_loader import DataLoaderShard
 from accelerate.state_dict.errors import Misfit, OtherProcessCount
 from accelerate.state_dict.objects.dataloader import capture, is_dataloader, plan_restore
+from accelerate.state_dict.objects.dataloader_rng import watch
+from accelerate.state_dict.objects.dataloader_setup import datasets
 from accelerate.test_utils.testing import require_torchdata_stateful_dataloader
 
 from .dataloader_cases import (
@@ -37,10 +44,14 @@ from .dataloader_cases import (
     LENGTH,
     PERSISTENT,
     SHUFFLE,
+    STATEFUL,
     Buckets,
     Case,
+    Counting,
     Custom,
     Numbers,
+    Rotating,
+    StatefulStream,
     Stream,
     load,
     no_warnings,
@@ -210,10 +221,54 @@ class LoopTest(unittest.TestCase):
             accelerator, dataloader = loaded(state)
             assert run(dataloader) == expected[3:]
             load(accelerator, dataloader, state)
-        dataloader.batches_yielded = 0
+        dataloader.restart_epoch()
         assert run(dataloader) == restarted
-        with pytest.raises(ValueError, match="can only be set to 0"):
-            dataloader.batches_yielded = 2
+
+    @in_a_process
+    def test_a_look_at_one_batch_after_a_load(self):
+        state = saved_run()[1][4][1]
+        accelerator, dataloader = loaded(state)
+        next(iter(dataloader))
+        with pytest.warns(UserWarning, match="was left at batch 5 of epoch 0, and this one starts from the beginning"):
+            assert len(list(dataloader)) == 7
+        for move_on in (dataloader.restart_epoch, lambda: dataloader.set_epoch(1)):
+            load(accelerator, dataloader, state)
+            next(iter(dataloader))
+            move_on()
+            assert len(list(dataloader)) == 7
+
+    @in_a_process
+    def test_zipped_dataloaders_of_unequal_length(self):
+        accelerator, short = CASES["sequential"].prepare(seed=0)
+        targets = {"short": short, "long": accelerator.prepare(DataLoader(range(20), batch_size=2))}
+        for _ in zip(*targets.values()):
+            state = accelerator.get_state_dict(targets)
+        expected = list(zip(*targets.values()))
+        accelerator.load_from_state_dict(state, targets)
+        if short.batches_yielded == 0:
+            targets["long"].restart_epoch()
+        assert_same(list(zip(*targets.values())), expected)
+
+    @in_a_process
+    def test_a_subclass_with_its_own_iter(self):
+        class Own(DataLoaderShard):
+            def __iter__(self):
+                yield from self.base_dataloader
+
+        class Wrapping(DataLoaderShard):
+            def __iter__(self):
+                yield from super().__iter__()
+
+        CASES["sequential"].prepare(seed=0)
+        wrapping, own = Wrapping(range(6), batch_size=2), Own(range(6), batch_size=2)
+        iterator = iter(wrapping)
+        next(iterator)
+        entry = capture(wrapping)
+        plan_restore(wrapping, [entry], 0, 1)()
+        assert [batch.tolist() for batch in iterator] == [[2, 3], [4, 5]]
+        for call in (lambda: capture(own), plan_restore(own, [entry], 0, 1)):
+            with pytest.warns(UserWarning, match="Own has its own `__iter__`"):
+                call()
 
     @in_a_process
     def test_state_after_a_failed_read(self):
@@ -279,8 +334,14 @@ class LoopTest(unittest.TestCase):
                 steps.append(observe(skipping, batch))
                 states.append(save(accelerator, dataloader))
             assert [step[1] for step in steps] == [3, 4, 5, 6, 7]
+            after = capture(dataloader)
+            assert (after["epoch"], after["batches_yielded"], dataloader.iteration) == (1, 0, 0)
 
-            accelerator, dataloader = loaded(states[1], CASES[name])
+            accelerator, dataloader = CASES[name].prepare(seed=1)
+            made_before = skip_first_batches(dataloader, 2)
+            load(accelerator, dataloader, states[1])
+            with pytest.raises(ValueError, match="already resumes at batch 4"):
+                next(iter(made_before))
             with pytest.raises(ValueError, match="already resumes at batch 4"):
                 skip_first_batches(dataloader, 4)
             assert run(dataloader, epochs=1) == steps[2:], name
@@ -339,6 +400,51 @@ class FitTest(unittest.TestCase):
         _, dataloader = case.prepare(seed=1)
         with pytest.warns(UserWarning, match="in_order=False"):
             plan_restore(dataloader, [entry_after(case, 2)], 0, 1)()
+
+    @in_a_process
+    def test_a_batch_counts_as_checked_only_if_it_could_be_read(self):
+        @dataclasses.dataclass
+        class Batch:
+            samples: list
+
+        def resume(collate_fn):
+            case = Case(lambda: {"sampler": ShuffledInPlace(), "collate_fn": collate_fn})
+            entry, (_, dataloader) = entry_after(case, 2), case.prepare(seed=1)
+            plan_restore(dataloader, [entry], 0, 1)()
+            list(dataloader)
+
+        with pytest.warns(UserWarning, match="is not the one that the saved run had read"):
+            resume(Batch)
+        for unreadable in (lambda samples: object(), lambda samples: {"x": [torch.stack(samples).to_sparse()]}):
+            with pytest.warns(UserWarning, match="cannot check that ShuffledInPlace"):
+                resume(unreadable)
+
+    @require_torchdata_stateful_dataloader
+    @in_a_process
+    def test_numpy_values_come_back_as_they_were(self):
+        values = [
+            np.arange(6, dtype=">u4").reshape(2, 3).T,
+            np.array(["a.tar", "bc.tar"]),
+            np.array([(1, 2.0)], dtype=[("shard", "i8"), ("weight", "f4")]),
+            np.array([[None, np.int8(1)], ["a", [2]]], dtype=object),
+            np.zeros((0, 2)),
+            np.array(3),
+            np.float32(0.5),
+            torch.arange(2),
+        ]
+
+        class WithValues(StatefulStream):
+            def state_dict(self):
+                return super().state_dict() | {"values": values}
+
+            def load_state_dict(self, state):
+                super().load_state_dict(state)
+                self.values = state["values"]
+
+        case = Case(dataset=WithValues, config=STATEFUL)
+        _, dataloader = loaded(saved_run(case)[1][2][1], case)
+        next(iter(dataloader))
+        assert repr(dataloader.dataset.values) == repr(values)
 
     @in_a_process
     def test_a_stream_that_ends_too_soon(self):
@@ -408,3 +514,124 @@ class FitTest(unittest.TestCase):
         assert is_dataloader(dataloader) and not is_dataloader([1, 2])
         with pytest.raises(TypeError, match="DataLoader is not prepared"):
             capture(dataloader)
+
+
+class Noisy(Numbers):
+    def __init__(self, rng):
+        super().__init__(2)
+        self.rng = rng
+
+    def __getitem__(self, index):
+        return torch.tensor(self.rng.random())
+
+
+class CountedRandom(random.Random):
+    reads = 0
+
+    def getstate(self):
+        CountedRandom.reads += 1
+        return super().getstate()
+
+
+class NeverSavingTest(unittest.TestCase):
+    """A program that does not take state works as without it, and pays a bounded cost."""
+
+    @in_a_process
+    def test_an_attribute_of_the_same_name(self):
+        for name in ("sequential", "dispatch"):
+            _, dataloader = CASES[name].prepare(seed=0)
+            for start in (0, 10):
+                dataloader.batches_yielded = start
+                for _ in dataloader:
+                    dataloader.batches_yielded += 1
+                assert dataloader.batches_yielded == start + 7
+
+        class Plain(DataLoader):
+            batches_yielded = 0
+
+        assert list(skip_first_batches(Plain(range(4)), 2)) == [2, 3]
+
+    @in_a_process
+    def test_two_threads_start_at_once(self):
+        barrier = threading.Barrier(2, timeout=30)
+
+        class Waiting(Numbers):
+            def set_epoch(self, epoch):
+                barrier.wait()
+
+        _, dataloader = Case(dataset=Waiting).prepare(seed=0)
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(lambda _: len(list(dataloader)), range(2))) == [7, 7]
+
+    @in_a_process
+    def test_dead_weak_proxies(self):
+        dataset, sampler, dead = Numbers(), Counting(), weakref.proxy(Numbers())
+        for owner in (dataset, sampler):
+            vars(owner).update(owner=dead, dataset=dead, datasets=[dead], sampler=dead, seed=dead)
+        assert sorted(samples(saved_run(Case({"sampler": sampler}, lambda: dataset))[0], 0)) == list(range(LENGTH))
+
+    @in_a_process
+    def test_many_generators_are_read_once_an_epoch(self):
+        case = Case(dataset=lambda: ConcatDataset([Noisy(CountedRandom(random.random())) for _ in range(20)]))
+        _, dataloader = case.prepare(seed=0)
+        list(dataloader)
+        assert CountedRandom.reads == 20
+        with pytest.warns(UserWarning, match="more than 16 generators|is not the one"):
+            expected, states = saved_run(case)
+            assert run(loaded(states[2][1], case)[1])[1:] == expected[3:]
+        with pytest.warns(UserWarning, match="more than 16 generators"):
+            entry_after(case, 2)
+
+        shared = Case(dataset=lambda: ConcatDataset(map(Noisy, [random.Random(random.random())] * 20)))
+        expected, states = saved_run(shared)
+        assert run(loaded(states[2][1], shared)[1]) == expected[2:]
+
+    @in_a_process
+    def test_numpy_is_read_again_after_any_draw(self):
+        _, dataloader = CASES["sequential"].prepare(seed=0)
+        read, _ = watch(dataloader.base_dataloader)
+        assert read()["numpy"] is read()["numpy"]
+        # The second normal number is held in reserve, and drawing it moves nothing else.
+        for draw in (np.random.rand, np.random.randn, np.random.randn, lambda: np.random.seed(1), np.random.rand):
+            draw()
+            np.testing.assert_equal(read()["numpy"][1], np.random.get_state(legacy=False))
+
+    @in_a_process
+    def test_the_search_for_datasets_is_bounded(self):
+        dataset = Numbers()
+        dataset.datasets = [("file", 0), {"x": 1}, torch.zeros(1), "text", inner := Numbers()]
+        accelerator, dataloader = Case(dataset=lambda: dataset).prepare(seed=0)
+        assert datasets(dataloader.base_dataloader) == [dataset, inner]
+
+        dataset.datasets = [Numbers() for _ in range(2000)]
+        assert len(datasets(dataloader.base_dataloader)) == 1024
+        capture(dataloader)
+        dataset.datasets.append(Noisy(random.Random()))
+        with pytest.warns(UserWarning, match="only the first 1024"):
+            capture(dataloader)
+
+    @require_torchdata_stateful_dataloader
+    @in_a_process
+    def test_a_dataset_is_asked_for_its_state_once_a_batch(self):
+        class Asked(StatefulStream):
+            calls = 0
+
+            def state_dict(self):
+                self.calls += 1
+                return super().state_dict()
+
+        _, dataloader = Case(dataset=Asked, config=STATEFUL).prepare(seed=0)
+        # Also when it is prepared, and before and after the read that finds its end.
+        assert len(list(dataloader)) + 3 == dataloader.dataset.calls
+
+    @require_torchdata_stateful_dataloader
+    @in_a_process
+    def test_a_state_dict_that_torchdata_never_calls_may_fail(self):
+        class Failing(Rotating):
+            def state_dict(self):
+                raise NotImplementedError
+
+        case = Case(lambda: {"sampler": Failing()}, config=STATEFUL)
+        assert len(list(case.prepare(seed=0)[1])) == 7
+        with pytest.warns(UserWarning, match="failed when the epoch started"):
+            entry_after(case, 2)

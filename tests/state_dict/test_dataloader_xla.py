@@ -67,6 +67,14 @@ def resume_behind_the_thread():
             load(accelerator, dataloader, state)
         assert run(dataloader) == expected[1:], length
 
+    dataloader.iteration, dataloader.batches_yielded = 5, 7
+    assert (dataloader.iteration, dataloader.batches_yielded, dataloader.dataloader.iteration) == (5, 7, 2)
+    load(accelerator, dataloader, states[2][1])
+    assert dataloader.iteration == 0
+    next(iter(dataloader))
+    with pytest.warns(UserWarning, match="was left at batch 3 of epoch 0, and this one starts from the beginning"):
+        assert len(list(dataloader)) == 50
+
 
 @unittest.skipIf(importlib.util.find_spec("torch_xla") is None, "test requires torch_xla: run `make test-xla`")
 class PrefetchTest(unittest.TestCase):

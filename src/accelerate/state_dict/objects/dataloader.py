@@ -28,7 +28,16 @@ from . import dataloader_position as tracking
 from . import dataloader_replay as replay
 from . import dataloader_rng as rng
 from .dataloader_entry import Entry, Progress, checksum, from_dict, to_dict
-from .dataloader_setup import Setup, custom_samplers, datasets, describe, reads_data
+from .dataloader_setup import (
+    MAX_DATASETS,
+    Setup,
+    custom_samplers,
+    datasets,
+    describe,
+    has_persistent_workers,
+    reads_data,
+    stateful_parts,
+)
 
 
 def is_dataloader(obj: object) -> bool:
@@ -45,13 +54,15 @@ def capture(dataloader: Any) -> dict[str, Any]:
             "This dataloader has started to prefetch and has not yielded a batch yet, so it has no position. Take "
             "its state before `iter(dataloader)` or after a batch."
         )
+    for note in _iter_caveats(loader) + _unsaved(loader):
+        warnings.warn(note)
     now = rng.take(base, tracker.initial, with_globals=False)
     loaded = tracking.loaded_entry(loader)
     if loaded is not None:
         return to_dict(loaded if loaded.progress is not None else replace(loaded, rng=now))
 
     entry = Entry(
-        epoch=loader.iteration,
+        epoch=loader.iteration + (tracker.finished_by_skipping == loader.iteration),
         batches_yielded=0,
         on_last_batch=False,
         setup=describe(loader),
@@ -59,6 +70,7 @@ def capture(dataloader: Any) -> dict[str, Any]:
         workers_epoch=tracker.workers_epoch,
         early_opening=tracking.early_opening(loader),
         torchdata=None,
+        parts={},
         progress=None,
     )
     position = tracking.current_position(loader)
@@ -76,7 +88,7 @@ def capture(dataloader: Any) -> dict[str, Any]:
         return to_dict(_in_mid_epoch(loader, entry, position))
     if position is not None:
         entry = replace(entry, epoch=position.of.epoch + 1, on_last_batch=True)
-    return to_dict(replace(entry, torchdata=_dataset_state_between_epochs(loader)))
+    return to_dict(replace(entry, torchdata=_dataset_state_between_epochs(loader), parts=rng.take_parts(base)))
 
 
 def plan_restore(
@@ -102,7 +114,7 @@ def plan_restore(
         if first.progress is not None and not reads_data(loader):
             entry = replace(entry, torchdata=None if first.torchdata is None else {})
 
-    notes: list[str] = []
+    notes = _iter_caveats(loader)
     same_division = len(entries) == num_processes and _division(entry.setup) == _division(setup)
     if not same_division:
         _check_divisible(first, setup, len(entries), num_processes)
@@ -115,6 +127,7 @@ def plan_restore(
             "that only such a dataloader can load"
         )
     _check_generators(base, entry)
+    _check_parts(base, entry)
     entry = replace(entry, setup=setup)
 
     iteration = entry.epoch
@@ -128,6 +141,9 @@ def plan_restore(
 
     def commit() -> None:
         tracking.load(loader, entry, iteration)
+        if dataloader is not loader:
+            # An epoch that was assigned to XLA's wrapper would hide the loaded one.
+            vars(dataloader).pop("iteration", None)
         for note in notes:
             warnings.warn(note)
 
@@ -149,6 +165,32 @@ def _unwrap(dataloader: Any) -> Any:
     return loader
 
 
+def _iter_caveats(loader: Any) -> list[str]:
+    tracked = data_loader.DataLoaderShard.__iter__, data_loader.DataLoaderDispatcher.__iter__
+    if type(loader).__iter__ in tracked or tracking.tracker_of(loader).ever_started:
+        return []
+    return [
+        f"{type(loader).__name__} has its own `__iter__`. Unless that iterates over `super().__iter__()`, the "
+        "dataloader's position is neither saved nor restored, and it starts from the first batch."
+    ]
+
+
+def _unsaved(loader: Any) -> list[str]:
+    base, notes = loader.base_dataloader, []
+    if rng.has_unsaved_generators(base):
+        notes.append(
+            f"The generators of only the first {MAX_DATASETS} of this dataloader's datasets are saved, so the others "
+            "draw differently after a resume. Let the datasets share one generator."
+        )
+    if loader.use_stateful_dataloader and has_persistent_workers(base) and "datasets[0]" in stateful_parts(base):
+        notes.append(
+            f"The state of {type(datasets(base)[0]).__name__} is in this dataloader's persistent workers, and cannot "
+            "be saved while each process reads its own share. A resumed run may repeat data. Use "
+            "`dispatch_batches=True`."
+        )
+    return notes
+
+
 def _dataset_state_between_epochs(loader: Any) -> dict[str, Any] | None:
     base = loader.base_dataloader
     # Without an iterator, `state_dict` would create one.
@@ -164,6 +206,16 @@ def _in_mid_epoch(loader: Any, entry: Entry, position: tracking.Position) -> Ent
     base, this = loader.base_dataloader, position.of
     if this.problem is not None or this.opening is None:
         raise TypeError(f"The position of this dataloader cannot be saved: {this.problem}.")
+    if not this.watches_all:
+        warnings.warn(
+            f"This dataloader has more than {rng.MAX_WATCHED} generators, too many to read before every batch, so the "
+            "first batch after a resume may get other random draws. Let the datasets share one generator."
+        )
+    if this.opening.parts is None:
+        warnings.warn(
+            "The `state_dict` of this dataloader's sampler or dataset failed when the epoch started. If the order "
+            "depends on that state, a resumed run repeats or misses samples."
+        )
     in_step, indexed = not this.out_of_step, entry.setup.indexed
     # Random transforms in workers change the batch, so it is not compared where the order cannot differ.
     certain = base.num_workers > 0 and indexed and not custom_samplers(base) and not this.from_torchdata
@@ -241,7 +293,7 @@ def _check_divisible(entry: Entry, setup: Setup, saved_processes: int, num_proce
             f"the position in {what} was saved on {saved_processes} process(es) and cannot be carried over to "
             f"{num_processes}"
         )
-    if entry.progress is not None or entry.torchdata is not None:
+    if entry.progress is not None or entry.torchdata is not None or "datasets[0]" in entry.parts:
         raise Misfit(
             f"the position in {what} needs the batch size, `split_batches`, `dispatch_batches` and device mesh of "
             f"the saved run, which took {saved.batches_per_step} batch(es) of {saved.batch_size} a step"
@@ -289,7 +341,8 @@ def _order_only(snapshot: rng.Snapshot) -> rng.Snapshot:
 
 def _for_other_workers(entry: Entry, setup: Setup) -> Entry:
     if entry.setup.num_workers != setup.num_workers:
-        if replay.holds_dataset_state(entry.torchdata) or (entry.progress is not None and not setup.indexed):
+        has_state = replay.holds_dataset_state(entry.torchdata) or "datasets[0]" in entry.parts
+        if has_state or (entry.progress is not None and not setup.indexed):
             raise Misfit(
                 f"the position in this dataset depends on `num_workers`, which has changed from "
                 f"{entry.setup.num_workers} to {setup.num_workers}"
@@ -312,6 +365,19 @@ def _check_generators(base: Any, entry: Entry) -> None:
             raise Misfit(f"the state of one of the dataloader's generators cannot be loaded: {error}") from error
 
 
+def _check_parts(base: Any, entry: Entry) -> None:
+    openings = filter(None, (entry.early_opening, None if entry.progress is None else entry.progress.opening))
+    live = stateful_parts(base)
+    for parts in (entry.parts, *(opening.parts or {} for opening in openings)):
+        for path, saved in parts.items():
+            if path not in live:
+                raise Misfit(
+                    f"the state is of a dataloader whose `{path}` has a `state_dict`, and this one's has none"
+                )
+            if not (isinstance(saved, dict) and "state" in saved and isinstance(saved.get("scalars"), dict)):
+                raise Misfit(f"the dataloader's state of `{path}` is damaged")
+
+
 def _caveats(loader: Any, entry: Entry, progress: Progress) -> list[str]:
     """What may differ from the saved run, and will not be noticed when the epoch resumes."""
     base, notes = loader.base_dataloader, []
@@ -319,7 +385,7 @@ def _caveats(loader: Any, entry: Entry, progress: Progress) -> list[str]:
         notes.append(
             f"The dataloader's state was taken after its loop was left at batch {entry.batches_yielded} of epoch "
             f"{entry.epoch}, and its next iteration goes on from there. To start from the beginning instead, as an "
-            "evaluation would, set `dataloader.batches_yielded = 0`."
+            "evaluation would, call `dataloader.restart_epoch()`."
         )
     if base.num_workers > 0 and not getattr(base, "in_order", True):
         notes.append(

@@ -16,7 +16,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -43,6 +43,8 @@ class Opening:
     sampler_starts: int
     # A stateful dataloader's workers start before `prepare` has put the seedable sampler in place.
     before_seedable: bool
+    # From `take_parts`, or `None` if that failed.
+    parts: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class Entry:
     early_opening: Opening | None
     # torchdata's state, where the dataset or the sampler contributes state of its own to it.
     torchdata: dict[Any, Any] | None
+    # From `take_parts`, between two epochs.
+    parts: dict[str, Any]
     progress: Progress | None
 
 
@@ -108,27 +112,35 @@ def from_dict(saved: Any, expected: Any = Entry, path: str = "entry") -> Any:
     return saved
 
 
-def checksum(batch: Any, crc: int = 0, depth: int = 0) -> int:
-    """A checksum of evenly spaced elements of a batch. Tensors on a device, and unknown objects, do not count."""
-    if depth > _CHECKED_DEPTH:
-        return crc
-    if isinstance(batch, (str, bytes)):
-        return zlib.crc32(batch.encode(errors="replace") if isinstance(batch, str) else batch, crc)
-    if type(batch) in (bool, int, float):
-        return zlib.crc32(repr(batch).encode(), crc)
-    if isinstance(batch, (np.ndarray, np.generic)) and not batch.dtype.hasobject:
-        return zlib.crc32(np.ravel(batch)[:: _stride(batch.size)].tobytes(), crc)
-    if type(batch) is torch.Tensor:
-        if not batch.is_cpu or batch.layout != torch.strided or batch.is_nested or batch.is_quantized:
-            return crc
-        return zlib.crc32(repr(batch.reshape(-1)[:: _stride(batch.numel())].tolist()).encode(), crc)
-    if isinstance(batch, Mapping):
-        # The order of keys that come from a set differs from one run to the next.
-        batch = [batch[key] for key in sorted(batch.keys(), key=str)]
-    if isinstance(batch, (list, tuple)):
-        for item in batch[:: _stride(len(batch))]:
-            crc = checksum(item, crc, depth + 1)
+def checksum(batch: Any) -> int | None:
+    """A checksum of evenly spaced elements of a batch, or `None` if it holds nothing that can be read."""
+    crc = None
+    for piece in _pieces(batch, 0):
+        crc = zlib.crc32(piece, crc or 0)
     return crc
+
+
+def _pieces(batch: Any, depth: int) -> Iterator[bytes]:
+    """Tensors on a device, and unknown objects, do not count."""
+    if depth > _CHECKED_DEPTH:
+        return
+    if isinstance(batch, (str, bytes)):
+        yield batch.encode(errors="replace") if isinstance(batch, str) else batch
+    elif type(batch) in (bool, int, float):
+        yield repr(batch).encode()
+    elif isinstance(batch, (np.ndarray, np.generic)) and not batch.dtype.hasobject:
+        yield np.ravel(batch)[:: _stride(batch.size)].tobytes()
+    elif type(batch) is torch.Tensor:
+        if batch.is_cpu and batch.layout == torch.strided and not batch.is_nested and not batch.is_quantized:
+            yield repr(batch.reshape(-1)[:: _stride(batch.numel())].tolist()).encode()
+    elif isinstance(batch, Mapping):
+        # The order of keys that come from a set differs from one run to the next.
+        yield from _pieces([batch[key] for key in sorted(batch.keys(), key=str)], depth)
+    elif is_dataclass(type(batch)):
+        yield from _pieces([getattr(batch, field.name, None) for field in fields(batch)], depth)
+    elif isinstance(batch, (list, tuple)):
+        for item in batch[:: _stride(len(batch))]:
+            yield from _pieces(item, depth + 1)
 
 
 def _stride(length: int) -> int:

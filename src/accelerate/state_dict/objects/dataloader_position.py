@@ -21,19 +21,19 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NamedTuple
 
-from . import dataloader_replay as replay
 from . import dataloader_rng as rng
 from .dataloader_entry import Entry, Opening, checksum
-from .dataloader_setup import fetches_per_step, is_dispatched, is_indexed, samplers
+from .dataloader_setup import fetches_per_step, has_persistent_workers, is_indexed, may_pad_last_batch, samplers
 
 
 @dataclass(eq=False)
@@ -44,9 +44,12 @@ class Pass:
     # The position of the first batch that it yields, and of the next.
     batches: int = 0
     loaded: Entry | None = None
+    # It began in the middle of the epoch, from a loaded state.
+    resumed: bool = False
     opening: Opening | None = None
     # About the step that was read ahead. The batch gives way to its checksum once the loop is left.
     read_ahead_rng: dict[str, rng.GeneratorState] | None = None
+    watches_all: bool = True
     read_ahead: list[Any] = field(default_factory=list)
     read_ahead_checksum: int | None = None
     torchdata: dict[str, Any] | None = None
@@ -79,12 +82,28 @@ class Tracker:
     loaded: Entry | None = None
     early_opening: Opening | None = None
     workers_epoch: int | None = None
-    # The pass for which `open_iterator` is about to be called.
-    starting: Pass | None = None
+    # By thread, the pass for which `open_iterator` is about to be called.
+    starting: dict[int, Pass] = field(default_factory=dict)
+    ever_started: bool = False
+    # An epoch that a dataloader from `skip_first_batches` finished, which leaves the original's `iteration` behind.
+    finished_by_skipping: int | None = None
+    # torchdata's latest state, before a dispatcher adjusts it by an estimate of its read-ahead.
+    torchdata: dict[str, Any] | None = None
     # On XLA a thread iterates. It queues its positions here, and they count when the user's loop gets the batch.
     queue: deque[Position] | None = None
     prefetcher: weakref.ref[Any] | None = None
     awaiting_prefetch: bool = False
+
+
+class Computed:
+    """A read-only property that gives way to an assignment, since a program may have an attribute of that name."""
+
+    def __init__(self, getter: Callable[[Any], int]) -> None:
+        self._getter = getter
+        self.__doc__ = getter.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else self._getter(instance)
 
 
 # Kept beside the dataloaders, so that their attributes, pickles and copies hold nothing of this. The key is the
@@ -97,7 +116,7 @@ _skipped: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 def tracker_of(loader: Any) -> Tracker:
     base = loader.base_dataloader
     if base not in _trackers:
-        _trackers[base] = Tracker(rng.initial_values(base))
+        _trackers.setdefault(base, Tracker(rng.initial_values(base)))
     return _trackers[base]
 
 
@@ -110,8 +129,16 @@ def start_tracking(loader: Any) -> None:
     tracker = tracker_of(loader)
     if loader.use_stateful_dataloader:
         tracker.early_opening = _opening(loader.base_dataloader, tracker, new_iterator=True)
-        if replay.has_persistent_workers(loader.base_dataloader):
+        if has_persistent_workers(loader.base_dataloader):
             tracker.workers_epoch = 0
+
+
+def note_torchdata(loader: Any) -> None:
+    """Keep the state that a stateful dataloader has just taken, so that the dataset is not asked for it twice."""
+    state = dict(loader.dl_state_dict)
+    if isinstance(state.get("_index_sampler_state"), dict):
+        state["_index_sampler_state"] = state["_index_sampler_state"].copy()
+    tracker_of(loader).torchdata = state
 
 
 def early_opening(loader: Any) -> Opening | None:
@@ -128,17 +155,13 @@ def early_opening(loader: Any) -> Opening | None:
 
 def share_position(source: Any, skipping: Any, num_batches: int) -> None:
     """Count the batches of a dataloader from `skip_first_batches` as those of `source`, whose state gets saved."""
-    if not hasattr(source, "batches_yielded"):
+    from ...data_loader import DataLoaderDispatcher, DataLoaderShard
+
+    if not isinstance(source, (DataLoaderShard, DataLoaderDispatcher)):
         return
-    tracker = tracker_of(source)
-    loaded = loaded_entry(source)
-    if loaded is not None and loaded.progress is not None:
-        raise ValueError(
-            f"This dataloader already resumes at batch {loaded.batches_yielded}, from the state that was loaded into "
-            "it. Iterate over it without `skip_first_batches`."
-        )
+    _refuse_skipping_twice(source)
     base = skipping.base_dataloader
-    _trackers[base] = tracker
+    _trackers[base] = tracker_of(source)
     _skipped[base] = _skipped.get(source.base_dataloader, 0) + num_batches if is_indexed(base) else 0
 
 
@@ -156,12 +179,13 @@ def current_position(loader: Any) -> Position | None:
     position = tracker.position
     if position is None or position.of in tracker.running:
         return position
-    return position if loader.iteration == position.of.epoch + position.of.completed else None
+    epochs = position.of.epoch + position.of.completed, tracker.finished_by_skipping
+    return position if loader.iteration in epochs else None
 
 
 def is_resuming(loader: Any) -> bool:
     """Whether the iteration that is starting continues an epoch, whose generators were synchronized long ago."""
-    starting = tracker_of(loader).starting
+    starting = tracker_of(loader).starting.get(threading.get_ident())
     entry = loaded_entry(loader) if starting is None else starting.loaded
     return entry is not None and (entry.progress is not None or _nothing_left(loader, entry))
 
@@ -174,23 +198,33 @@ def get_batches_yielded(loader: Any) -> int:
     return 0 if position is None else position.batches
 
 
-def set_batches_yielded(loader: Any, value: int) -> None:
+def restart_epoch(loader: Any) -> None:
     tracker = tracker_of(loader)
-    if value != 0:
-        raise ValueError("`batches_yielded` can only be set to 0, which gives up the rest of the epoch.")
     tracker.position = None
     if tracker.loaded is not None:
         tracker.loaded = _from_start(tracker.loaded, loader.iteration)
 
 
+def warn_if_abandoned(loader: Any) -> None:
+    """For the start of a pass. A look at one batch uses up a position that was loaded."""
+    position = current_position(loader)
+    if position is not None and position.of.resumed and not position.last:
+        warnings.warn(
+            f"The iteration that resumed from the loaded state was left at batch {position.batches} of epoch "
+            f"{position.of.epoch}, and this one starts from the beginning. If that was only a look at a batch, as "
+            "with `next(iter(dataloader))`, do it before the load."
+        )
+
+
 def load(loader: Any, entry: Entry, iteration: int) -> None:
     tracker = tracker_of(loader)
     _stop_prefetching(tracker)
+    rng.apply_parts(loader.base_dataloader, entry.parts)
     rng.apply(loader.base_dataloader, entry.rng, tracker.initial)
     # This run may have generators that the saved one lacked. A state taken before the next batch includes them.
     generators = rng.read(rng.own_generators(loader.base_dataloader))
     tracker.loaded, tracker.position = replace(entry, rng=replace(entry.rng, generators=generators)), None
-    loader.iteration = iteration
+    loader.iteration, tracker.finished_by_skipping = iteration, None
 
 
 def tracked(iterate: Callable[[Any], Generator[Any, None, None]]) -> Callable[[Any], Iterator[Any]]:
@@ -205,7 +239,7 @@ def tracked(iterate: Callable[[Any], Generator[Any, None, None]]) -> Callable[[A
             if interrupted is None:
                 return
             loader.end()
-            if not _continues_after_load(loader, interrupted):
+            if not continues_after_load(loader, interrupted):
                 return
 
     return __iter__
@@ -214,11 +248,14 @@ def tracked(iterate: Callable[[Any], Generator[Any, None, None]]) -> Callable[[A
 def open_iterator(loader: Any) -> Iterator[Any]:
     """`iter(loader.base_dataloader)`, at the loaded position if there is one."""
     tracker, base = tracker_of(loader), loader.base_dataloader
-    this, tracker.starting = tracker.starting, None
+    this = tracker.starting.pop(threading.get_ident(), None)
     if this is None:
         raise RuntimeError("`open_iterator` is only for an `__iter__` that is decorated with `tracked`.")
     entry = this.loaded
     if entry is not None:
+        # Imported here, since only a run that loads needs it.
+        from . import dataloader_replay as replay
+
         tracker.early_opening, tracker.workers_epoch = entry.early_opening, entry.workers_epoch
 
     if entry is not None and entry.progress is not None:
@@ -233,66 +270,9 @@ def open_iterator(loader: Any) -> Iterator[Any]:
         iterator = _open_epoch(loader, tracker, this)
     if base not in _skipped:
         tracker.early_opening = None
-        if tracker.workers_epoch is None and replay.has_persistent_workers(base):
+        if tracker.workers_epoch is None and has_persistent_workers(base):
             tracker.workers_epoch = this.epoch
     return _record_reads(loader, this, iterator)
-
-
-def tracked_prefetch(iterate: Callable[[Any], Any]) -> Callable[[Any], Iterator[Any]]:
-    """Decorates the `__iter__` of XLA's wrapper, which runs the dataloader ahead in a thread."""
-
-    @functools.wraps(iterate)
-    def __iter__(wrapper: Any) -> Iterator[Any]:
-        return _PrefetchIterator(wrapper, iterate)
-
-    return __iter__
-
-
-def get_prefetch_iteration(loader: Any) -> int:
-    """The epoch that the user's loop is in. The thread may have finished it already."""
-    position = current_position(loader)
-    return loader.iteration if position is None else position.of.epoch
-
-
-class _PrefetchIterator:
-    """Has the methods of XLA's `PerDeviceLoader`."""
-
-    def __init__(self, wrapper: Any, iterate: Callable[[Any], Any]) -> None:
-        self._wrapper = wrapper
-        # A replay borrows the global generators, so it must run while the main thread waits for a batch.
-        started = _start_prefetching(wrapper, iterate) if tracker_of(wrapper.dataloader).loaded is None else None
-        self._batches = _receive_prefetched(wrapper, iterate, started)
-
-    def __iter__(self) -> _PrefetchIterator:
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._batches)
-
-    next = __next__
-
-    def __len__(self) -> int:
-        return len(self._wrapper)
-
-
-def _start_prefetching(wrapper: Any, iterate: Callable[[Any], Any]) -> tuple[Any, deque[Position]]:
-    tracker = tracker_of(wrapper.dataloader)
-    entry = tracker.loaded
-    if entry is not None and entry.on_last_batch and wrapper.dataloader.iteration == entry.epoch:
-        _end_xla_epoch()
-    queue: deque[Position] = deque()
-    tracker.queue, tracker.position, tracker.awaiting_prefetch = queue, None, True
-    iterator = iterate(wrapper)
-    tracker.prefetcher = weakref.ref(iterator._loader)
-    return iterator, queue
-
-
-def _end_xla_epoch() -> None:
-    """XLA's loader syncs twice after its last batch, and each sync reseeds the device. A resumed run must do so too."""
-    import torch_xla
-
-    torch_xla.sync()
-    torch_xla.sync()
 
 
 def _stop_prefetching(tracker: Tracker) -> None:
@@ -302,52 +282,31 @@ def _stop_prefetching(tracker: Tracker) -> None:
     tracker.prefetcher, tracker.queue, tracker.awaiting_prefetch = None, None, False
 
 
-def _receive_prefetched(
-    wrapper: Any, iterate: Callable[[Any], Any], started: tuple[Any, deque[Position]] | None
-) -> Iterator[Any]:
-    loader = wrapper.dataloader
-    tracker = tracker_of(loader)
-    while True:
-        iterator, queue = started if started and tracker.loaded is None else _start_prefetching(wrapper, iterate)
-        this = None
-        try:
-            for batch in iterator:
-                tracker.position, tracker.awaiting_prefetch = queue.popleft(), False
-                this = tracker.position.of
-                tracker.running.add(this)
-                yield batch
-                if tracker.loaded is not None:
-                    break
-            else:
-                tracker.position, tracker.awaiting_prefetch = None, False
-                return
-        finally:
-            tracker.running.discard(this)
-        loader.end()
-        if not _continues_after_load(loader, this):
-            _end_xla_epoch()
-            return
-
-
 def _run_pass(
     loader: Any, tracker: Tracker, iterate: Callable[[Any], Generator[Any, None, None]], queue: deque[Position] | None
 ) -> Generator[Any, None, Pass | None]:
     """Yield the batches of one pass. Returns the pass if a load interrupted it."""
+    if is_skipping(loader):
+        _refuse_skipping_twice(loader)
+    if queue is None:
+        warn_if_abandoned(loader)
     entry = _take_loaded(loader, tracker)
+    tracker.ever_started, tracker.finished_by_skipping = True, None
     if entry is not None and _nothing_left(loader, entry):
         _finish_loaded_epoch(loader, entry)
         return None
 
     this = Pass(loader.iteration, loaded=entry, out_of_step=queue is not None)
     if entry is not None and entry.progress is not None:
-        this.batches = entry.batches_yielded
+        this.batches, this.resumed = entry.batches_yielded, True
         this.undo.enter_context(rng.preserving_globals())
     else:
         skipped, rest = divmod(_skipped.get(loader.base_dataloader, 0), fetches_per_step(loader))
         this.batches = skipped + loader.skip_batches
         if rest:
             this.problem = "`skip_first_batches` left out part of a dispatched batch"
-    tracker.starting = this
+    thread = threading.get_ident()
+    tracker.starting[thread] = this
     if queue is None:
         tracker.running.add(this)
 
@@ -378,17 +337,29 @@ def _run_pass(
         raise
     finally:
         this.read_ahead, this.loaded = [], None
-        tracker.starting = None if tracker.starting is this else tracker.starting
+        if tracker.starting.get(thread) is this:
+            del tracker.starting[thread]
         if queue is None:
             tracker.running.discard(this)
 
-    if entry is not None and entry.progress is not None and loader.iteration == this.epoch:
+    if this.resumed and loader.iteration == this.epoch:
         # A dataloader that yields nothing does not count the epoch.
         loader.iteration += 1
     this.completed = True
+    if loader.base_dataloader in _skipped:
+        tracker.finished_by_skipping = this.epoch
     if queue is None:
         tracker.position = None
     return None
+
+
+def _refuse_skipping_twice(loader: Any) -> None:
+    loaded = loaded_entry(loader)
+    if loaded is not None and loaded.progress is not None:
+        raise ValueError(
+            f"This dataloader already resumes at batch {loaded.batches_yielded}, from the state that was loaded into "
+            "it. Iterate over it without `skip_first_batches`."
+        )
 
 
 def _take_loaded(loader: Any, tracker: Tracker) -> Entry | None:
@@ -418,7 +389,7 @@ def _finish_loaded_epoch(loader: Any, entry: Entry) -> None:
     tracker_of(loader).loaded = replace(entry, on_last_batch=False)
 
 
-def _continues_after_load(loader: Any, interrupted: Pass) -> bool:
+def continues_after_load(loader: Any, interrupted: Pass) -> bool:
     """Whether a loop in which a state was loaded has batches left."""
     entry = loaded_entry(loader)
     if entry is None:
@@ -435,11 +406,11 @@ def _continues_after_load(loader: Any, interrupted: Pass) -> bool:
 
 
 def _rereads_first_step(loader: Any, entry: Entry) -> bool:
-    return entry.batches_yielded > 0 and entry.torchdata is None and replay.may_pad_last_batch(loader)
+    return entry.batches_yielded > 0 and entry.torchdata is None and may_pad_last_batch(loader)
 
 
 def _warn_about_padding(loader: Any, entry: Entry | None) -> None:
-    if entry is None or entry.progress is None or entry.torchdata is None or not replay.may_pad_last_batch(loader):
+    if entry is None or entry.progress is None or entry.torchdata is None or not may_pad_last_batch(loader):
         return
     if loader.remainder % loader.state.num_processes:
         warnings.warn(
@@ -456,7 +427,11 @@ def _opening(base: Any, tracker: Tracker, new_iterator: bool) -> Opening:
         paths = [path for path, generator in generators.items() if generator is base.generator]
         seed_source = paths[-1] if paths else "device" if "device" in generators else "torch"
     sampler_starts = 2 if new_iterator and base.num_workers > 0 else 1
-    return Opening(rng.take(base, tracker.initial), seed_source, sampler_starts, before_seedable=False)
+    parts = None
+    # A program that never saves must not fail over this. One that does is warned then.
+    with suppress(Exception):
+        parts = rng.take_parts(base)
+    return Opening(rng.take(base, tracker.initial), seed_source, sampler_starts, before_seedable=False, parts=parts)
 
 
 def _open_epoch(loader: Any, tracker: Tracker, this: Pass) -> Iterator[Any]:
@@ -466,7 +441,7 @@ def _open_epoch(loader: Any, tracker: Tracker, this: Pass) -> Iterator[Any]:
         # The sampler has started already. A generator function that no worker has asked yet has not.
         this.opening = early if is_indexed(base) or base.num_workers > 0 else _opening(base, tracker, False)
     else:
-        reused = early is not None or (replay.has_persistent_workers(base) and base._iterator is not None)
+        reused = early is not None or (has_persistent_workers(base) and base._iterator is not None)
         this.opening = _opening(base, tracker, new_iterator=not reused)
     this.from_torchdata = getattr(base, "next_iter_state", None) is not None
     iterator = base.__iter__()
@@ -478,18 +453,18 @@ def _open_epoch(loader: Any, tracker: Tracker, this: Pass) -> Iterator[Any]:
 def _record_reads(loader: Any, this: Pass, iterator: Iterator[Any]) -> Iterator[Any]:
     """Yield from `iterator`, and note what it would take to read the latest step again."""
     base, per_step = loader.base_dataloader, fetches_per_step(loader)
-    stateful, dispatched = loader.use_stateful_dataloader, is_dispatched(loader)
-    generators: dict[str, Any] = {}
+    tracker, stateful = tracker_of(loader), loader.use_stateful_dataloader
+    read_generators = None
     for fetches in count():
         step, within_step = divmod(fetches, per_step)
         if step > 0 and within_step == 0:
             if base.num_workers == 0:
-                # Looked up after the first step, which may create some.
-                generators = generators or rng.global_generators() | rng.own_generators(base)
-                this.read_ahead_rng = rng.read(generators)
+                if read_generators is None:
+                    # Looked up after the first step, which may create some.
+                    read_generators, this.watches_all = rng.watch(base)
+                this.read_ahead_rng = read_generators()
             if stateful:
-                # The dispatcher's copy is adjusted by an estimate of its read-ahead, and is replaced within a step.
-                this.torchdata = base.state_dict() if dispatched else loader.dl_state_dict
+                this.torchdata = tracker.torchdata
         try:
             this.read_ahead = [next(iterator)]
         except StopIteration:

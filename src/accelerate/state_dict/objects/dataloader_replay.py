@@ -29,7 +29,7 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, RandomSampler
+from torch.utils.data import RandomSampler
 
 from . import dataloader_rng as rng
 from .dataloader_entry import Entry, Opening, Progress, checksum
@@ -38,8 +38,7 @@ from .dataloader_setup import (
     custom_samplers,
     datasets,
     fetches_per_step,
-    is_builtin,
-    is_dispatched,
+    has_persistent_workers,
     is_indexed,
     reads_data,
     samplers,
@@ -54,24 +53,10 @@ def holds_sampler_state(torchdata: Any) -> bool:
     return _holds(torchdata, ("_index_sampler_state", "_sampler_iter_state"))
 
 
-def has_persistent_workers(base: Any) -> bool:
-    return base.persistent_workers and base.num_workers > 0
-
-
-def may_pad_last_batch(loader: Any) -> bool:
-    """Whether a dispatcher may have to fill up its last batch with the first samples of the epoch."""
-    if not is_dispatched(loader) or loader._drop_last or loader.state.num_processes == 1:
-        return False
-    found = samplers(loader.base_dataloader)
-    if len(found) == 2 and type(found[0]) is BatchSampler and is_builtin(found[1]):
-        return len(found[1]) % loader.state.num_processes != 0
-    return True
-
-
 def prepare_next_epoch(loader: Any, entry: Entry, initial: rng.Initial) -> None:
     """Leave the dataloader such that its next `iter` draws exactly what it would have drawn in the saved run."""
     base = loader.base_dataloader
-    before = rng.take(base, initial)
+    before, parts = rng.take(base, initial), rng.take_parts(base) if entry.parts else {}
     with rng.preserving_globals():
         _drop_iterator(loader)
         if entry.torchdata is not None and base.num_workers == 0:
@@ -89,6 +74,7 @@ def prepare_next_epoch(loader: Any, entry: Entry, initial: rng.Initial) -> None:
                 base.state_dict()
         else:
             _start_persistent_workers(loader, entry)
+        rng.apply_parts(base, parts)
         rng.apply(base, before, initial)
 
 
@@ -193,6 +179,7 @@ def _as_when_opened(loader: Any, opening: Opening, initial: rng.Initial) -> Iter
     """Take away, for a moment, what the samplers have gained since `opening` or only have in this run."""
     from ...data_loader import SeedableRandomSampler
 
+    rng.apply_parts(loader.base_dataloader, opening.parts or {})
     with ExitStack() as undo:
         for index, sampler in enumerate(samplers(loader.base_dataloader)):
             path = f"samplers[{index}].generator"
@@ -270,8 +257,8 @@ def _verify(base: Any, entry: Entry, progress: Progress, read_ahead: list[Any]) 
     message = (
         f"The dataloader resumed at {position}, but that batch is not the one that the saved run had read. Either the "
         f"data changed, or the order of {source} depends on something that is not saved, and this epoch may repeat "
-        "or miss samples. An order is restored if it follows from `set_epoch`, from a generator or an integer that "
-        "is an attribute of the sampler, or from draws made when the epoch starts."
+        "or miss samples. An order is restored if it follows from `set_epoch`, from a sampler's attribute that is a "
+        "generator, a counter or an integer with `seed` in its name, or from draws made when the epoch starts."
     )
     if base.num_workers > 0:
         message += " Random transforms in worker processes also cause this, and leave the order intact."

@@ -19,9 +19,12 @@ one of its attributes, such as `samplers[1].generator`.
 
 from __future__ import annotations
 
+import copy
+import ctypes
+import functools
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,13 +33,18 @@ import numpy as np
 import torch
 
 from ...state import PartialState
-from .dataloader_setup import attributes, datasets, is_builtin, samplers
+from .dataloader_setup import MAX_DATASETS, attributes, datasets, is_builtin, samplers, stateful_parts
 
 
 # A kind of generator, and the state in the form that such a generator takes.
 GeneratorState = tuple[str, Any]
 # The samplers' attributes that were integers or `None` when the dataloader was prepared.
 Initial = dict[str, int | None]
+
+# A dataloader's own generators are read before every batch, at about 10 microseconds each, up to this many.
+MAX_WATCHED = 16
+# 624 words and a position.
+_MT19937_BYTES = 625 * 4
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,15 @@ def own_generators(base: Any) -> dict[str, Any]:
     }
 
 
+def has_unsaved_generators(base: Any) -> bool:
+    """Whether a dataset beyond those that are searched has a generator."""
+    if len(datasets(base)) < MAX_DATASETS:
+        return False
+    saved = set(map(id, own_generators(base).values()))
+    rest = datasets(base, limit=None)[MAX_DATASETS:]
+    return any(_kind(value) and id(value) not in saved for dataset in rest for value in attributes(dataset).values())
+
+
 def counters(base: Any) -> dict[str, int]:
     """The integer attributes of the samplers whose order may depend on one, such as an epoch or a seed."""
     from ...data_loader import SeedableRandomSampler
@@ -98,14 +115,16 @@ def counters(base: Any) -> dict[str, int]:
         for name, value in attributes(sampler).items():
             if isinstance(sampler, SeedableRandomSampler) and name in ("epoch", "initial_seed"):
                 found[f"samplers[{index}].{name}"] = int(value)
-            elif type(value) is int and not is_builtin(sampler):
-                found[f"samplers[{index}].{name}"] = value
+            elif (type(value) is int or (_is_seed(name) and issubclass(type(value), np.integer))) and not is_builtin(
+                sampler
+            ):
+                found[f"samplers[{index}].{name}"] = int(value)
     return found
 
 
 def initial_values(base: Any) -> Initial:
-    # The seedable sampler's seed defaults to the process's own, so it is state even though it never changes.
-    found: Initial = {path: value for path, value in counters(base).items() if not path.endswith(".initial_seed")}
+    # A seed may have been drawn, or default to the process's own, so it is state even though it never changes.
+    found: Initial = {path: value for path, value in counters(base).items() if not _is_seed(path)}
     for index, sampler in enumerate(samplers(base)):
         found.update((f"samplers[{index}].{name}", None) for name, v in attributes(sampler).items() if v is None)
     return found
@@ -113,6 +132,42 @@ def initial_values(base: Any) -> Initial:
 
 def read(generators: dict[str, Any]) -> dict[str, GeneratorState]:
     return {path: _get_state(generator) for path, generator in generators.items()}
+
+
+def watch(base: Any) -> tuple[Callable[[], dict[str, GeneratorState]], bool]:
+    """A `read` that is cheap enough for every batch, and whether it covers the dataloader's own generators."""
+    own = dict({id(generator): (path, generator) for path, generator in own_generators(base).items()}.values())
+    complete = len(own) <= MAX_WATCHED
+    readers = {
+        path: _reader(generator) for path, generator in (global_generators() | (own if complete else {})).items()
+    }
+    return lambda: {path: reader() for path, reader in readers.items()}, complete
+
+
+def take_parts(base: Any) -> dict[str, Any]:
+    """The state of a stateful dataloader's `stateful_parts`. A dataset that workers read has its state in them."""
+    return {
+        path: {
+            "state": copy.deepcopy(part.state_dict()),
+            "scalars": {
+                name: value for name, value in attributes(part).items() if value is None or type(value) is int
+            },
+        }
+        for path, part in (stateful_parts(base) if hasattr(base, "state_dict") else {}).items()
+        if base.num_workers == 0 or path != "datasets[0]"
+    }
+
+
+def apply_parts(base: Any, saved: dict[str, Any]) -> None:
+    for path, part in stateful_parts(base).items():
+        if path not in saved:
+            continue
+        before = dict(attributes(part))
+        part.load_state_dict(copy.deepcopy(saved[path]["state"]))
+        # Many a `load_state_dict` notes where the next `iter` is to go on, which here is the end of the last epoch.
+        for name, value in saved[path]["scalars"].items():
+            if attributes(part).get(name) is not before.get(name):
+                vars(part)[name] = value
 
 
 def take(base: Any, initial: Initial, with_globals: bool = True) -> Snapshot:
@@ -186,16 +241,49 @@ def _owners(base: Any) -> dict[str, Any]:
     return owners
 
 
+def _is_seed(name: str) -> bool:
+    return "seed" in name.lower()
+
+
 def _kind(value: object) -> str | None:
-    if isinstance(value, torch.Generator):
+    # By type, since `isinstance` fails on a dead weak proxy.
+    cls: type = np.random.RandomState if value is np.random else random.Random if value is random else type(value)
+    return _kind_of_class(cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _kind_of_class(cls: type) -> str | None:
+    if issubclass(cls, torch.Generator):
         return "torch"
-    if isinstance(value, np.random.Generator):
+    if issubclass(cls, np.random.Generator):
         return "numpy"
-    if value is np.random or isinstance(value, np.random.RandomState):
+    if issubclass(cls, np.random.RandomState):
         return "numpy_legacy"
-    if value is random or (isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)):
+    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
         return "python"
     return None
+
+
+def _reader(generator: Any) -> Callable[[], GeneratorState]:
+    """NumPy takes 40 microseconds to copy a Mersenne Twister, so it is asked only if the raw words have changed."""
+    if _kind(generator) != "numpy_legacy":
+        return functools.partial(_get_state, generator)
+    owner: Any = np.random.mtrand._rand if generator is np.random else generator
+    last_words: bytes | None = None
+    last: GeneratorState = ("", None)
+
+    def read_if_changed() -> GeneratorState:
+        nonlocal last_words, last
+        bits = getattr(owner, "_bit_generator", None)
+        words = (
+            ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if type(bits) is np.random.MT19937 else None
+        )
+        # Drawing a normal number that was held in reserve leaves the words as they are.
+        if words is None or words != last_words or last[1]["has_gauss"]:
+            last_words, last = words, _get_state(generator)
+        return last
+
+    return read_if_changed
 
 
 def _get_state(generator: Any) -> GeneratorState:

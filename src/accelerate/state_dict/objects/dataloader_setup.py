@@ -15,12 +15,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import (
     BatchSampler,
+    Dataset,
     IterableDataset,
     RandomSampler,
     Sampler,
@@ -31,6 +34,9 @@ from torch.utils.data import (
 
 
 # `accelerate.data_loader` imports this module, so its classes are imported where they are used.
+
+# The datasets are searched in every epoch, also of a program that never saves.
+MAX_DATASETS = 1024
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,20 @@ def fetches_per_step(loader: Any) -> int:
     return 1
 
 
+def has_persistent_workers(base: Any) -> bool:
+    return base.persistent_workers and base.num_workers > 0
+
+
+def may_pad_last_batch(loader: Any) -> bool:
+    """Whether a dispatcher may have to fill up its last batch with the first samples of the epoch."""
+    if not is_dispatched(loader) or loader._drop_last or loader.state.num_processes == 1:
+        return False
+    found = samplers(loader.base_dataloader)
+    if len(found) == 2 and type(found[0]) is BatchSampler and is_builtin(found[1]):
+        return len(found[1]) % loader.state.num_processes != 0
+    return True
+
+
 def attributes(obj: object) -> Mapping[str, Any]:
     """The instance attributes of `obj`. Unlike `getattr`, this runs none of its properties."""
     return getattr(obj, "__dict__", {})
@@ -111,19 +131,32 @@ def samplers(base: Any) -> list[Any]:
     return [part for part in _sampler_tree(base) if not isinstance(part, (BatchSamplerShard, SkipBatchSampler))]
 
 
-def datasets(base: Any) -> list[Any]:
+def datasets(base: Any, limit: int | None = MAX_DATASETS) -> list[Any]:
     """The user's dataset and those that it wraps, as `Subset` and `ConcatDataset` do."""
     from ...data_loader import IterableDatasetShard
 
     found = [base.dataset.dataset if isinstance(base.dataset, IterableDatasetShard) else base.dataset]
     seen = {id(found[0])}
     for dataset in found:
-        several = attributes(dataset).get("datasets")
-        for inner in (attributes(dataset).get("dataset"), *(several if isinstance(several, (list, tuple)) else ())):
-            if inner is not None and id(inner) not in seen:
+        several: Any = attributes(dataset).get("datasets")
+        for inner in (attributes(dataset).get("dataset"), *(several[:limit] if _is_a(several, list, tuple) else ())):
+            if len(found) == limit:
+                return found
+            if _is_dataset(inner) and id(inner) not in seen:
                 seen.add(id(inner))
                 found.append(inner)
     return found
+
+
+def stateful_parts(base: Any) -> dict[str, Any]:
+    """What has a `state_dict` that torchdata may not keep: any sampler, and a dataset that `prepare` has wrapped."""
+    parts = {f"samplers[{index}]": sampler for index, sampler in enumerate(samplers(base))}
+    dataset = datasets(base, limit=1)[0]
+    if dataset is not base.dataset:
+        parts["datasets[0]"] = dataset
+    return {
+        path: part for path, part in parts.items() if hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+    }
 
 
 def is_builtin(sampler: object) -> bool:
@@ -158,15 +191,29 @@ def _sampler_tree(base: Any) -> list[Any]:
         # `set_sampler` leaves a `sampler` attribute on these wrappers that they never read.
         wrapper = isinstance(sampler, (BatchSamplerShard, SkipBatchSampler))
         for name, value in ({"batch_sampler": sampler.batch_sampler} if wrapper else attributes(sampler)).items():
-            if isinstance(value, Sampler) or (name in ("sampler", "batch_sampler") and value is not None):
+            if _is_a(value, Sampler) or (name in ("sampler", "batch_sampler") and value is not None):
                 inner = [value]
-            elif isinstance(value, (list, tuple)) and value and isinstance(value[0], Sampler):
+            elif _is_a(value, list, tuple) and value and _is_a(value[0], Sampler):
                 inner = list(value)
             else:
                 continue
-            found.extend(part for part in inner if id(part) not in seen)
+            found.extend(part for part in inner if id(part) not in seen and not _is_a(part, *weakref.ProxyTypes))
             seen.update(map(id, inner))
     return found
+
+
+def _is_a(value: object, *classes: type) -> bool:
+    # `isinstance` also asks the object, which wakes a lazy one and fails on a dead weak proxy.
+    return issubclass(type(value), classes)
+
+
+def _is_dataset(value: object) -> bool:
+    """A dataset need not inherit from torch's, and a list that is called `datasets` may hold samples."""
+    if _is_a(value, Dataset):
+        return True
+    if _is_a(value, Mapping, torch.Tensor, *weakref.ProxyTypes):
+        return False
+    return (hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")) and bool(attributes(value))
 
 
 def _is_torchdatas(sampler: object) -> bool:

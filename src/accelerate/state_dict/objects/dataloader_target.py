@@ -17,12 +17,20 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+import torch
+
 from ..context import GetContext, LoadContext
 from ..errors import Misfit, OtherProcessCount
-from ..layout import at
+from ..layout import Path, at
+from ..tree import rebuild
 from .base import Section
 from .dataloader import capture, plan_restore
 from .per_process import PerProcessTarget
+
+
+# Starts the tuple that stands for a NumPy value: a dataset must get an array back, and `weights_only` refuses one.
+_NUMPY = "_accelerate.numpy"
 
 
 class DataLoaderTarget(PerProcessTarget):
@@ -32,10 +40,11 @@ class DataLoaderTarget(PerProcessTarget):
     needs_all_entries = True
 
     def entry(self, ctx: GetContext) -> Any:
-        return ctx.describe(capture(self.obj), self.path, plain=True)
+        return ctx.describe(rebuild(capture(self.obj), _pack, self.path), self.path, plain=False)
 
     def check(self, section: Section, ctx: LoadContext) -> bool:
         entries = [self.saved_entry(section, rank) for rank in range(self.saved_count(section))]
+        entries = rebuild(entries, _unpack, self.path, stop=_is_packed)
         try:
             self.restore = plan_restore(self.obj, entries, ctx.rank, ctx.size)
         except OtherProcessCount as error:
@@ -47,3 +56,32 @@ class DataLoaderTarget(PerProcessTarget):
 
     def commit(self, ctx: LoadContext) -> None:
         self.restore()
+
+
+def _pack(value: Any, path: Path) -> Any:
+    if not isinstance(value, (np.ndarray, np.generic)):
+        return value
+    array, is_scalar = np.asarray(value), isinstance(value, np.generic)
+    if array.dtype.hasobject:
+        return _NUMPY, None, array.shape, is_scalar, rebuild(array.ravel().tolist(), _pack, path)
+    # As bytes, since tensors have no type for strings, dates or records.
+    data = torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy())
+    return _NUMPY, np.lib.format.dtype_to_descr(array.dtype), array.shape, is_scalar, data
+
+
+def _is_packed(value: tuple[Any, ...]) -> bool:
+    return len(value) == 5 and type(value[0]) is str and value[0] == _NUMPY
+
+
+def _unpack(value: Any, path: Path) -> Any:
+    if type(value) is not tuple:
+        return value
+    _, dtype, shape, is_scalar, data = value
+    try:
+        if dtype is None:
+            array = np.fromiter(rebuild(data, _unpack, path, stop=_is_packed), object)
+        else:
+            array = np.frombuffer(data.cpu().numpy().tobytes(), np.lib.format.descr_to_dtype(dtype)).copy()
+        return array.reshape(shape)[()] if is_scalar else array.reshape(shape)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise Misfit(at(path, f"is a damaged NumPy array: {error}")) from error
