@@ -1,0 +1,165 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""One engine with one model: every operation, ours and its peer's, in the same processes."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import models
+import peers
+import torch
+from meter import Operation, Sample, measure
+from state_dict.harness import make_accelerator
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+
+# An operation that takes longer than this many seconds is repeated only three times.
+SLOW = 2.0
+_ZERO_BUCKETS = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 5_000_000)
+
+
+def run_case(engine: str, shape: str, names: Sequence[str], repeats: int, folder: str) -> dict[str, list[Sample]]:
+    """Samples for those of the operations `names` that the engine has."""
+    # The launcher hides what it has imported from the garbage collector, which a training script does not.
+    gc.unfreeze()
+    case = Case(engine, shape, Path(folder))
+    operations = {name: operation for name, operation in case.operations() if name in names}
+    samples: dict[str, list[Sample]] = {name: [] for name in operations}
+    # In turns, so that a disturbance hits all alike. The first turn warms up and checks the values.
+    for turn in range(repeats + 1):
+        for name, operation in operations.items():
+            if turn <= 3 or samples[name][-1].seconds < SLOW:
+                samples[name].append(measure(operation, case.device, check=turn == 0))
+    return {name: taken[1:] for name, taken in samples.items()}
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return list({id(leaf): leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}.values())
+
+
+def _nbytes(tree: Any) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(tree))
+
+
+class Case:
+    def __init__(self, engine: str, shape: str, folder: Path) -> None:
+        self.engine, self.folder = engine, folder
+        self.accelerator = accelerator = make_accelerator(engine, deepspeed={"zero_optimization": _ZERO_BUCKETS})
+        self.device = accelerator.device
+        model = models.build(shape)
+        self.names = [name for name, _ in model.named_parameters()]
+        self.total_bytes = 3 * _nbytes(list(model.parameters()))
+        self.model, self.optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        self.targets = {"model": self.model, "optimizer": self.optimizer}
+        self.no_slots = accelerator.get_state_dict(self.optimizer)
+        accelerator.backward(models.loss(shape, self.model, self.device))
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.state = self.get()
+        self.sharded = self.get(form="sharded")
+
+    def get(self, **options: Any) -> Any:
+        return self.accelerator.get_state_dict(self.targets, **options)
+
+    def load(self, state: Any) -> None:
+        self.accelerator.load_from_state_dict(state, self.targets)
+
+    def operations(self) -> Iterator[tuple[str, Operation]]:
+        yield from self._whole_tensors()
+        yield from self._files()
+        yield from self._bare_copies()
+
+    def _whole_tensors(self) -> Iterator[tuple[str, Operation]]:
+        is_zero, pair = self.engine.startswith("zero"), (self.model, self.optimizer)
+        result = _nbytes(self.state)
+        peer_get = peers.get_zero if is_zero else getattr(peers, f"get_{self.engine}")
+        yield "get", Operation(self.get, check=self._agrees, host_bytes=result)
+        yield "peer get", Operation(lambda: peer_get(*pair), check=self._agrees, host_bytes=result)
+
+        # DeepSpeed's setters need the state on every process, so there ours gets it on every process too.
+        source = self.get(all_processes=True) if is_zero else self.state
+
+        def scramble() -> tuple[Any]:
+            # So that a load that does nothing fails the check.
+            self.load(tree_map_only(torch.Tensor, torch.ones_like, self.sharded))
+            # torch's setters edit the dicts that they are given.
+            return (tree_map(lambda leaf: leaf, source),)
+
+        def without_slots() -> tuple[Any]:
+            self.accelerator.load_from_state_dict(self.no_slots, self.optimizer)
+            return (self.state,)
+
+        def peer_load(state: Any) -> None:
+            (peers.load_zero if is_zero else peers.load_fsdp2)(state, *pair)
+
+        slots = 2 * _nbytes(self.sharded) // 3
+        created = {"host_bytes" if self.device.type == "cpu" else "device_bytes": slots}
+        if self.engine != "fsdp1":
+            yield "peer load", Operation(peer_load, scramble, self._was_loaded)
+        yield "load", Operation(self.load, scramble, self._was_loaded)
+        yield "fresh load", Operation(self.load, without_slots, self._was_loaded, **created)
+
+    def _files(self) -> Iterator[tuple[str, Operation]]:
+        """One file for each process, as `save_state` writes them."""
+        file, directory = self.folder / f"{self.accelerator.process_index}.pt", str(self.folder / "state")
+
+        def restore() -> None:
+            self.load(torch.load(file, weights_only=True, mmap=True))
+
+        yield "save", Operation(lambda: torch.save(self.get(form="sharded"), file))
+        yield "restore", Operation(restore, check=self._was_loaded)
+        if self.engine != "fsdp1":
+            yield "peer save", Operation(lambda: self.accelerator.save_state(directory))
+            yield "peer restore", Operation(lambda: self.accelerator.load_state(directory), check=self._was_loaded)
+
+    def _bare_copies(self) -> Iterator[tuple[str, Operation]]:
+        def new_share() -> tuple[torch.Tensor]:
+            count = self.total_bytes // 4 // self.accelerator.num_processes
+            return (torch.ones(count, device=self.device),)
+
+        def earlier(result: Any) -> Any:
+            pin = self.device.type == "cuda"
+            return tree_map_only(torch.Tensor, lambda t: torch.zeros(t.shape, dtype=t.dtype, pin_memory=pin), result)
+
+        def pairs() -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+            tensors = _tensors(self.sharded)
+            return earlier(tensors), [tensor.to(self.device, copy=True) for tensor in tensors]
+
+        def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+            for destination, source in zip(destinations, sources):
+                destination.copy_(source, non_blocking=True)
+
+        def same_pieces(result: Any) -> None:
+            torch.testing.assert_close(_tensors(result), _tensors(self.sharded), rtol=0, atol=0)
+
+        def sharded_out(out: Any) -> Any:
+            return self.get(form="sharded", out=out)
+
+        yield "floor", Operation(peers.floor, new_share)
+        yield "get out", Operation(lambda out: self.get(out=out), lambda: (earlier(self.state),), self._agrees)
+        yield "sharded out", Operation(sharded_out, lambda: (earlier(self.sharded),), same_pieces)
+        yield "copy", Operation(copy_each, pairs)
+
+    def _agrees(self, state: Any) -> None:
+        """Whether `state` has the values of our first result. The peer's get makes that an independent check."""
+        for name in self.names if self.accelerator.is_main_process else ():
+            assert torch.equal(state["model"][name], self.state["model"][name]), name
+            for moment in peers.MOMENTS:
+                ours, theirs = (each["optimizer"]["state"][name][moment] for each in (self.state, state))
+                assert torch.equal(ours, theirs), (name, moment)
+
+    def _was_loaded(self, _: None) -> None:
+        self._agrees(self.get())

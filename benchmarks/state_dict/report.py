@@ -1,0 +1,148 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Turns samples into Markdown tables and a chart."""
+
+from collections.abc import Iterable, Sequence
+from statistics import median
+
+from meter import Sample
+from scale import Plan
+
+
+# By engine and shape, then by operation.
+Results = dict[tuple[str, str], dict[str, list[Sample]]]
+
+ENGINES = {"fsdp2": "FSDP2", "fsdp1": "FSDP1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
+MAIN_SHAPES = ("large", "many", "few")
+# The peer's time over ours that 2 CPU processes should reach.
+_GET_BARS = {"large": 4, "many": 20, "few": 1.3}
+BARS = {
+    **{(engine, shape, "get"): bar for engine in ("fsdp2", "zero2", "zero3") for shape, bar in _GET_BARS.items()},
+    **{("fsdp2", shape, "load"): bar for shape, bar in {"large": 2.5, "many": 12, "few": 1}.items()},
+}
+
+
+def _seconds(samples: Sequence[Sample]) -> float:
+    return median(sample.seconds for sample in samples)
+
+
+def _spread(samples: Sequence[Sample]) -> str:
+    times = [sample.seconds * 1000 for sample in samples]
+    return f"{median(times):,.0f} ({min(times):,.0f}–{max(times):,.0f})"
+
+
+def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([f"### {title}\n", f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines, ""]) * bool(
+        lines
+    )
+
+
+def _against_peer(results: Results, name: str, title: str, with_bars: bool) -> str:
+    with_bars = with_bars and any(operation == name for _, _, operation in BARS)
+    rows = []
+    for (engine, shape), samples in results.items():
+        if f"peer {name}" in samples and shape != "1 GiB tensor":
+            ours, theirs = samples[name], samples[f"peer {name}"]
+            ratio, bar = _seconds(theirs) / _seconds(ours), BARS.get((engine, shape, name))
+            verdict = "" if bar is None else f"{bar}x, {'met' if ratio >= bar else 'MISSED'}"
+            rows.append(
+                [ENGINES[engine], shape, _spread(ours), _spread(theirs), f"{ratio:.1f}x", *[verdict] * with_bars]
+            )
+    return _table(title, ["Engine", "Model", "Ours, ms", "Peer, ms", "Peer / ours", *["Bar"] * with_bars], rows)
+
+
+def _against_floor(results: Results, name: str, floor: str, title: str, others: Sequence[str] = ()) -> str:
+    rows = [
+        [
+            ENGINES[engine],
+            shape,
+            _spread(samples[name]),
+            _spread(samples[floor]),
+            f"{_seconds(samples[name]) / _seconds(samples[floor]):.2f}x",
+            *(_spread(samples[other]) for other in others),
+        ]
+        for (engine, shape), samples in results.items()
+        if name in samples and floor in samples
+    ]
+    header = ["Engine", "Model", "Ours, ms", f"{floor.title()}, ms", f"Ours / {floor}"]
+    return _table(title, [*header, *["Ours with `out=`, ms"] * len(others)], rows)
+
+
+def _memory(results: Results, field: str, title: str) -> str:
+    names = ["get", "peer get", "load", "fresh load", "peer load"]
+    rows = [
+        [ENGINES[engine], shape, *(f"{max(getattr(s, field) for s in samples[name]) / 2**20:,.0f}" for name in names)]
+        for (engine, shape), samples in results.items()
+        if all(name in samples for name in names)
+    ]
+    return _table(title, ["Engine", "Model", "Get", "Peer's get", "Load", "Load, no slots yet", "Peer's load"], rows)
+
+
+def _growth(results: Results) -> str:
+    rows = [
+        [
+            ENGINES[engine],
+            what,
+            *(f"{_seconds(big[name]) / _seconds(small[name]):.1f}x" for name in ("get", "load")),
+        ]
+        for engine in ENGINES
+        for shape, what in (("few", "bytes"), ("many", "tensors"))
+        if (big := results.get((engine, shape))) and (small := results.get((engine, f"{shape} / 10")))
+    ]
+    return _table("Growth", ["Engine", "10 times the", "Get", "Load"], rows)
+
+
+def tables(results: Results, on_gpu: bool, with_bars: bool) -> str:
+    parts = [
+        _against_peer(results, "get", "Getting whole tensors", with_bars),
+        _against_peer(results, "load", "Loading whole tensors", with_bars),
+        _against_peer(results, "save", "Saving to files, against `save_state`", with_bars),
+        _against_peer(results, "restore", "Loading from files, against `load_state`", with_bars),
+        _against_floor(results, "get", "floor", "A get against the floor", ["get out"]),
+        _against_floor(results, "sharded out", "copy", "A sharded snapshot with `out=` against bare copies"),
+        _memory(results, "host_peak", "Peak host memory beyond the result, in MiB"),
+        _memory(results, "device_peak", "Peak device memory beyond the result, in MiB") * on_gpu,
+        _growth(results),
+    ]
+    return "\n".join(filter(None, parts))
+
+
+def plan_table(plans: dict[tuple[str, int], Plan]) -> str:
+    header = ["Engine", "Processes", "Main, s", "Main, KiB", "Sender, ms", "Sender, KiB", "Messages"]
+    rows = [
+        [ENGINES[engine], f"{size:,}", f"{plan.hub_seconds:.2f}", f"{plan.hub_bytes >> 10:,}"]
+        + [f"{plan.sender_seconds * 1000:.0f}", f"{plan.sender_bytes >> 10:,}", f"{plan.messages:,}"]
+        for (engine, size), plan in plans.items()
+    ]
+    return _table("Planning for a 70B Llama", header, rows)
+
+
+def chart(results: Results, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    series = {"peer get": ("The engine's own tool", "#8a8f98"), "get": ("get_state_dict", "#2563eb")}
+    for axes, shape in zip(figure.subplots(1, len(MAIN_SHAPES), sharey=True), MAIN_SHAPES):
+        engines = [engine for engine in ENGINES if (engine, shape) in results]
+        for offset, (name, (label, colour)) in zip((-0.2, 0.2), series.items()):
+            times = [_seconds(results[engine, shape][name]) for engine in engines]
+            bars = axes.barh([row + offset for row in range(len(engines))], times, 0.38, label=label, color=colour)
+            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+        axes.set_yticks(range(len(engines)), [ENGINES[engine] for engine in engines])
+        axes.set(title=shape, xlabel="seconds, less is better", ylim=(len(engines) - 0.5, -0.5))
+        axes.margins(x=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=100)

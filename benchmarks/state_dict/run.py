@@ -1,0 +1,95 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+Measures `get_state_dict` and `load_from_state_dict` beside each engine's own tools, for a model with AdamW.
+
+    python benchmarks/state_dict/run.py
+    python benchmarks/state_dict/run.py --engines fsdp2 --models large many --operations get "peer get"
+
+It uses every GPU, or two CPU processes if there is none. The tables go to standard output, progress to standard error.
+"""
+
+import argparse
+import contextlib
+import io
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+
+# The tests' harness starts the processes, and knows how to run each engine without a GPU.
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
+
+import report  # noqa: E402
+import scale  # noqa: E402
+from case import run_case  # noqa: E402
+from state_dict.harness import NUM_GPUS, launch  # noqa: E402
+
+
+OURS = ["get", "load"]
+PEERS = [*OURS, "peer get", "peer load", "fresh load"]
+FLOORS = ["floor", "get out", "sharded out", "copy"]
+EVERYTHING = [*PEERS, *FLOORS, "save", "peer save", "restore", "peer restore"]
+# What is measured on each model.
+MODELS = {
+    **dict.fromkeys(report.MAIN_SHAPES, EVERYTHING),
+    "gpt2": [*PEERS, *FLOORS],
+    "1 GiB tensor": PEERS,
+    "many / 10": OURS,
+    "few / 10": OURS,
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--engines", nargs="+", choices=report.ENGINES, default=list(report.ENGINES))
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, "tiny"], default=list(MODELS))
+    parser.add_argument("--operations", nargs="+", choices=EVERYTHING, help="measure only these and our get and load")
+    parser.add_argument("--processes", type=int, default=NUM_GPUS or 2)
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--simulate", nargs="*", type=int, default=[8, 64, 1024], help="process counts to plan for")
+    parser.add_argument("--chart", help="where to write a PNG of the get times")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    results: report.Results = {}
+    for engine in args.engines:
+        for shape in args.models:
+            print(f"Measuring {report.ENGINES[engine]}, {shape}", file=sys.stderr, flush=True)
+            names = [*OURS, *args.operations] if args.operations else MODELS.get(shape, EVERYTHING)
+            # That model is there for its memory, which one run shows.
+            repeats = 1 if shape == "1 GiB tensor" else args.repeats
+            # A failure still shows its traceback. The rest of what the engines print is noise.
+            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+                samples = launch(run_case, args.processes, engine, shape, names, repeats, folder, timeout=1800)
+            results[engine, shape] = samples[0]
+
+    hardware = f"{NUM_GPUS} x {torch.cuda.get_device_name()}" if NUM_GPUS else f"{os.cpu_count()} CPU cores"
+    print(f"{args.processes} processes on {hardware} ({platform.machine()}), torch {torch.__version__}.")
+    print("Times are medians, with the least and the most in brackets. The values agreed.\n")
+    print(report.tables(results, on_gpu=bool(NUM_GPUS), with_bars=not NUM_GPUS and args.processes == 2))
+    plans = {(engine, size): scale.plan(engine, size) for engine in ("fsdp2", "zero3") for size in args.simulate}
+    print(report.plan_table(plans))
+    if args.chart:
+        report.chart(results, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The planner alone, for a 70B Llama with AdamW on simulated processes. No tensor is made."""
+
+import math
+import pickle
+import time
+from typing import NamedTuple
+
+import torch
+
+from accelerate.state_dict.boxes import Boxes, Shape, flat_range
+from accelerate.state_dict.comm import BUCKET_BYTES
+from accelerate.state_dict.engines.dtensor import place
+from accelerate.state_dict.plan import choose_senders, cut
+
+
+class Plan(NamedTuple):
+    hub_seconds: float
+    hub_bytes: int
+    messages: int
+    # The most that any other process spends and holds.
+    sender_seconds: float
+    sender_bytes: int
+
+
+def llama_70b() -> list[Shape]:
+    width, hidden, keys, vocabulary = 8192, 28672, 1024, 128256
+    attention = [(width, width), (keys, width), (keys, width), (width, width)]
+    layer = [*attention, (hidden, width), (hidden, width), (width, hidden), (width,), (width,)]
+    return [(vocabulary, width), *layer * 80, (width,), (vocabulary, width)]
+
+
+def _held(engine: str, shape: Shape, rank: int, size: int) -> Boxes:
+    if engine == "fsdp2":
+        return place(shape, ((0, 1, size, rank),))[1]
+    total = math.prod(shape)
+    each = -(-total // size)
+    return flat_range(shape, min(rank * each, total), min((rank + 1) * each, total))
+
+
+def _messages(order: list[Boxes]) -> int:
+    """As on GPUs, where only a full bucket's worth travels alone."""
+    return sum(1 for _ in cut(((None, boxes, torch.float32) for boxes in order), BUCKET_BYTES, BUCKET_BYTES))
+
+
+def plan(engine: str, size: int) -> Plan:
+    """The steps of a full get: each process offers its boxes, the hub chooses, and both ends cut their messages."""
+    shapes = llama_70b() * 3
+    offers, sender_seconds = [], []
+    for rank in range(size):
+        start = time.process_time()
+        offers.append(pickle.dumps([_held(engine, shape, rank, size) for shape in shapes]))
+        sender_seconds.append(time.process_time() - start)
+
+    start = time.process_time()
+    orders = choose_senders(shapes, [pickle.loads(offer) for offer in offers])
+    blobs = [pickle.dumps(order) for order in orders]
+    messages = sum(_messages(list(order)) for order in orders[1:])
+    hub_seconds = time.process_time() - start
+
+    start = time.process_time()
+    _messages(pickle.loads(blobs[1]))
+    sender = sender_seconds[1] + time.process_time() - start
+    sizes = [len(offer) + len(blob) for offer, blob in zip(offers, blobs)]
+    return Plan(hub_seconds, sum(sizes), messages, sender, max(sizes[1:]))
