@@ -135,6 +135,13 @@ class RoundTripTest(unittest.TestCase):
         assert len({tensor.untyped_storage().data_ptr() for tensor in flat.values()}) == len(state)
         assert_same(through_file(state), state)
 
+    def test_complex_tensors_are_aligned_wherever_the_file_has_them(self):
+        state = {"z": torch.arange(4.0).to(torch.complex128)}
+        for padding in ("", "8 bytes."):
+            loaded = through_file(state, padding=padding)
+            assert loaded["z"].data_ptr() % 16 == 0
+            assert_same(loaded, state)
+
     def test_tensors_made_on_access_are_not_taken_for_ties(self):
         class Lazy(UserDict):
             def __getitem__(self, key):

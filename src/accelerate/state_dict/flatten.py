@@ -283,8 +283,12 @@ class _Decoder:
         if name not in self.tensors:
             raise ValueError(f"The tensor {name!r} for {_show(path)} is missing. Is the metadata from another file?")
         if name not in self.used:
+            tensor = self.tensors[name]
+            if is_complex and tensor.data_ptr() % (2 * tensor.itemsize):
+                # A file aligns it for its real dtype only, and torch crashes on a misaligned complex number.
+                tensor = tensor.clone()
             try:
-                self.used[name] = torch.view_as_complex(self.tensors[name]) if is_complex else self.tensors[name]
+                self.used[name] = torch.view_as_complex(tensor) if is_complex else tensor
             except RuntimeError:
                 raise _damaged(path, ["complex_tensor", name]) from None
         return self.used[name]
