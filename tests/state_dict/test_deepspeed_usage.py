@@ -197,6 +197,10 @@ def load_weights_alone(setup):
     job = setup.job(dropout=0)
     job.train(2)
     weights = seeded_model(5).state_dict()
+    if setup.wrapper == ZERO12:
+        # As after swapping in an average for evaluation, which cuts the parameters off from the flat buffer.
+        for parameter in job.model.parameters():
+            parameter.data = parameter.data.clone()
     job.accelerator.load_from_state_dict(weights, job.model)
     for group in job.optimizer.param_groups:
         group["lr"] = 0.0

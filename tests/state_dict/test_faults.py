@@ -21,6 +21,7 @@ import sys
 import time
 import unittest
 from datetime import timedelta
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -30,9 +31,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from accelerate.state_dict import arrival
-from accelerate.utils import gather_object, is_deepspeed_available
+from accelerate.state_dict.engines import engine_class
+from accelerate.utils import DistributedType, gather_object, is_deepspeed_available
 
-from .checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
+from .checks import Box, assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
 from .harness import NUM_GPUS, Job, assert_same, launch, launch_outcomes, make_accelerator
 
 
@@ -84,6 +86,24 @@ def different_calls():
     some = state if job.accelerator.process_index != 1 else None
     assert_refused(job, some, job.targets, "No state was passed on process 1")
     assert_refused(job, state if main else {"epoch": 3}, job.targets, "states with different entries")
+
+
+def different_states(engine):
+    job = trained(engine)
+    accelerator, main, old = job.accelerator, job.accelerator.is_main_process, snapshot(job)
+    job.train(1)
+    new = snapshot(job)
+    # What is left on each process of results that were put together by hand.
+    for key in ("model", "progress"):
+        composed = {key: accelerator.get_state_dict(job.targets[key], form="full"), "epoch": 3}
+        assert_refused(job, composed, {key: job.targets[key]}, "states with different entries", strict=False)
+    fewer = {name: value for name, value in old["model"].items() if main or name != "head.bias"}
+    assert_refused(job, fewer, job.model, "do not agree on what the state has", strict=False)
+    assert_refused(job, new if main else old, job.targets, "optimizer states from different steps")
+
+    stale = {**new["model"], "blocks.0.gate.bias": (new if main else old)["model"]["blocks.0.gate.bias"]}
+    assert "different values" in warnings_of(accelerator.load_from_state_dict, stale, job.model)[1]
+    assert "different values" in warnings_of(accelerator.load_from_state_dict, {"step": int(main)}, {"step": 0})[1]
 
 
 def failing_hooks(engine):
@@ -229,6 +249,14 @@ def bad_lists():
     short = copy.deepcopy(first)
     del short[1]["process_1"]["tensors"][5:]
     assert_refused(job, short, job.targets, "damaged")
+    # A shape in the file allocates nothing, not even for a custom object that would take any.
+    box = Box(tensor=torch.ones(2))
+    inflated = gather_object([accelerator.get_state_dict(box, form="sharded")])
+    for i, part in enumerate(inflated):
+        tree = part[f"process_{i}"]["tree"][0]
+        tree["tensor"] = (tree["tensor"][0], (1 << 50,), *tree["tensor"][2:])
+    assert_refused(job, inflated, box, "do not add up to the whole")
+    assert_refused(job, inflated[rank], box, "only a slice|do not add up")
     newer = copy.deepcopy(first)
     newer[2]["process_2"]["_accelerate"]["version"] = 2
     assert_refused(job, newer, job.targets, "format version 2")
@@ -250,6 +278,14 @@ class FaultsTest(unittest.TestCase):
 
     def test_different_calls(self):
         launch(different_calls, 3)
+
+    @parameterized.expand(["ddp", "fsdp2"])
+    def test_different_states(self, engine):
+        launch(different_states, 2, engine)
+
+    def test_megatron_is_refused(self):
+        with pytest.raises(NotImplementedError, match="Megatron-LM.*save_state"):
+            engine_class(SimpleNamespace(distributed_type=DistributedType.MEGATRON_LM))
 
     @parameterized.expand(ENGINES)
     def test_hook_that_fails_on_one_process(self, engine):

@@ -19,9 +19,10 @@ import unittest
 import torch
 from parameterized import parameterized
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from .checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
-from .harness import Job, assert_same, launch, make_accelerator
+from .harness import NUM_GPUS, ROUNDING, Job, assert_same, launch, make_accelerator
 from .resuming import CASES, check_follows_plain_torch, check_resumes
 
 
@@ -106,6 +107,72 @@ def own_model_call(engine):
     assert_same(snapshot(job, job.model), expected)
 
 
+def two_layers(seed, dtype=torch.float32):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(6, 6, bias=False), nn.Linear(6, 6, bias=False)).to(dtype)
+
+
+def steps(accelerator, model, optimizer):
+    losses = []
+    for _ in range(2):
+        loss = model(torch.ones(2, 6, device=accelerator.device)).float().square().mean()
+        accelerator.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def prepared(engine, model, **options):
+    accelerator = make_accelerator(engine, fsdp={"auto_wrap_policy": None}, **options)
+    return accelerator, dict(
+        zip(("model", "optimizer"), accelerator.prepare(model, torch.optim.AdamW(model.parameters())))
+    )
+
+
+def built_in_bf16():
+    """`prepare` upcasts the flat parameter, and leaves the original ones on the old memory."""
+    accelerator, targets = prepared("fsdp1", two_layers(0, torch.bfloat16), mixed_precision="bf16")
+    steps(accelerator, **targets)
+    state, expected = accelerator.get_state_dict(targets), steps(accelerator, **targets)
+    accelerator, targets = prepared("fsdp1", two_layers(1, torch.bfloat16), mixed_precision="bf16")
+    accelerator.load_from_state_dict(state, targets)
+    assert steps(accelerator, **targets) == expected
+
+
+def wrapped_by_hand(use_orig_params):
+    accelerator, oracle = make_accelerator("ddp"), two_layers(0)
+    model = FSDP(
+        two_layers(0), use_orig_params=use_orig_params, device_id=torch.empty(0, device=accelerator.device).device
+    )
+    optimizer, plain = (
+        torch.optim.AdamW(model.parameters()),
+        torch.optim.AdamW(oracle.to(accelerator.device).parameters()),
+    )
+    steps(accelerator, model, optimizer), steps(accelerator, oracle, plain)
+    state = accelerator.get_state_dict({"model": model, "optimizer": optimizer}, all_processes=True)
+    expected = {name: plain.state[parameter] for name, parameter in oracle.named_parameters()}
+    assert_same(state["optimizer"]["state"], expected, **ROUNDING)
+    assert_raises_everywhere(NotImplementedError, "Pass that model too", accelerator.get_state_dict, optimizer)
+
+
+def own_dict_of_whole_parameters():
+    """Each process has one whole layer, so no tensor of its dict shows that it is only a part."""
+    accelerator, targets = prepared("fsdp1", two_layers(0))
+    steps(accelerator, **targets)
+    own = accelerator.get_state_dict(targets["optimizer"], form="sharded")
+    accelerator, targets = prepared("ddp", two_layers(0))
+    load = accelerator.load_from_state_dict
+    assert_raises_everywhere(ValueError, "pass the list of all processes' dicts", load, own, targets["optimizer"])
+
+
+def inside_summon():
+    job = trained("fsdp1")
+    state, load = snapshot(job), job.accelerator.load_from_state_dict
+    with FSDP.summon_full_params(job.model):
+        assert_raises_everywhere(RuntimeError, "Load outside it", load, state, job.targets)
+
+
 class FSDP1Test(unittest.TestCase):
     @parameterized.expand([(engine, case) for engine in ENGINES for case in CASES if case != "sgd"])
     def test_later_losses_are_identical(self, engine, case):
@@ -140,6 +207,24 @@ class FSDP1Test(unittest.TestCase):
     @parameterized.expand(ENGINES)
     def test_fsdps_own_full_dict_loads(self, engine):
         launch(own_model_call, 2, engine)
+
+    def test_model_built_in_bf16(self):
+        launch(built_in_bf16, 2)
+
+    @parameterized.expand(ENGINES)
+    @unittest.skipUnless(NUM_GPUS, "test requires a GPU")
+    def test_cpu_offload(self, engine):
+        check_resumes(engine, fsdp={"cpu_offload": True})
+
+    @parameterized.expand([(True,), (False,)])
+    def test_model_wrapped_by_hand(self, use_orig_params):
+        launch(wrapped_by_hand, 2, use_orig_params)
+
+    def test_own_sharded_dict_does_not_load_half_an_optimizer(self):
+        launch(own_dict_of_whole_parameters, 2)
+
+    def test_load_inside_summon_full_params_is_refused(self):
+        launch(inside_summon, 2)
 
     def test_flat_parameter_has_one_step_count(self):
         launch(uneven_counts, 2)

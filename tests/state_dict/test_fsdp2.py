@@ -186,6 +186,17 @@ def dtensor_inputs():
         assert_same(snapshot(job)[key], state[key])
 
 
+def plain_slices():
+    """As some releases of transformers leave a model that they split for tensor parallelism."""
+    accelerator = make_accelerator("ddp")
+    model = nn.Linear(6, 3)
+    model.tp_size = 2
+    state, targets = model.state_dict(), {"optimizer": torch.optim.AdamW(model.parameters()), "model": model}
+    refusal = "split for tensor parallelism into plain tensors"
+    assert_raises_everywhere(NotImplementedError, refusal, accelerator.get_state_dict, targets)
+    assert_raises_everywhere(NotImplementedError, refusal, accelerator.load_from_state_dict, state, model)
+
+
 class FSDP2Test(unittest.TestCase):
     @parameterized.expand(CASES)
     def test_later_losses_are_identical(self, case):
@@ -236,6 +247,9 @@ class FSDP2Test(unittest.TestCase):
         assert_same(states[0][0]["model"], model.state_dict(), **ROUNDING)
         slots = {name: optimizer.state[parameter] for name, parameter in model.named_parameters()}
         assert_same(states[0][0]["optimizer"]["state"], slots, **ROUNDING)
+
+    def test_tensor_parallel_slices_that_look_whole_are_refused(self):
+        launch(plain_slices, 2)
 
     def test_placements(self):
         launch(placements, 4)

@@ -127,6 +127,36 @@ def extra_state(engine):
     assert_same(accelerator.get_state_dict(model, all_processes=True), state[0])
 
 
+class Overriding(nn.Linear):
+    temperature = 1.0
+
+    def state_dict(self, *args, **kwargs):
+        return {**super().state_dict(*args, **kwargs), "temperature": self.temperature}
+
+    def load_state_dict(self, state):
+        self.temperature = state.pop("temperature")
+        super().load_state_dict(state)
+
+
+def overridden_methods(engine, compile):
+    def build(temperature):
+        accelerator = make_accelerator(engine, compile=compile)
+        torch.manual_seed(int(temperature))
+        inner = Overriding(3, 5)
+        inner.temperature = temperature
+        weights = {name: parameter.detach().clone() for name, parameter in inner.named_parameters()}
+        model, _ = accelerator.prepare(inner, torch.optim.AdamW(inner.parameters()))
+        return accelerator, model, inner, {**weights, "temperature": temperature}
+
+    accelerator, model, _, expected = build(0.25)
+    state = accelerator.get_state_dict(model, all_processes=True)
+    assert_same(state, expected)
+    accelerator, model, inner, _ = build(2.0)
+    accelerator.load_from_state_dict(on_main(accelerator, state), model)
+    assert inner.temperature == 0.25
+    assert_same(accelerator.get_state_dict(model, all_processes=True), expected)
+
+
 def optimizer_hooks(engine):
     job = trained(engine)
     optimizer, seen = job.optimizer.optimizer, []
@@ -166,6 +196,10 @@ class HooksTest(unittest.TestCase):
     @parameterized.expand(["ddp", "fsdp2", "fsdp1"])
     def test_optimizer_hooks(self, engine):
         launch(optimizer_hooks, 2, engine)
+
+    @parameterized.expand([("ddp", True), *((engine, False) for engine in ENGINES if engine != "fsdp1_flat")])
+    def test_models_own_methods_run_inside_wrappers(self, engine, compile):
+        launch(overridden_methods, 2, engine, compile)
 
     def test_save_states_hooks_do_not_run(self):
         launch(directory_hooks, 2)

@@ -27,7 +27,7 @@ from torch.distributed.checkpoint import state_dict as dcp
 
 from accelerate.utils import flatten_state_dict, is_deepspeed_available, unflatten_state_dict
 
-from .checks import assert_refused, on_main, snapshot, trained
+from .checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
 from .harness import ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, require_transformers
 
 
@@ -135,6 +135,31 @@ def optimizer_dicts(engine):
     assert_refused(job, PlainJob(optimizer="sgd").optimizer_state(), job.optimizer, "another kind of optimizer")
 
 
+def numbered_dicts():
+    def build(layers, frozen=(), named=False):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
+        for i in frozen:
+            model[i].requires_grad_(False)
+        parameters = [(f"{i}.weight", model[i].weight) if named else model[i].weight for i in layers]
+        return model, torch.optim.AdamW(parameters)
+
+    model, optimizer = build([1, 0], named=True)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    state, expected = optimizer.state_dict(), [optimizer.state[model[i].weight] for i in (0, 1)]
+
+    accelerator = make_accelerator("ddp")
+    model, optimizer = accelerator.prepare(*build([0, 1]))
+    accelerator.load_from_state_dict(state, optimizer)
+    assert_same([optimizer.state[model.module[i].weight] for i in (0, 1)], expected)
+
+    # As many of its parameters are trained, but they are others.
+    del state["param_groups"][0]["param_names"]
+    _, optimizer = accelerator.prepare(*build([0, 1, 2], frozen=[0]))
+    assert_raises_everywhere(ValueError, "no telling", accelerator.load_from_state_dict, state, optimizer)
+
+
 def mistakes():
     job = trained("fsdp2", mixed_precision="fp16")
     state, targets = snapshot(job), job.targets
@@ -213,6 +238,9 @@ class InputsTest(unittest.TestCase):
     @parameterized.expand(ENGINES)
     def test_optimizer_dicts(self, engine):
         launch(optimizer_dicts, 2, engine)
+
+    def test_numbered_state_goes_to_the_right_parameters_or_none(self):
+        launch(numbered_dicts, 2)
 
     def test_mistakes_are_explained(self):
         launch(mistakes, 2)

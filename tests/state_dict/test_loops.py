@@ -56,7 +56,10 @@ def with_tensor_rates(groups):
 
 
 def muon(groups):
-    return torch.optim.Muon([{**group, "params": [p for p in group["params"] if p.ndim == 2]} for group in groups])
+    # It takes only matrices, and under FSDP2 not those of one row.
+    return torch.optim.Muon(
+        [{**group, "params": [p for p in group["params"] if p.ndim == 2 and len(p) > 1]} for group in groups]
+    )
 
 
 def optimizers(engine):
@@ -64,6 +67,12 @@ def optimizers(engine):
     makers["foreach"] = functools.partial(torch.optim.NAdam, foreach=True)
     makers["fused"] = functools.partial(torch.optim.AdamW, fused=True)
     makers["tensor lr"] = with_tensor_rates
+    makers["numbers"] = functools.partial(PythonNumbers, with_size=engine in ("ddp", "fsdp2"))
+    if engine in ("ddp", "fsdp1_flat"):
+        makers["wrapping"] = Wrapping
+    if engine == "fsdp2":
+        # DTensors lack its masked assignment.
+        del makers["Rprop"]
     if engine == "fsdp1":
         # It makes its slots before FSDP slices the parameters, and cannot step.
         del makers["Adagrad"]
@@ -129,6 +138,55 @@ def tensor_rate_keeps_its_identity():
     assert_same(rate, expected)
 
 
+class Warmup(lr_scheduler.LRScheduler):
+    """Keeps the scheduler that it hands over to as an attribute, which its `state_dict` then lists."""
+
+    def __init__(self, optimizer):
+        self.after = lr_scheduler.CosineAnnealingLR(optimizer, 12)
+        super().__init__(optimizer)
+
+    def step(self):
+        self.last_epoch += 1
+        if self.last_epoch > 2:
+            self.after.step()
+
+
+class Wrapping(torch.optim.Optimizer):
+    """Shares its groups and state with the optimizer that steps, as Lookahead and SAM do."""
+
+    def __init__(self, groups):
+        super().__init__(groups, {})
+        self.base = torch.optim.AdamW(self.param_groups)
+        self.param_groups, self.state = self.base.param_groups, self.base.state
+
+    def step(self, closure=None):
+        self.base.step()
+
+    def load_state_dict(self, state):
+        self.base.load_state_dict(state)
+        self.param_groups, self.state = self.base.param_groups, self.base.state
+
+
+class PythonNumbers(torch.optim.Optimizer):
+    """Keeps an int and a float, under names for which torch's optimizers keep tensors."""
+
+    def __init__(self, groups, with_size):
+        super().__init__(groups, {"lr": 0.1})
+        self.with_size = with_size
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                slots = self.state[parameter]
+                slots["step"] = slots.get("step", 0) + 1
+                assert type(slots["step"]) is int
+                slots.setdefault("exp_avg", torch.zeros_like(parameter)).lerp_(parameter.grad, 0.1)
+                if self.with_size:
+                    slots["step_size"] = slots.get("step_size", 1.0) * 0.9
+                parameter.sub_(slots["exp_avg"] * (group["lr"] * slots.get("step_size", 1) / slots["step"]))
+
+
 def scheduler_makers():
     s = lr_scheduler
     makers = [
@@ -149,6 +207,7 @@ def scheduler_makers():
         lambda o: s.SequentialLR(o, [s.LinearLR(o, total_iters=3), s.MultiStepLR(o, [4])], [3]),
         lambda o: s.ChainedScheduler([s.ConstantLR(o, total_iters=7), s.ExponentialLR(o, 0.9)], o),
         lambda o: SWALR(o, 0.01, 8),
+        Warmup,
     ]
     if is_transformers_available():
         from transformers import SchedulerType, get_scheduler
@@ -314,9 +373,9 @@ def averages(engine):
     assert_same(train(job, second), expected)
 
 
-def average_of_flat_slices():
-    job = trained("fsdp1")
-    average = ListAverage(job.model.parameters())
+def average_of_flat_slices(engine):
+    job = trained(engine)
+    average = ListAverage(getattr(parameter, "ds_tensor", parameter) for parameter in job.model.parameters())
     assert "Wrap it in `PerProcess`" in warnings_of(job.accelerator.get_state_dict, average)[1]
     state, warned = warnings_of(job.accelerator.get_state_dict, PerProcess(average))
     expected, average.tensors = average.tensors, []
@@ -458,12 +517,13 @@ class LoopsTest(unittest.TestCase):
     def test_lora(self, engine):
         launch(lora, 2, engine)
 
-    @parameterized.expand(["ddp", "fsdp2"])
+    @parameterized.expand([engine for engine in ENGINES if engine in ("ddp", "fsdp2", "zero2")])
     def test_moving_averages(self, engine):
         launch(averages, 2, engine)
 
-    def test_average_of_flat_slices_is_noticed(self):
-        launch(average_of_flat_slices, 2)
+    @parameterized.expand([engine for engine in ENGINES if engine in ("fsdp1", "zero3")])
+    def test_average_of_flat_slices_is_noticed(self, engine):
+        launch(average_of_flat_slices, 2, engine)
 
     @parameterized.expand(["ddp", "fsdp2", "fsdp1"])
     def test_two_models_with_two_optimizers(self, engine):
@@ -473,7 +533,7 @@ class LoopsTest(unittest.TestCase):
     def test_one_optimizer_over_two_models_and_a_loose_parameter(self, engine):
         launch(one_optimizer_over_two_models, 2, engine)
 
-    @parameterized.expand(["ddp", "fsdp2", "fsdp1"])
+    @parameterized.expand(ENGINES)
     def test_low_bit_optimizer_resumes_or_is_refused(self, engine):
         launch(low_bit, 2, engine)
 

@@ -127,7 +127,8 @@ def _run_loader(stop_at, file, first_epoch=None, load_at=0):
     if file is not None and not load_at:
         accelerator.load_from_state_dict(from_bytes(file))
     losses, files = [], []
-    for _ in range(loader.iteration if first_epoch is None else first_epoch, 2):
+    for epoch in range(loader.iteration if first_epoch is None else first_epoch, 2):
+        loader.set_epoch(epoch)
         for batch in loader:
             losses.append(model(batch).square().mean())
             accelerator.backward(losses[-1])

@@ -57,12 +57,12 @@ def intersect(a: Box, b: Box) -> Box | None:
 
 
 @cached
-def index_of(inner: Box, outer: Box) -> tuple[slice, ...]:
+def index_of(inner: Box, outer: Box) -> slice | tuple[slice, ...]:
     """What selects `inner` from a tensor that holds `outer`."""
     index = [slice(i - j, i - j + n) for i, n, j in zip(*inner, outer[0])]
     while index and inner[1][len(index) - 1] == outer[1][len(index) - 1]:
         index.pop()
-    return tuple(index)
+    return index[0] if len(index) == 1 else tuple(index)
 
 
 @cached

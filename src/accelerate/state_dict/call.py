@@ -15,10 +15,13 @@
 
 from __future__ import annotations
 
+import gc
 import pickle
+import secrets
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import torch
 
@@ -33,10 +36,19 @@ _SHOWN = 4
 
 
 @contextmanager
-def quiet_torch() -> Iterator[None]:
-    """No autograd. No inference mode either, whose tensors an optimizer could not update later."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+def undisturbed() -> Iterator[None]:
+    """
+    No autograd. No inference mode either, whose tensors an optimizer could not update later. And no cycle collection:
+    the records made for each tensor would set off a scan of the whole heap, for which every process would wait.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Call:
@@ -45,7 +57,32 @@ class Call:
     def __init__(self, comm: Comm, method: str) -> None:
         self.comm = comm
         self.method = method
+        # The targets and options in words, to be set during `opening`.
+        self.signature = ""
+        # The same on every process, and on no other call.
+        self.id = ""
         comm.arrive(method)
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """The first `step`. Its one collective also compares the `signature`s, and agrees on an `id`."""
+        errors: list[Exception] = []
+        with _collecting(errors):
+            yield
+        signature = f"{self.method}({self.signature})"
+        digest = _digest(signature)
+        # From the system, so that none of the user's generators is drawn from.
+        words = [0 if self.comm.rank else secrets.randbits(31) for _ in range(4)]
+        failed, highest, negated_lowest, *words = self.comm.maximum([bool(errors), digest, -digest, *words])
+        if failed:
+            self._raise_shared(errors, "")
+        if highest != -negated_lowest:
+            calls = _by_process([blob.decode() for blob in self.comm.all_gather(signature.encode(errors="replace"))])
+            raise ValueError(
+                "The processes made different calls. Each must pass the same targets, in the same order, and the same "
+                f"options.\n{calls}"
+            )
+        self.id = "".join(f"{word:08x}" for word in words)
 
     @contextmanager
     def step(self, note: str = "") -> Iterator[None]:
@@ -53,32 +90,19 @@ class Call:
         Run the block, then raise everywhere if it raised anywhere. Nothing that can fail on one process alone may come
         before a collective in the block. `note` says how far the call got, and makes any error a `RuntimeError`.
         """
-        error = None
-        try:
+        errors: list[Exception] = []
+        with _collecting(errors):
             yield
-        except ProcessLost:
-            raise
-        except Exception as caught:
-            error = caught
-        if self.comm.maximum([error is not None])[0]:
-            raise self._shared(error, note) from error
+        if self.comm.maximum([bool(errors)])[0]:
+            self._raise_shared(errors, note)
 
     def differs(self, text: str) -> bool:
         """Whether `text` is not the same on every process."""
-        digest = zlib.crc32(text.encode(errors="replace")) >> 1
-        highest, negated_lowest = self.comm.maximum([digest, -digest])
+        highest, negated_lowest = self.comm.maximum([_digest(text), -_digest(text)])
         return highest != -negated_lowest
 
-    def require_same(self, signature: str) -> None:
-        signature = f"{self.method}({signature})"
-        if self.differs(signature):
-            calls = _by_process([blob.decode() for blob in self.comm.all_gather(signature.encode(errors="replace"))])
-            raise ValueError(
-                "The processes made different calls. Each must pass the same targets, in the same order, and the same "
-                f"options.\n{calls}"
-            )
-
-    def _shared(self, error: Exception | None, note: str) -> Exception:
+    def _raise_shared(self, errors: list[Exception], note: str) -> NoReturn:
+        error = errors.pop() if errors else None
         kind, message = RuntimeError, ""
         if error is not None:
             if type(error) in _PLAIN_ERRORS and not note and str(error):
@@ -89,7 +113,21 @@ class Call:
         kind = next(kind for kind, message in outcomes if message)
         messages = [message for _, message in outcomes]
         text = messages[0] if len(set(messages)) == 1 else _by_process(messages)
-        return kind(f"{text}\n{note}" if note else text)
+        raise kind(f"{text}\n{note}" if note else text) from error
+
+
+@contextmanager
+def _collecting(errors: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except ProcessLost:
+        raise
+    except Exception as error:
+        errors.append(error)
+
+
+def _digest(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace")) >> 1
 
 
 def _by_process(messages: list[str]) -> str:

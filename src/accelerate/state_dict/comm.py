@@ -53,6 +53,9 @@ class Comm:
     def arrive(self, method: str) -> None:
         """Wait until every process is in a call. Comes before any collective."""
 
+    def leave(self) -> None:
+        """Comes after the last collective."""
+
     def maximum(self, values: list[int]) -> list[int]:
         """The largest of each of `values` among the processes. They fit in 32 bits."""
         return values
@@ -91,9 +94,13 @@ class TorchComm(Comm):
         wire = CPU if backends.get(device.type, "gloo") == "gloo" else device
         super().__init__(wire, dist.get_rank(), dist.get_world_size())
         self.backend = backends.get(wire.type)
+        self.meeting: Meeting | None = None
         self.tidy = False
 
     def arrive(self, method: str) -> None:
+        if self.backend == "mpi":
+            # Its groups have no store, and the launcher ends the job when a process dies.
+            return
         options = getattr(self.group._get_backend(self.device), "options", None)
         timeout = getattr(options, "_timeout", dist.default_pg_timeout)
         self.meeting = Meeting(dist.distributed_c10d._get_default_store(), self.rank, self.size, method)
@@ -102,13 +109,20 @@ class TorchComm(Comm):
         except dist.DistError as error:
             raise ProcessLost(self.meeting.roll_call()) from error
 
+    def leave(self) -> None:
+        # gloo's thread needs the GIL to release the last collective's tensor. If the script destroyed the group before
+        # then, it would wait for that thread while holding the GIL. A barrier has no tensor from Python.
+        if self.backend == "gloo":
+            with self._talking():
+                self.group._get_backend(CPU).barrier().wait()  # type: ignore[attr-defined]
+
     def maximum(self, values: list[int]) -> list[int]:
         # This is each call's first collective. NCCL needs one that all join before two of them may talk alone.
         with self._talking():
             tensor = torch.tensor(values, dtype=torch.int32, device=self.device)
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
             values = tensor.tolist()
-            if not self.tidy:
+            if self.meeting and not self.tidy:
                 self.meeting.tidy()
                 self.tidy = True
         return values
@@ -148,8 +162,10 @@ class TorchComm(Comm):
         return self._post(dist.irecv, bucket, peer)
 
     def _post(self, operation: Callable[..., Any], bucket: torch.Tensor, peer: int) -> Wait:
-        # Unbatched, NCCL would set up a communicator of its own for each pair of processes.
         with self._talking():
+            if self.device == CPU:
+                return self._wait_for([operation(bucket, peer)])
+            # Unbatched, NCCL would set up a communicator of its own for each pair of processes.
             return self._wait_for(dist.batch_isend_irecv([dist.P2POp(operation, bucket, peer)]))
 
     def _wait_for(self, works: Sequence[Any]) -> Wait:
@@ -168,6 +184,8 @@ class TorchComm(Comm):
             with select(self.device) if select else nullcontext():
                 yield
         except RuntimeError as error:
+            if self.meeting is None:
+                raise
             self._hang_up()
             raise ProcessLost(self.meeting.roll_call()) from error
 

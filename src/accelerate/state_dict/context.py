@@ -28,7 +28,7 @@ from .layout import Path, at
 from .names import ModelIndex
 from .shard import CPU, Saved, Shard, whole_shard
 from .tree import copy_to_cpu, find, from_numpy, is_dense, rebuild
-from .validate import Report
+from .validate import Report, wrong_slice
 
 
 if TYPE_CHECKING:
@@ -47,9 +47,8 @@ class Context:
         self.rank, self.size = call.comm.rank, call.comm.size
         # The models in this call.
         self.models = models
-        self.engine = engine_class(accelerator)(
-            accelerator, list({id(model): model for model in [*accelerator._models, *models]}.values())
-        )
+        known = list({id(model): model for model in [*accelerator._models, *models]}.values())
+        self.engine = engine_class(accelerator, known)(accelerator, known)
         self.trainable_only = trainable_only
         # Given at the very end, so that a filter that turns them into errors cannot interrupt the call.
         self.warnings: list[str] = []
@@ -92,11 +91,12 @@ class GetContext(Context):
 
 
 class LoadContext(Context):
-    def __init__(self, *args: Any, strict: bool, device: torch.device) -> None:
+    def __init__(self, *args: Any, strict: bool, device: torch.device, from_hub: bool) -> None:
         super().__init__(*args)
         self.report = Report(strict)
         # Where tensors with no live counterpart go.
         self.device = device
+        self.from_hub = from_hub
 
     def check_counterparts(self, saved: Any, live: Any, path: Path) -> None:
         """Check what `place` needs. An ordinary tensor may have grown or shrunk: its owner is the judge of that."""
@@ -128,6 +128,9 @@ class LoadContext(Context):
                 if distributed:
                     placed[key] = self.engine.empty_like(counterpart, value.dtype)
                     wants.append((value, self.engine.shard(placed[key])))
+                elif not (self.from_hub or value.is_complete):
+                    # Before allocating, since nothing but the file vouches for this shape.
+                    raise wrong_slice(value, ())
                 else:
                     placed[key] = torch.empty(value.shape, dtype=value.dtype, device=home)
                     wants.append((value, whole_shard(placed[key])))

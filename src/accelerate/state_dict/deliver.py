@@ -23,25 +23,18 @@ from typing import Any
 from .boxes import covers
 from .call import Call
 from .context import Want
-from .errors import Misfit
-from .layout import Path, at
+from .layout import Path
 from .plan import wanted_by_all
 from .shard import Saved
 from .transfer import Mover, Part
+from .validate import wrong_slice
 
 
 def check_own_pieces(wants: Sequence[Want], path: Path) -> None:
     """A process that reads for itself may have been given only pieces."""
     for saved, shard in wants:
         if not (saved.is_whole or saved.boxes == shard.boxes or all(covers(saved.boxes, box) for box in shard.boxes)):
-            raise Misfit(
-                at(
-                    path,
-                    f"This process was given only a slice of a tensor of shape {saved.shape}, and not the one that it "
-                    "needs. For sharded dicts, pass the list of all processes' dicts. A raw `state_dict()` with "
-                    "DTensors fits only the process that saved it: take the state with `accelerator.get_state_dict`.",
-                )
-            )
+            raise wrong_slice(saved, path)
 
 
 def request(wants: Sequence[Want]) -> bytes:

@@ -26,8 +26,12 @@ from .boxes import Boxes, whole
 from .context import GetContext
 from .layout import Path, at
 from .plan import Uncovered, choose_senders
-from .shard import CPU, Shard, whole_shard
+from .shard import Shard, host_tensor
 from .tree import find, is_reusable, rebuild
+
+
+# A distinct tensor's first path, its description, and its place in the result.
+Entry = tuple[Path, Shard, Shard]
 
 
 class Result:
@@ -36,8 +40,7 @@ class Result:
     def __init__(self, described: Any, out: Any) -> None:
         self._out = out
         self._taken: set[int] = set()
-        # For each distinct tensor: its first path, its description, and its place in the result.
-        self.tensors: dict[int, tuple[Path, Shard, Shard]] = {}
+        self.tensors: dict[int, Entry] = {}
         self.state = rebuild(described, self._allocate)
 
     def _allocate(self, shard: Any, path: Path) -> Any:
@@ -47,8 +50,9 @@ class Result:
         if entry is None:
             tensor = self._spare(shard, path) if self._out else None
             if tensor is None:
-                tensor = torch.empty(shard.shape, dtype=shard.dtype, device=CPU)
-            entry = self.tensors[id(shard)] = (path, shard, whole_shard(tensor))
+                tensor = host_tensor(shard.shape, shard.dtype)
+            whole_ = Shard(shard.shape, shard.dtype, whole(shard.shape), (tensor,))
+            entry = self.tensors[id(shard)] = (path, shard, whole_)
         return entry[2].views[0]
 
     def _spare(self, shard: Shard, path: Path) -> torch.Tensor | None:
@@ -76,17 +80,25 @@ def gather(described: Any, ctx: GetContext, all_processes: bool, out: Any) -> An
         asking = b""
         if is_hub:
             result = Result(described, out)
-            own = [entry for entry in result.tensors.values() if entry[1].is_whole]
-            split = [entry for entry in result.tensors.values() if not entry[1].is_whole]
+            own: list[Entry] = []
+            split: list[Entry] = []
+            for entry in result.tensors.values():
+                (own if entry[1].is_whole else split).append(entry)
             questions = [(path, shard.shape, shard.dtype) for path, shard, _ in split]
             asking = pickle.dumps((questions, described if shares else None))
+        else:
+            # Done now, while the hub is busy.
+            by_path = _shards_by_path(described)
     asking = comm.broadcast(asking)
     with call.step():
         if is_hub:
             shards = [shard for _, shard, _ in split]
         else:
             questions, outline = pickle.loads(asking)
-            shards = [_answer(described, *question) for question in questions]
+            shards = [
+                shard if (shard := by_path.get(path)) and shard.shape == shape else Shard(shape, dtype)
+                for path, shape, dtype in questions
+            ]
             result = Result(outline if shares else {}, out)
     offers = comm.gather(pickle.dumps([shard.boxes for shard in shards]))
 
@@ -124,14 +136,14 @@ def gather(described: Any, ctx: GetContext, all_processes: bool, out: Any) -> An
     return result.state
 
 
-def _parts(entries: Sequence[tuple[Path, Shard, Shard]], boxes: Sequence[Boxes]) -> Any:
+def _parts(entries: Sequence[Entry], boxes: Sequence[Boxes]) -> Any:
     return ((whole_, held, whole_.dtype) for (_, _, whole_), held in zip(entries, boxes))
 
 
 def _join_scattered(described: Any, ctx: GetContext) -> None:
     """Give the hub the keys that only other processes have, with their tensors as shards that hold nothing."""
     call, comm = ctx.call, ctx.call.comm
-    if comm.size == 1:
+    if comm.size == 1 or not comm.maximum([bool(ctx.scattered)])[0]:
         return
     with call.step():
         blob = pickle.dumps({path: find(described, path) for path in ctx.scattered if comm.rank})
@@ -144,6 +156,7 @@ def _join_scattered(described: Any, ctx: GetContext) -> None:
                     ours.setdefault(key, value)
 
 
-def _answer(described: Any, path: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Shard:
-    shard = find(described, path)
-    return shard if type(shard) is Shard and shard.shape == shape else Shard(shape, dtype)
+def _shards_by_path(described: Any) -> dict[Path, Shard]:
+    found: dict[Path, Shard] = {}
+    rebuild(described, lambda value, path: found.setdefault(path, value) if type(value) is Shard else None)
+    return found

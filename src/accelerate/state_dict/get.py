@@ -15,13 +15,12 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .call import Call, quiet_torch
+from .call import Call, undisturbed
 from .context import GetContext
 from .engines import engine_class
 from .gather import gather
@@ -39,7 +38,7 @@ if TYPE_CHECKING:
     from ..accelerator import Accelerator
 
 
-@quiet_torch()
+@undisturbed()
 def get_state(
     accelerator: Accelerator,
     obj: Any,
@@ -54,10 +53,10 @@ def get_state(
     """The state of `obj`, and the warnings to give."""
     call = Call(engine_class(accelerator).comm(accelerator), "get_state_dict")
     form, all_processes, trainable_only = "full" if form is None else form, bool(all_processes), bool(trainable_only)
-    with call.step():
+    with call.opening():
         _check_options(unwrap, form, all_processes, dtype, out)
         targets = Targets(obj, accelerator)
-    call.require_same(f"{targets.signature()}, {form=}, {all_processes=}, {trainable_only=}, {dtype=}")
+        call.signature = f"{targets.signature()}, {form=}, {all_processes=}, {trainable_only=}, {dtype=}"
 
     with call.step():
         ctx = GetContext(accelerator, call, targets.models, trainable_only, dtype=dtype)
@@ -67,14 +66,17 @@ def get_state(
             described[HEADER] = {**described.get(HEADER, {}), **new_header(ctx.size), **ctx.header, **scaling}
     if ctx.engine.shows_slices:
         _warn_of_slices(targets, described, ctx)
-    if form == "full":
-        return gather(described, ctx, all_processes, out), ctx.warnings
-
-    save_id = call.comm.broadcast(uuid.uuid4().hex.encode()).decode()
-    with call.step():
-        state, copies = pack(described, ctx.scattered, ctx.rank, ctx.size, save_id, out)
-        ctx.engine.mover(call.comm, sends=False).run(copies=copies)
+    state = gather(described, ctx, all_processes, out) if form == "full" else _own_pieces(described, ctx, out)
+    call.comm.leave()
     return state, ctx.warnings
+
+
+def _own_pieces(described: Any, ctx: GetContext, out: Any) -> Any:
+    call = ctx.call
+    with call.step():
+        state, copies = pack(described, ctx.scattered, ctx.rank, ctx.size, call.id, out)
+        ctx.engine.mover(call.comm, sends=False).run(copies=copies)
+    return state
 
 
 def _check_options(unwrap: bool, form: str, all_processes: bool, dtype: Any, out: Any) -> None:

@@ -22,16 +22,14 @@ import torch
 
 from .api import LoadResult
 from .arrival import name_processes
-from .call import Call, quiet_torch
+from .call import Call, undisturbed
 from .context import LoadContext, Want
 from .deliver import check_own_pieces, deliver
 from .engines import engine_class
 from .errors import Misfit, ProcessLost
 from .layout import show
 from .objects.base import Target
-from .objects.model import ModelTarget
-from .objects.optimizer import OptimizerTarget
-from .sample import sample
+from .reconcile import ONE_STATE, reconcile
 from .shard import CPU
 from .source import Outline, Source, check_arguments, is_empty
 from .targets import Targets
@@ -42,28 +40,30 @@ if TYPE_CHECKING:
     from ..accelerator import Accelerator
 
 
-@quiet_torch()
+@undisturbed()
 def load_state(
     accelerator: Accelerator, state: Any, into: Any, *, strict: bool, map_location: Any, trainable_only: bool
 ) -> tuple[LoadResult, list[str]]:
     """Load `state` into `into`. Also returns the warnings to give."""
     call = Call(engine_class(accelerator).comm(accelerator), "load_from_state_dict")
     strict, trainable_only = bool(strict), bool(trainable_only)
-    with call.step():
+    with call.opening():
         device = default_device(map_location, accelerator.device, accelerator.num_processes)
         check_arguments(state, into)
         targets = Targets(into, accelerator)
-    call.require_same(f"{targets.signature()}, {strict=}, {map_location=}, {trainable_only=}")
+        call.signature = f"{targets.signature()}, {strict=}, {map_location=}, {trainable_only=}"
     from_hub = _hub_is_source(state, call)
 
     with call.step():
-        ctx = LoadContext(accelerator, call, targets.models, trainable_only, strict=strict, device=device)
-        source = None if from_hub and ctx.rank else Source(state, targets, ctx, alone=from_hub)
+        ctx = LoadContext(
+            accelerator, call, targets.models, trainable_only, strict=strict, device=device, from_hub=from_hub
+        )
+        source = None if from_hub and ctx.rank else Source(state, targets, ctx)
         blob = pickle.dumps(source.outline) if source and from_hub else b""
     if from_hub:
         blob = call.comm.broadcast(blob)
     elif source:
-        _compare_sources(source, targets, ctx)
+        reconcile(source, targets, ctx)
 
     with call.step():
         loading = _check(source.outline if source else pickle.loads(blob), targets, ctx)
@@ -74,9 +74,10 @@ def load_state(
         for target in () if from_hub else loading:
             check_own_pieces(wants[target], target.path)
 
-    _write(wants, source, from_hub, mover, ctx)
+    _write(wants, source, mover, ctx)
     with call.step("Every target had been written by then."):
         ctx.engine.after_load()
+    call.comm.leave()
     ctx.report.result.values = targets.values()
     return ctx.report.result, ctx.warnings
 
@@ -108,38 +109,6 @@ def _hub_is_source(state: Any, call: Call) -> bool:
     return False
 
 
-def _compare_sources(source: Source, targets: Targets, ctx: LoadContext) -> None:
-    """Where each process reads for itself, make sure that they read the same save."""
-    call, sections = ctx.call, source.outline.sections
-    if ctx.size == 1:
-        return
-    if call.differs(repr(source.save_ids)):
-        raise Misfit("The processes were given sharded dicts from different saves, and nothing was loaded.")
-    if call.differs(repr(list(sections))):
-        raise Misfit(
-            "The processes were given states with different entries, and nothing was loaded. Pass the state on the "
-            "main process alone, with `None` on all others, or pass the same state on every process."
-        )
-    present = [target for target in targets.all if target.path in sections]
-    if not source.save_ids:
-        weights = [sections[t.path].state for t in present if isinstance(t, (ModelTarget, OptimizerTarget))]
-        if call.differs(sample(weights)):
-            ctx.warnings.append(
-                "The processes were given states with different values, and each has loaded its own. If they should "
-                "agree, check that each read the same file, or pass the state on the main process alone."
-            )
-        return
-    for target in present if call.comm.maximum([source.is_partial])[0] else ():
-        if getattr(target, "needs_all_entries", False):
-            with call.step():
-                entries = sections[target.path].state
-                blob = pickle.dumps(dict(entries))
-            blobs = call.comm.all_gather(blob)
-            with call.step():
-                for blob in blobs:
-                    entries.update(pickle.loads(blob))
-
-
 def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> list[Target]:
     """The targets that have something to load, in their order."""
     report = ctx.report
@@ -165,16 +134,11 @@ def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> list[Target]
     return sorted(loading, key=lambda target: target.turn)
 
 
-def _write(
-    wants: dict[Target, list[Want]],
-    source: Source | None,
-    from_hub: bool,
-    mover: Mover,
-    ctx: LoadContext,
-) -> None:
+def _write(wants: dict[Target, list[Want]], source: Source | None, mover: Mover, ctx: LoadContext) -> None:
     call = ctx.call
-    if call.differs(repr([target.path for target in wants])):
-        raise Misfit("The processes do not agree on which targets the state fits, and nothing was loaded.")
+    result = ctx.report.result
+    if call.differs(repr([[target.path for target in wants], sorted(result.missing_keys)])):
+        raise Misfit(f"The processes do not agree on what the state has, and nothing was loaded. {ONE_STATE}")
     done: list[str] = []
     for target, wanted in wants.items():
         name = show(target.path) or f"the {target.kind}"
@@ -184,7 +148,7 @@ def _write(
         )
         try:
             with call.step(note):
-                deliver(wanted, source.tensors if source else (), from_hub, call, mover)
+                deliver(wanted, source.tensors if source else (), ctx.from_hub, call, mover)
             with call.step(note):
                 target.commit(ctx)
         except ProcessLost:

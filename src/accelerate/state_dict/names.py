@@ -21,20 +21,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from .engines.plain import Engine
+from .engines.plain import WRAPPED, Engine
 from .errors import Misfit
 from .layout import Path, at
 
 
 LOOSE = "_loose."
-# The attributes under which torch.compile, FSDP1, activation checkpointing and XLA's SPMD FSDP keep their module.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_module")
 
 
 def without_wrappers(key: str) -> str:
     if "_mod" not in key:
         return key
-    return ".".join(part for part in key.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in key.split(".") if part not in WRAPPED)
 
 
 class ModelIndex:
@@ -61,7 +59,7 @@ class ModelIndex:
         for name, child in module._modules.items():
             if child is None:
                 continue
-            if name in _WRAPPED:
+            if name in WRAPPED:
                 self._add(child, bare, actual)
             elif name == "module" and isinstance(module, self._wrappers):
                 self._wrapped.insert(0, actual)

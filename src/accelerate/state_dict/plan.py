@@ -17,14 +17,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from .boxes import Box, Boxes, Shape, covers, split, whole
 
 
-T = TypeVar("T")
+# A dtype, a number of elements, and the boxes in order, each with what it is a box of.
+Message = tuple[torch.dtype, int, list[tuple[Any, Box]]]
 
 
 class Uncovered(Exception):
@@ -66,29 +67,44 @@ def wanted_by_all(requests: Sequence[Sequence[Sequence[Any]]]) -> list[int]:
     return list(positions)
 
 
-def cut(
-    parts: Iterable[tuple[T, Boxes, torch.dtype]], bucket_bytes: int, alone_bytes: int
-) -> Iterator[tuple[torch.dtype, int, list[tuple[T, Box]]]]:
+def cut(parts: Iterable[tuple[Any, Boxes, torch.dtype]], bucket_bytes: int, alone_bytes: int) -> Iterator[Message]:
     """
-    Pack `parts` into messages of at most `bucket_bytes`: a dtype, a number of elements, and the boxes in order.
+    Pack `parts` into messages of at most `bucket_bytes`. A box of `alone_bytes` or more shares none with others.
 
     Sender and receiver each cut their own list, and get the same messages. One dtype a message keeps every box aligned.
     """
     filling: dict[torch.dtype, list[Any]] = {}
     for owner, boxes, dtype in parts:
-        itemsize = dtype.itemsize
+        message = filling.get(dtype)
+        if message is None:
+            message = filling[dtype] = [0, [], bucket_bytes // dtype.itemsize, alone_bytes / dtype.itemsize]
+        _, _, most, alone = message
         for box in boxes:
             count = math.prod(box[1])
-            if count * itemsize >= alone_bytes:
-                for piece in split(box, bucket_bytes // itemsize):
+            if count >= alone:
+                for piece in split(box, most):
                     yield dtype, math.prod(piece[1]), [(owner, piece)]
             elif count:
-                message = filling.get(dtype)
-                if message is None or (message[0] + count) * itemsize > bucket_bytes:
-                    if message is not None:
-                        yield dtype, message[0], message[1]
-                    message = filling[dtype] = [0, []]
+                if message[0] + count > most:
+                    yield dtype, message[0], message[1]
+                    message[:2] = 0, []
                 message[0] += count
                 message[1].append((owner, box))
-    for dtype, (count, contents) in filling.items():
-        yield dtype, count, contents
+    for dtype, (count, contents, _, _) in filling.items():
+        if count:
+            yield dtype, count, contents
+
+
+def batched(messages: Iterable[Message], room: int) -> Iterator[list[Message]]:
+    """Runs of `messages` that have one dtype and together fit in `room` bytes, or else are alone."""
+    batch: list[Message] = []
+    used = 0
+    for message in messages:
+        nbytes = message[1] * message[0].itemsize
+        if batch and (used + nbytes > room or message[0] != batch[0][0]):
+            yield batch
+            batch, used = [], 0
+        batch.append(message)
+        used += nbytes
+    if batch:
+        yield batch

@@ -17,16 +17,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from .boxes import split, volume
+from .boxes import split
 from .shard import Shard
 from .tree import rebuild
 
 
+_TENSORS = 64
+
+
 def sample(tree: Any) -> str:
-    """The shape and first few values of the largest whole tensor among the shards in `tree`."""
+    """The shapes and first few values of some of the whole tensors among the shards in `tree`."""
     shards: list[Shard] = []
     rebuild(tree, lambda value, _: shards.append(value) if isinstance(value, Shard) and value.is_whole else None)
-    if not shards:
-        return ""
-    largest = max(shards, key=lambda shard: volume(shard.boxes[0]))
-    return repr((largest.shape, largest.view(next(split(largest.boxes[0], 16))).tolist()))
+    # Any one may be frozen. A prime stride does not keep meeting the same part of each layer.
+    chosen = shards if len(shards) <= _TENSORS else [shards[i * 7919 % len(shards)] for i in range(_TENSORS)]
+    return repr([(shard.shape, shard.view(next(split(shard.boxes[0], 8))).tolist()) for shard in chosen])

@@ -15,13 +15,13 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .boxes import Box, Boxes, Shape, flat_range, index_of, overlaps, strides_of, whole
+from .boxes import Box, Boxes, Shape, cached, covers, flat_range, index_of, overlaps, strides_of, volume, whole
 
 
 CPU = torch.device("cpu")
@@ -59,6 +59,11 @@ class Shard:
     def is_whole(self) -> bool:
         return len(self.boxes) == 1 and self.boxes[0][1] == self.shape
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether its boxes add up to the whole."""
+        return self.is_whole or covers(self.boxes, whole(self.shape)[0])
+
     def astype(self, dtype: torch.dtype) -> Shard:
         return Shard(self.shape, dtype, self.boxes, self.views)
 
@@ -66,7 +71,7 @@ class Shard:
         """The data in `box`: a view if one of `boxes` contains it, and otherwise a copy put together from several."""
         if len(self.boxes) == 1:
             held = self.boxes[0]
-            return self.views[0] if held == box else self.views[0][index_of(box, held)]
+            return self.views[0] if held is box or held == box else self.views[0][index_of(box, held)]
         parts = overlaps(self.boxes, box)
         if len(parts) == 1:
             i = parts[0][0]
@@ -105,6 +110,11 @@ class Saved(Shard):
         return Saved, (self.shape, self.dtype, self.index, self.number)
 
 
+def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    # torch parses separate sizes faster than a tuple of them.
+    return torch.empty(*shape, dtype=dtype, device=CPU) if shape else torch.empty((), dtype=dtype, device=CPU)
+
+
 def whole_shard(tensor: torch.Tensor) -> Shard:
     boxes = whole(tensor.shape)
     return Shard(boxes[0][1], tensor.dtype, boxes, (tensor,))
@@ -112,16 +122,21 @@ def whole_shard(tensor: torch.Tensor) -> Shard:
 
 def flat_shard(flat: torch.Tensor, offset: int, shape: Shape, start: int, stop: int) -> Shard:
     """Elements `start` to `stop` of a flattened tensor of `shape`, which lie in the 1-D `flat` from `offset` on."""
-    boxes = flat_range(shape, start, stop)
-    if not boxes:
+    if start >= stop:
         return Shard(shape, flat.dtype)
     # `as_strided` makes each view in one call, but would not notice a range that leaves `flat`.
     if offset < 0 or offset + stop - start > flat.numel() or flat.stride() != (1,):
         raise RuntimeError(f"A flat partition of {flat.numel()} elements does not hold the range given for it.")
-    strides = strides_of(shape)
-    position = flat.storage_offset() + offset
+    boxes, strides, places = _flat_places(shape, start, stop)
+    base = flat.storage_offset() + offset
     views = []
-    for _, size in boxes:
-        views.append(flat.as_strided(size, strides, position))
-        position += math.prod(size)
+    for size, position in places:
+        views.append(flat.as_strided(size, strides, base + position))
     return Shard(shape, flat.dtype, boxes, views)
+
+
+@cached
+def _flat_places(shape: Shape, start: int, stop: int) -> tuple[Boxes, Shape, list[tuple[Shape, int]]]:
+    boxes = flat_range(shape, start, stop)
+    positions = itertools.accumulate(map(volume, boxes), initial=0)
+    return boxes, strides_of(shape), [(size, position) for (_, size), position in zip(boxes, positions)]

@@ -28,10 +28,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .arrival import name_processes
-from .boxes import covers, whole
 from .errors import Misfit
 from .layout import HEADER, Path, at, new_header, process_key, read_header
-from .shard import CPU, Shard
+from .shard import Shard, host_tensor
 from .transfer import Copy
 from .tree import find, is_reusable, rebuild
 
@@ -61,7 +60,7 @@ def pack(
             for position, (_, shape) in enumerate(shard.boxes, first):
                 tensor = spare[position] if position < len(spare) else None
                 if not is_reusable(tensor, shape, dtype):
-                    tensor = torch.empty(shape, dtype=dtype, device=CPU)
+                    tensor = host_tensor(shape, dtype)
                 tensors.append(tensor)  # type: ignore[arg-type]
             copies.append(((Shard(shard.shape, dtype, shard.boxes, tensors[first:]), shard), shard.boxes, dtype))
             reference = references[id(shard)] = (_TENSOR, shard.shape, _DTYPE_NAMES[dtype], shard.boxes, first)
@@ -190,6 +189,6 @@ def _complete(shard: Any, path: Path) -> Any:
         # Of several replicas, the first stands.
         views = dict(zip(reversed(shard.boxes), reversed(shard.views)))
         shard.boxes, shard.views = tuple(views), list(views.values())
-        if not covers(shard.boxes, whole(shard.shape)[0]):
+        if not shard.is_complete:
             raise _damaged(path, "the processes' pieces of this tensor do not add up to the whole")
     return shard

@@ -15,13 +15,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from .boxes import covers, whole
+from .boxes import whole
 from .context import LoadContext
 from .errors import Misfit
 from .layout import HEADER, Path, at, read_header
@@ -31,7 +32,7 @@ from .shard import CPU, Saved, Shard
 from .sharded import is_sharded, unpack
 from .targets import Targets, kind_of
 from .tree import copy_to_cpu, is_dense, rebuild
-from .validate import RETAKE, describe
+from .validate import RETAKE, describe, wrong_slice
 
 
 def check_arguments(state: Any, into: Any) -> None:
@@ -67,31 +68,36 @@ class Outline:
 
 
 class Source:
-    def __init__(self, state: Any, targets: Targets, ctx: LoadContext, alone: bool) -> None:
-        """`alone` says that this process reads for all, so its state must be complete."""
+    def __init__(self, state: Any, targets: Targets, ctx: LoadContext) -> None:
         self.ctx = ctx
-        self.alone = alone
+        # Whether this process reads for all, so that its state must be complete.
+        self.alone = ctx.from_hub
         self.outline = Outline()
         self.tensors: list[Saved] = []
         # The sharded saves that it is from, and whether this process has only its own dict of any.
         self.save_ids: list[str] = []
         self.is_partial = False
+        # The targets for which it has `{}`, as a full state leaves on all but the main process.
+        self.hollow: list[Path] = []
         self._seen: dict[int, tuple[Saved, Any]] = {}
         # A dict of targets may be part of a larger checkpoint.
         self._open_ended = not targets.is_everything
-        self._split(targets.tree, state, (), {}, ())
+        self._split(targets.tree, state, (), {}, (), in_sharded=False)
 
-    def _split(self, node: Any, state: Any, path: Path, header: dict[str, Any], route: Path) -> None:
+    def _split(self, node: Any, state: Any, path: Path, header: dict[str, Any], route: Path, in_sharded: bool) -> None:
         # Here a list with a sharded dict for each target is not the list of all processes' dicts for one.
         if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
             state, save_id, is_own = unpack(state, path, None if self.alone else (self.ctx.rank, self.ctx.size))
             self.save_ids.append(save_id)
             self.is_partial |= is_own
+            in_sharded = True
         if isinstance(state, Mapping) and HEADER in state:
             header, route = read_header(state, path), ()
         if isinstance(node, Target):
             if isinstance(node, OptimizerTarget):
                 refuse_raw_state(state, path)
+            if is_empty(state) and not in_sharded:
+                self.hollow.append(path)
             leaf = self._tensor if node.small else self._saved
             self.outline.sections[path] = Section(rebuild(state, leaf, path), header, route)
             return
@@ -101,33 +107,42 @@ class Source:
         children, saved = (dict(enumerate(node)), dict(enumerate(state))) if is_list else (node, state)
         for key, child in children.items():
             if child is not None and key in saved:
-                self._split(child, saved[key], (*path, key), header, (*route, key))
+                self._split(child, saved[key], (*path, key), header, (*route, key), in_sharded)
             elif child is not None:
                 self.outline.absent[(*path, key)] = header
         if path or not self._open_ended:
             self.outline.unexpected += [(*path, key) for key in saved if key not in children and key != HEADER]
 
     def _saved(self, value: Any, path: Path) -> Any:
-        if id(value) in self._seen:
-            return self._seen[id(value)][0]
-        if type(value) is Shard:
-            shard = value
-        elif not is_dense(value):
+        seen = self._seen.get(id(value))
+        if seen is not None:
+            return seen[0]
+        if type(value) is not Shard and not is_dense(value):
             return copy_to_cpu(value, path)
-        elif value.is_meta:
-            raise Misfit(at(path, "is a meta tensor in the state, and has no data."))
+        if type(value) is torch.Tensor and value.is_cpu:
+            # Nearly every tensor of a state, and no engine has anything to say about it.
+            boxes = whole(value.shape)
+            saved = Saved(boxes[0][1], value.dtype, len(self.tensors), None, boxes, (value,))
         else:
-            shard = self.ctx.shard(value, path, incoming=True)
-            if self.alone and not shard.is_whole and not covers(shard.boxes, whole(shard.shape)[0]):
-                raise Misfit(at(path, f"is a DTensor, so this process has only its own slice. {RETAKE}"))
-        views = shard.views
-        number = views[0].item() if shard.is_whole and views[0].numel() == 1 else None
-        saved = Saved(shard.shape, shard.dtype, len(self.tensors), number, shard.boxes, views)
+            shard = value if type(value) is Shard else self._shard(value, path)
+            saved = Saved(shard.shape, shard.dtype, len(self.tensors), None, shard.boxes, shard.views)
+        if math.prod(saved.shape) == 1 and saved.is_whole:
+            saved.number = saved.views[0].item()
         self.tensors.append(saved)
         self._seen[id(value)] = saved, value
         return saved
 
+    def _shard(self, tensor: torch.Tensor, path: Path) -> Shard:
+        if tensor.is_meta:
+            raise Misfit(at(path, "is a meta tensor in the state, and has no data."))
+        shard = self.ctx.shard(tensor, path, incoming=True)
+        if self.alone and not shard.is_complete:
+            raise Misfit(at(path, f"is a DTensor, so this process has only its own slice. {RETAKE}"))
+        return shard
+
     def _tensor(self, value: Any, path: Path) -> Any:
         if type(value) is not Shard:
             return copy_to_cpu(value, path)
+        if not value.is_complete:
+            raise wrong_slice(value, path)
         return value.view(whole(value.shape)[0]).to(CPU, copy=True, memory_format=torch.contiguous_format)

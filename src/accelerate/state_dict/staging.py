@@ -15,11 +15,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
 
-from .boxes import strides_of
+from .plan import Message
 from .shard import CPU
 
 
@@ -29,7 +30,7 @@ def has_pinned_memory(device: torch.device) -> bool:
 
 class Stage:
     """
-    Room for one message. On a GPU, every copy between host and device goes through pinned memory and is only queued, so
+    Room for one bucket. On a GPU, every copy between host and device goes through pinned memory and is only queued, so
     the host waits once a message and not once a tensor.
     """
 
@@ -45,6 +46,11 @@ class Stage:
 
     def flat(self, dtype: torch.dtype, count: int) -> torch.Tensor:
         return self.buffer[: count * dtype.itemsize].view(dtype)
+
+    def flats(self, messages: Sequence[Message]) -> list[torch.Tensor]:
+        """Room for each of `messages`, which have one dtype."""
+        counts = [count for _, count, _ in messages]
+        return list(self.flat(messages[0][0], sum(counts)).split_with_sizes(counts))
 
     def pack(self, flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
         """Fill `flat` with `tensors`, ready to be sent."""
@@ -72,8 +78,8 @@ class Stage:
     def copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Copy the second of each pair into the first."""
         if self.gpu is None:
-            for destination, source in pairs:
-                destination.copy_(source)
+            if columns := list(zip(*pairs)):
+                torch._foreach_copy_(columns[0], columns[1])
             return
         for destination, source in pairs:
             # The event only covers this process's own device.
@@ -98,9 +104,14 @@ def takes_direct_copy(host: torch.Tensor, dtype: torch.dtype) -> bool:
 
 
 def _slots(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    slots, position = [], flat.storage_offset()
-    for tensor in tensors:
-        shape = tensor.shape
-        slots.append(flat.as_strided(shape, strides_of(shape), position))
-        position += shape.numel()
+    """A view of `flat` for each of `tensors`. Those of one shape lie together, so that one call makes all their views."""
+    by_shape: dict[torch.Size, list[int]] = defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        by_shape[tensor.shape].append(position)
+    slots, start = [flat] * len(tensors), 0
+    for shape, positions in by_shape.items():
+        stop = start + len(positions) * shape.numel()
+        for position, slot in zip(positions, flat[start:stop].view(len(positions), *shape).unbind()):
+            slots[position] = slot
+        start = stop
     return slots

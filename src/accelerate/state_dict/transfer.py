@@ -18,7 +18,6 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,7 +25,7 @@ import torch
 
 from .boxes import Box, Boxes
 from .comm import BUCKET_BYTES, Comm, Wait
-from .plan import cut
+from .plan import Message, batched, cut
 from .shard import Shard
 from .staging import Stage, has_pinned_memory, takes_direct_copy
 
@@ -35,10 +34,24 @@ from .staging import Stage, has_pinned_memory, takes_direct_copy
 Part = tuple[Shard, Boxes, torch.dtype]
 # Boxes to copy into the first shard from the second.
 Copy = tuple[tuple[Shard, Shard], Boxes, torch.dtype]
-# The handling of one message. It pauses wherever it would wait, and ends within `_IN_FLIGHT` turns.
+# The handling of one bucket. It pauses wherever it would wait, and ends within `_IN_FLIGHT` turns.
 Job = Callable[[Stage], Iterator[None]]
 
 _IN_FLIGHT = 4
+
+
+class _Postponed:
+    """Holds back an error. The peers are waiting for the remaining messages, and can only be told afterwards."""
+
+    first: Exception | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self.first = self.first or error
+        return isinstance(error, Exception)
 
 
 class Mover:
@@ -52,7 +65,7 @@ class Mover:
         remote = sends and comm.size > 1
         wire = comm.device if remote else device if self.pinned else torch.device("cpu")
         self.stages = [Stage(wire, device, BUCKET_BYTES if remote or self.pinned else 0) for _ in range(_IN_FLIGHT)]
-        self._error: Exception | None = None
+        self._errors = _Postponed()
 
     def broadcast(self, parts: Iterable[Part]) -> Iterator[Job]:
         """From the hub's `parts` to everyone else's."""
@@ -65,13 +78,15 @@ class Mover:
         return self._jobs(self._receive, partial(self.comm.post_receive, peer=peer), parts)
 
     def _jobs(self, handler: Callable[..., Any], post: Callable[..., Wait], parts: Iterable[Part]) -> Iterator[Job]:
-        return (partial(handler, post, *message) for message in cut(parts, BUCKET_BYTES, self.comm.alone_bytes))
+        messages = cut(parts, BUCKET_BYTES, self.comm.alone_bytes)
+        # On the host a bucket's worth is posted at once, or the link would stand idle between small messages.
+        room = BUCKET_BYTES if self.comm.device.type == "cpu" else 0
+        return (partial(handler, post, together) for together in batched(messages, room))
 
     def run(self, streams: Iterable[Iterable[Job]] = (), copies: Iterable[Copy] = ()) -> None:
         """Work through `streams` in order, and do the `copies` while messages are under way."""
-        # Local work comes in portions like the messages, so that the two take turns evenly.
-        alone_bytes = self.comm.alone_bytes if streams else BUCKET_BYTES
-        local = (partial(self._copy, *message) for message in cut(copies, BUCKET_BYTES, alone_bytes))
+        # Local work also comes a bucket at a time, so that the two take turns evenly.
+        local = (partial(self._copy, *message) for message in cut(copies, BUCKET_BYTES, BUCKET_BYTES))
         turns = itertools.zip_longest(itertools.chain.from_iterable(streams), local)
         jobs = filter(None, itertools.chain.from_iterable(turns))
         running: deque[Iterator[None]] = deque(maxlen=_IN_FLIGHT)
@@ -81,63 +96,54 @@ class Mover:
                 next(steps, None)
         for steps in reversed(running):
             deque(steps, maxlen=0)
-        error, self._error = self._error, None
+        error, self._errors.first = self._errors.first, None
         if error is not None:
             raise error
 
-    @contextmanager
-    def _postponing_errors(self) -> Iterator[None]:
-        # The peers are waiting for the remaining messages, and can only be told afterwards.
-        try:
-            yield
-        except Exception as error:
-            self._error = self._error or error
-
-    def _send(
-        self, post: Callable[..., Wait], dtype: torch.dtype, count: int, boxes: list[tuple[Shard, Box]], stage: Stage
-    ) -> Iterator[None]:
-        flat = stage.flat(dtype, count)
-        with self._postponing_errors():
-            tensors = [shard.view(box) for shard, box in boxes]
-            if _is_message(tensors, flat):
-                flat = tensors[0].detach().view(-1)
-            else:
-                stage.pack(flat, tensors)
-        wait = post(_as_bytes(flat))
+    def _send(self, post: Callable[..., Wait], messages: list[Message], stage: Stage) -> Iterator[None]:
+        waits = []
+        for (_, _, boxes), flat in zip(messages, stage.flats(messages)):
+            with self._errors:
+                tensors = [shard.view(box) for shard, box in boxes]
+                if _is_message(tensors, flat):
+                    flat = tensors[0].detach().view(-1)
+                else:
+                    stage.pack(flat, tensors)
+            waits.append(post(_as_bytes(flat)))
         for _ in range(_IN_FLIGHT - 1):
             yield
-        wait()
-        with self._postponing_errors():
+        for wait in waits:
+            wait()
+        with self._errors:
             stage.finish()
 
-    def _receive(
-        self, post: Callable[..., Wait], dtype: torch.dtype, count: int, boxes: list[tuple[Shard, Box]], stage: Stage
-    ) -> Iterator[None]:
-        flat = stage.flat(dtype, count)
-        tensors: Sequence[torch.Tensor] = ()
-        with self._postponing_errors():
-            tensors = [
-                shard.view(box) if shard.write is None else flat.new_empty(box[1], dtype=dtype) for shard, box in boxes
-            ]
-        in_place = _is_message(tensors, flat)
-        wait = post(_as_bytes(tensors[0].detach().view(-1) if in_place else flat))
+    def _receive(self, post: Callable[..., Wait], messages: list[Message], stage: Stage) -> Iterator[None]:
+        posted, written = [], []
+        for (_, _, boxes), flat in zip(messages, stage.flats(messages)):
+            tensors: Sequence[torch.Tensor] = ()
+            with self._errors:
+                tensors = [shard.view(box) if shard.write is None else flat.new_empty(box[1]) for shard, box in boxes]
+                written += [(shard.write, box, tensor) for (shard, box), tensor in zip(boxes, tensors) if shard.write]
+            if _is_message(tensors, flat):
+                flat, tensors = tensors[0].detach().view(-1), ()
+            posted.append((post(_as_bytes(flat)), flat, tensors))
         yield
         yield
-        wait()
-        if not in_place:
-            with self._postponing_errors():
-                stage.unpack(flat, tensors)
+        for wait, flat, tensors in posted:
+            wait()
+            if tensors:
+                with self._errors:
+                    stage.unpack(flat, tensors)
         yield
-        with self._postponing_errors():
+        with self._errors:
             stage.finish()
-            for (shard, box), tensor in zip(boxes, tensors):
-                if shard.write is not None:
-                    shard.write(box, tensor)
+            for write, box, tensor in written:
+                write(box, tensor)
 
     def _copy(
         self, dtype: torch.dtype, count: int, boxes: list[tuple[tuple[Shard, Shard], Box]], stage: Stage
     ) -> Iterator[None]:
-        with self._postponing_errors():
+        with self._errors:
             pairs = []
             for (destination, source), box in boxes:
                 if destination.write is None:
@@ -148,14 +154,14 @@ class Mover:
                 staged = [_needs_stage(*pair) for pair in pairs]
                 if any(staged):
                     destinations, sources = zip(*itertools.compress(pairs, staged))
-                    flat = stage.flat(dtype, count)[: sum(source.numel() for source in sources)]
+                    flat = stage.flat(dtype, sum(source.numel() for source in sources))
                     stage.pack(flat, sources)
                     stage.unpack(flat, destinations)
                     pairs = [pair for pair, done in zip(pairs, staged) if not done]
             stage.copy(pairs)
         for _ in range(_IN_FLIGHT - 1):
             yield
-        with self._postponing_errors():
+        with self._errors:
             stage.finish()
 
 

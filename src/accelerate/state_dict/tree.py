@@ -29,6 +29,7 @@ from .shard import CPU, Saved, Shard
 
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_LEAVES = frozenset({Shard, Saved, torch.Tensor})
 
 
 def rebuild(
@@ -39,15 +40,20 @@ def rebuild(
     A tuple for which `stop` is true counts as such an `x`.
     """
     kind = type(value)
-    if kind is Shard or kind is Saved or kind is torch.Tensor or (stop and kind is tuple and stop(value)):
+    if kind in _LEAVES or (stop and kind is tuple and stop(value)):
         return leaf(value, path)
     if kind in ATOMS:
         return value
     if len(path) > MAX_DEPTH:
         raise Misfit(f"{show(path[:6])}/...: is nested more than {MAX_DEPTH} deep, or contains itself.")
     if kind is dict or isinstance(value, Mapping):
-        items = {k: v if type(v) in ATOMS else rebuild(v, leaf, (*path, k), stop) for k, v in value.items()}
-        if kind not in (OrderedDict, Counter, defaultdict):
+        items = {}
+        for key, item in value.items():
+            if type(item) in _LEAVES:
+                items[key] = leaf(item, path + (key,))
+            else:
+                items[key] = item if type(item) in ATOMS else rebuild(item, leaf, path + (key,), stop)
+        if kind is dict or kind not in (OrderedDict, Counter, defaultdict):
             return items
         # A copy keeps the default factory, and the `_metadata` of a module's dict.
         same_kind = copy.copy(value)
@@ -63,9 +69,11 @@ def rebuild(
 def find(tree: Any, path: Path) -> Any:
     """The value at `path`, or `None`."""
     for key in path:
-        if isinstance(tree, (list, tuple, deque)):
+        if type(tree) is dict:
+            tree = tree.get(key)
+        elif isinstance(tree, (list, tuple, deque)):
             tree = tree[key] if type(key) is int and key < len(tree) else None
-        elif type(tree) is dict or isinstance(tree, Mapping):
+        elif isinstance(tree, Mapping):
             tree = tree.get(key)
         else:
             return None

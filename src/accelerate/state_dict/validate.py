@@ -100,6 +100,17 @@ def describe(value: Any) -> str:
     return "None" if value is None else f"a `{type(value).__name__}`"
 
 
+def wrong_slice(saved: Shard, path: Path) -> Misfit:
+    return Misfit(
+        at(
+            path,
+            f"This process was given only a slice of a tensor of shape {saved.shape}, and not the one that it needs. "
+            "For sharded dicts, pass the list of all processes' dicts. A raw `state_dict()` with DTensors fits only "
+            "the process that saved it: take the state with `accelerator.get_state_dict`.",
+        )
+    )
+
+
 def same_values(a: Saved, b: Saved) -> bool:
     """Whether two saved tensors of one shape agree, as far as this process has their data."""
     for ours in a.boxes:

@@ -15,6 +15,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from ...accelerator import Accelerator
 
 
-def engine_class(accelerator: Accelerator) -> type[Engine]:
+def engine_class(accelerator: Accelerator, models: Sequence[torch.nn.Module] = ()) -> type[Engine]:
     if accelerator.distributed_type == DistributedType.MEGATRON_LM:
         raise NotImplementedError(
             "Megatron-LM's tensor and pipeline slices cannot be described as whole tensors. Use "
@@ -41,13 +42,10 @@ def engine_class(accelerator: Accelerator) -> type[Engine]:
         from .xla import XLAEngine
 
         return XLAEngine
-    if accelerator.distributed_type == DistributedType.FSDP and not accelerator.is_fsdp2:
-        from .fsdp1 import FSDP1Engine
-
-        return FSDP1Engine
     # Users also shard models by hand, whatever the launch configuration.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         from .dtensor import DTensorEngine
+        from .fsdp1 import FSDP1Engine
 
-        return DTensorEngine
+        return FSDP1Engine if FSDP1Engine.wraps_any(models) else DTensorEngine
     return Engine

@@ -17,8 +17,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,9 +30,10 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from ...utils import DistributedType
+from ...utils import DistributedType, get_model_tp_size
 from ..boxes import Boxes, Shape, cached, index_of, whole
 from ..shard import Shard
+from .optimizer import OptimizerLayout
 from .plain import Engine
 
 
@@ -47,23 +49,57 @@ class DTensorEngine(Engine):
         self.discards_optimizer_state = self.accelerator.distributed_type == DistributedType.FSDP
         self._gathered = list(self.models)
         self._geometries: dict[Any, tuple[Shape, Shape, Boxes, Any]] = {}
+        # A parameter's slots often share one spec. It is kept here so that its `id` stays its own.
+        self._by_spec: dict[int, tuple[Any, tuple[Shape, Shape, Boxes, Any]]] = {}
 
     def is_distributed(self, tensor: torch.Tensor) -> bool:
         return type(tensor) is DTensor
 
+    @cached_property
+    def _tensor_parallel_slices(self) -> set[int]:
+        """Some releases of transformers split a model's parameters for tensor parallelism, and make no DTensors."""
+        slices: set[int] = set()
+        for model in map(self.unwrapped, self.models):
+            size = get_model_tp_size(model)
+            if isinstance(size, int) and size > 1 and not any(map(_is_tensor_parallel, model.parameters())):
+                slices.update(map(id, model.parameters()))
+        return slices
+
+    def _refuse_slices(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Raise for what looks like a whole parameter and is not."""
+        for parameter in parameters:
+            if id(parameter) in self._tensor_parallel_slices:
+                raise NotImplementedError(
+                    "This model is split for tensor parallelism into plain tensors, whose places in the whole are not "
+                    "known. Use a release of transformers that splits it into DTensors."
+                )
+            if type(parameter) is nn.Parameter and "_fsdp_flattened" in parameter.__dict__:
+                raise NotImplementedError(
+                    "This is one process's slice of an FSDP1 model that is neither prepared nor in this call. Pass "
+                    "that model too."
+                )
+
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+        layout = super().optimizer(optimizer)
+        self._refuse_slices(unit.tensor for unit in layout.units)
+        return layout
+
     def shard(self, tensor: torch.Tensor) -> Shard:
+        if type(tensor) is nn.Parameter or self._tensor_parallel_slices:
+            self._refuse_slices([tensor])
         if type(tensor) is not DTensor:
             return super().shard(tensor)
         local = tensor._local_tensor
         if type(local) is not torch.Tensor or local.is_meta:
             local = super().shard(local.wait() if type(local) is AsyncCollectiveTensor else local).views[0]
         spec = tensor._spec
-        # By the mesh's identity: an unpickled one equals the live one, yet has the coordinates of whoever saved it.
-        key = (id(spec.mesh), spec.placements, spec.shape, getattr(spec, "shard_order", None))
-        geometry = self._geometries.get(key)
-        if geometry is None:
-            geometry = self._geometries[key] = _geometry(tensor)
-        shape, local_shape, boxes, indexes = geometry
+        known = self._by_spec.get(id(spec))
+        if known is None:
+            # By the mesh's identity: an unpickled one equals the live one, yet has the coordinates of whoever saved it.
+            key = (id(spec.mesh), spec.placements, spec.shape, getattr(spec, "shard_order", None))
+            geometry = self._geometries.get(key) or self._geometries.setdefault(key, _geometry(tensor))
+            known = self._by_spec[id(spec)] = spec, geometry
+        shape, local_shape, boxes, indexes = known[1]
         if boxes and local.shape != local_shape:
             raise NotImplementedError(
                 f"is a DTensor whose local shape {tuple(local.shape)} does not follow from its placements "
@@ -94,6 +130,12 @@ class DTensorEngine(Engine):
             for module in self._gathered.pop().modules():
                 if isinstance(module, FSDPModule):
                     module.reshard()
+
+
+def _is_tensor_parallel(parameter: torch.Tensor) -> bool:
+    """Whether it is a DTensor over more than Accelerate's data-parallel and context-parallel dimensions."""
+    names = parameter.device_mesh.mesh_dim_names or ("",) if type(parameter) is DTensor else ()
+    return not all(name.startswith(("dp", "cp")) for name in names)
 
 
 def _geometry(tensor: DTensor) -> tuple[Shape, Shape, Boxes, Any]:

@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -24,11 +24,12 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _state_dict_utils as fsdp_hooks
+from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.utils import _replace_by_prefix
 
 from .dtensor import DTensorEngine
 from .optimizer import Member, OptimizerLayout, Unit
-from .plain import Partitioned, swapped
+from .plain import Partitioned, stand_in, swapped
 
 
 _INNER = "_fsdp_wrapped_module."
@@ -36,6 +37,10 @@ _INNER = "_fsdp_wrapped_module."
 
 class FSDP1Engine(DTensorEngine):
     shows_slices = True
+
+    @staticmethod
+    def wraps_any(models: Sequence[nn.Module]) -> bool:
+        return any(FSDP.fsdp_modules(model) for model in models)
 
     @cached_property
     def _units(self) -> list[FSDP]:
@@ -74,14 +79,18 @@ class FSDP1Engine(DTensorEngine):
                 unit._load_state_dict_pre_hooks,
                 unit._load_state_dict_post_hooks,
             )
-            for table, stand_in in zip(tables, (_do_nothing, _drop_inner_name, _add_inner_name, _do_nothing)):
-                swaps += [(table, key, stand_in) for key, hook in table.items() if _is_fsdps(hook)]
+            for table, ours in zip(tables, (_do_nothing, _drop_inner_name, _add_inner_name, _do_nothing)):
+                swaps += [(table, key, ours) for key, hook in table.items() if _is_fsdps(hook)]
             if "_flat_param" in unit.module._parameters:
                 swaps.append((unit.module._parameters, "_flat_param", None))
         with swapped(swaps), super().exposed(model):
             yield
 
     def before_load(self) -> None:
+        if any(unit.training_state == TrainingState.SUMMON_FULL_PARAMS for unit in self._units):
+            raise RuntimeError(
+                "The end of `summon_full_params` would write its copy of the weights over the load. Load outside it."
+            )
         super().before_load()
         # After a forward with no backward some units stay gathered, and the next forward would use that copy.
         for handle in self._members:
@@ -89,6 +98,15 @@ class FSDP1Engine(DTensorEngine):
                 handle.reshard(True)
                 handle.post_reshard()
             handle._prefetched = False
+
+    def after_model_load(self, model: nn.Module) -> None:
+        # Before the first step, parameters can still view the memory that they had before `prepare` upcast the shard
+        # or offloading pinned it. The first forward would use that memory, or copy it over the shard.
+        modules = set(model.modules())
+        for handle in self._members:
+            flat = handle.flat_param
+            if any(info.module in modules for info in (*flat._param_infos, *flat._shared_param_infos)):
+                handle._use_sharded_flat_param()
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
         known: dict[int, tuple[torch.Tensor, list[Member], bool]] = {}
@@ -108,6 +126,7 @@ class FSDP1Engine(DTensorEngine):
             for tensor in group["params"]:
                 like, members, idle = known.get(id(tensor), (tensor, None, False))  # type: ignore[assignment]
                 units.append(Unit(tensor, position, like, members, idle))
+        self._refuse_slices(unit.tensor for unit in units if unit.members is None)
         layout = OptimizerLayout(optimizer, units)
         layout.scattered = any(handle._use_orig_params for handle in self._members)
         layout.ordered = layout.scattered or all(unit.members is None for unit in units)
@@ -120,14 +139,14 @@ def _members_of(flat: Any) -> Iterator[Member]:
     originals = flat._params or [flat] * len(flat._shapes)
     layouts = zip(originals, flat._shapes, flat._strides, flat._contiguities, flat._shard_param_infos)
     for original, shape, strides, contiguous, info in layouts:
-        stand_in = nn.Parameter(torch.empty(shape, dtype=flat.dtype, device="meta"), original.requires_grad)
+        parameter = stand_in(shape, flat.dtype, original.requires_grad)
         # FSDP flattens a parameter such as a `channels_last` one as it lies in memory.
         order = None if contiguous else tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
         if info.in_shard:
             start, stop, offset = info.intra_param_start_idx, info.intra_param_end_idx + 1, info.offset_in_shard
         else:
             start = stop = offset = 0
-        yield Member(stand_in, tuple(shape), start, stop, offset, order)
+        yield Member(parameter, tuple(shape), start, stop, offset, order)
 
 
 def _is_fsdps(hook: Any) -> bool:

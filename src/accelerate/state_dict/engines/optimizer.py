@@ -80,6 +80,8 @@ class OptimizerLayout:
     scattered = False
     # Whether each group has its parameters in the order that the user gave. If not, the model's order is taken.
     ordered = True
+    # Whether the engine has taken frozen parameters out of the groups.
+    drops_frozen = False
 
     def __init__(self, optimizer: torch.optim.Optimizer, units: Sequence[Unit]) -> None:
         # The one that holds `state` and `param_groups`, inside any wrapper of the engine's.
@@ -124,26 +126,25 @@ class OptimizerLayout:
 
         live_groups = optimizer.param_groups
         if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
+            holders = _holders(optimizer, live_groups, [])
             optimizer.load_state_dict(packed)
-            self._adopt(live_groups, optimizer.param_groups)
+            loaded = (holder.param_groups for holder in holders if holder.param_groups is not live_groups)
+            _adopt(live_groups, next(loaded, live_groups))
+            for holder in holders:
+                if holder.param_groups is not live_groups and "param_groups" in vars(holder):
+                    holder.param_groups = live_groups
             return
         # torch's own method would cast every slot to its parameter's dtype, and is quadratic in the parameters.
         for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
             packed = hook(optimizer, packed) or packed
         tensors = {index: unit.tensor for index, unit in enumerate(self.units)}
-        self._adopt(live_groups, packed["param_groups"])
+        _adopt(live_groups, packed["param_groups"])
         # This is where each torch optimizer brings state from an older release up to date.
         optimizer.__setstate__(
             {"state": defaultdict(dict, {tensors.get(k, k): v for k, v in packed["state"].items()})}
         )
         for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
             post_hook(optimizer)
-
-    def _adopt(self, live_groups: list[dict[str, Any]], groups: Sequence[dict[str, Any]]) -> None:
-        # Schedulers, engines and users hold on to the live list and its dicts.
-        for live, group in zip(live_groups, groups):
-            live.update({k: v for k, v in group.items() if k != "params"})
-        self.optimizer.param_groups = live_groups
 
     def extras(self) -> dict[str, Any]:
         """Plain values that the engine needs to resume, stored in the optimizer's header under the engine's name."""
@@ -154,3 +155,18 @@ class OptimizerLayout:
 
     def load_extras(self, header: dict[str, Any], masters_loaded: bool) -> None:
         """Runs after `write`. `masters_loaded` says whether the state had `master_weights` that were all used."""
+
+
+def _adopt(live_groups: list[dict[str, Any]], groups: Sequence[dict[str, Any]]) -> None:
+    # Schedulers, engines and users hold on to the live list and its dicts.
+    for live, group in zip(live_groups, groups):
+        live.update({k: v for k, v in group.items() if k != "params"})
+
+
+def _holders(optimizer: Any, groups: list[dict[str, Any]], found: list[Any]) -> list[Any]:
+    """`optimizer` and those inside it that share its `groups`, as Lookahead and SAM do with the one that steps."""
+    found.append(optimizer)
+    for inner in vars(optimizer).values():
+        if isinstance(inner, torch.optim.Optimizer) and inner.param_groups is groups and inner not in found:
+            _holders(inner, groups, found)
+    return found

@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from ..boxes import Shape
+from ..boxes import Shape, cached
 from ..comm import Comm, comm_for
 from ..shard import Shard, whole_shard
 from ..transfer import Mover
@@ -32,6 +32,10 @@ from .optimizer import OptimizerLayout, Unit
 
 if TYPE_CHECKING:
     from ...accelerator import Accelerator
+
+
+# The attributes under which torch.compile, FSDP1, activation checkpointing and XLA's SPMD FSDP keep their module.
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_module")
 
 
 class Partitioned(NamedTuple):
@@ -78,6 +82,12 @@ class Engine:
     @classmethod
     def prepared_optimizers(cls, accelerator: Accelerator) -> list[Any]:
         return accelerator._optimizers
+
+    def unwrapped(self, model: nn.Module) -> nn.Module:
+        """The user's own module, inside whatever wraps the whole of it."""
+        names = ("module",) if isinstance(model, self.wrappers) else WRAPPED
+        inner = next((model._modules[name] for name in names if name in model._modules), None)
+        return model if inner is None else self.unwrapped(inner)
 
     def shard(self, tensor: torch.Tensor) -> Shard:
         """This process's part of `tensor`."""
@@ -169,6 +179,15 @@ class Engine:
         # A lone process may spread its model over every device. Its own comes first, whatever its index.
         count = torch.get_device_module(own).device_count()
         return [torch.device(own.type, ((own.index or 0) + i) % count) for i in range(count)]
+
+
+def stand_in(shape: Shape, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(_meta_tensor(shape, dtype), requires_grad)
+
+
+@cached
+def _meta_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 _ABSENT = object()

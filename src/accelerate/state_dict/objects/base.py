@@ -52,6 +52,9 @@ class Target:
         """The state as this process holds it: a `Shard` for each tensor, and a copy of all else."""
         raise NotImplementedError
 
+    def split_entries(self, state: Any) -> Any:
+        """The dict in `state`, if any, of which `check` needs the keys that only other processes' sharded dicts have."""
+
     def check(self, section: Section, ctx: LoadContext) -> bool:
         """Report or raise what does not fit, and change nothing. Returns whether there is anything to load."""
         raise NotImplementedError

@@ -27,31 +27,34 @@ from ..validate import Report
 
 
 def rename_saved(
-    saved: Sequence[Sequence[Any]],
+    groups: Sequence[Mapping[str, Any]],
     with_state: Mapping[Any, Any],
     live: Sequence[Sequence[str]],
     known: Mapping[str, torch.Tensor],
+    drops_frozen: bool,
     path: Path,
 ) -> dict[Any, Any]:
-    """The live name of each parameter that the `saved` groups list, by name or by position."""
+    """The live name of each parameter that the saved `groups` list, by name or by position."""
+    saved = [group["params"] for group in groups]
     keys = list(dict.fromkeys([*(key for group in saved for key in group), *with_state]))
     unnamed = [type(key) is int or (type(key) is str and key.startswith(LOOSE) and key not in known) for key in keys]
     listed = sum(map(len, saved))
     if not listed or not all(unnamed[:listed]):
-        # The optimizer lists a tied weight under one of its names.
-        chosen = {id(known[name]): name for group in live for name in group}
-        return {
-            key: chosen.get(id(known[name]), name) if name in known else name
-            for key, name in match_names(keys, known, path).items()
-        }
+        return _by_name(keys, live, known, path)
+
+    # torch keeps the names of parameters that it was given with their names.
+    labels = [label for group in groups for label in group.get("param_names") or ()]
+    if len(labels) == listed and all(type(label) is str for label in labels) and len(set(labels)) == listed:
+        by_label = _by_name(labels, live, known, path)
+        if all(name in known for name in by_label.values()):
+            return dict(zip(keys, by_label.values()))
 
     saved, live = [group for group in saved if group], [group for group in live if group]
     names: dict[Any, str] = {}
     for keys_here, names_here in zip(saved, live):
-        if len(keys_here) != len(names_here):
-            # DeepSpeed leaves frozen parameters out of its groups, and those have no state.
+        if drops_frozen and len(keys_here) > len(names_here):
+            # Frozen parameters have no state.
             keys_here = [key for key in keys_here if key in with_state]
-            names_here = [name for name in names_here if known[name].requires_grad]
         if len(keys_here) != len(names_here) or len(saved) != len(live):
             break
         names.update(zip(keys_here, names_here))
@@ -66,6 +69,17 @@ def rename_saved(
             "as it was built then, or take the state again with `accelerator.get_state_dict`, which names them.",
         )
     )
+
+
+def _by_name(
+    keys: Sequence[Any], live: Sequence[Sequence[str]], known: Mapping[str, torch.Tensor], path: Path
+) -> dict[Any, Any]:
+    # The optimizer lists a tied weight under one of its names.
+    chosen = {id(known[name]): name for group in live for name in group}
+    return {
+        key: chosen.get(id(known[name]), name) if name in known else name
+        for key, name in match_names(keys, known, path).items()
+    }
 
 
 def pair_groups(

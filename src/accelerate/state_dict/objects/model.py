@@ -15,8 +15,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -47,9 +48,13 @@ class ModelTarget(Target):
 
     def _read(self, ctx: Context) -> dict[str, Any]:
         """The model's own `state_dict` by bare name, uncopied."""
+        inner = ctx.engine.unwrapped(self.obj)
+        if _overrides(inner, "state_dict") or _overrides(inner, "load_state_dict"):
+            # A wrapper would drop what the first returns, and never call the second.
+            self.obj = inner
         self.index = index = ctx.index(self.obj)
         with ctx.engine.exposed(self.obj):
-            own = self.obj.state_dict(keep_vars=True)
+            own = self.obj.state_dict(**_if_accepted(self.obj.state_dict, keep_vars=True))
         self.metadata = getattr(own, "_metadata", None)
         self.keys = {index.bare(key): key for key in own}
         entries = {name: own[key] for name, key in self.keys.items()}
@@ -153,7 +158,7 @@ class ModelTarget(Target):
     def allocate(self, ctx: LoadContext) -> list[Want]:
         before = tuple(prefix for prefix, module in self.index.modules if _sees_incoming(module))
         after = tuple(prefix for prefix, module in self.index.modules if _foreign(module._load_state_dict_post_hooks))
-        if type(self.obj).load_state_dict is not nn.Module.load_state_dict:
+        if _overrides(self.obj, "load_state_dict"):
             before = ("",)
         partitioned = ctx.engine.partitioned
         hooked = {
@@ -202,7 +207,7 @@ class ModelTarget(Target):
         state._metadata = self.metadata  # type: ignore[attr-defined]
         swaps = [(module._parameters, name, whole) for entry, whole in self.wholes for module, name in entry.holders]
         with ctx.engine.exposed(self.obj), swapped(swaps):
-            outcome = self.obj.load_state_dict(state, strict=False)
+            outcome = self.obj.load_state_dict(state, **_if_accepted(self.obj.load_state_dict, strict=False))
         for entry, whole in self.wholes:
             for box, view in zip(entry.shard.boxes, entry.shard.views):
                 view.copy_(whole_shard(whole).view(box))
@@ -218,6 +223,17 @@ class ModelTarget(Target):
 
     def refresh(self, ctx: LoadContext) -> None:
         ctx.engine.after_model_load(self.obj)
+
+
+def _overrides(model: nn.Module, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(nn.Module, method)
+
+
+def _if_accepted(method: Callable[..., Any], **options: Any) -> dict[str, Any]:
+    """An override need not take the options of torch's method."""
+    parameters = inspect.signature(method).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
 def _as_whole(entry: Partitioned) -> nn.Parameter:

@@ -27,7 +27,7 @@ from ..errors import Misfit
 from ..layout import FORMAT_VERSION, HEADER, Path, at
 from ..names import LOOSE, name_parameters
 from ..shard import CPU, Shard, whole_shard
-from ..tree import ATOMS, is_dense
+from ..tree import ATOMS, find, is_dense
 from ..validate import RETAKE
 from .base import Section, Target
 from .groups import merge_option, pair_groups, rename_saved
@@ -147,38 +147,35 @@ class OptimizerTarget(Target):
 
     def _describe_slots(self, unit: Unit, name: str, slots: Mapping[str, Any], ctx: GetContext) -> dict[str, Any]:
         described = {}
-        is_distributed = ctx.engine.is_distributed
-        shape, distributed = unit.tensor.shape, is_distributed(unit.tensor)
+        engine = ctx.engine
+        shape, distributed = unit.tensor.shape, engine.is_distributed(unit.tensor)
         for slot, value in slots.items():
-            if type(value) in ATOMS:
-                described[slot] = value
-            elif is_dense(value):
-                described[slot] = shard = self._shard(value, name, slot, ctx)
-                if distributed and shard.shape and not (shard.shape == shape and is_distributed(value)):
+            if is_dense(value):
+                try:
+                    described[slot] = shard = engine.shard(value)
+                except (TypeError, ValueError, NotImplementedError) as error:
+                    cause = at((*self.path, "state", name, slot), str(error))
+                    raise type(error)(f"The state of `{self.name}` cannot be taken. {cause}") from None
+                regular = shard.shape == shape
+                if distributed and shard.shape and not (regular and engine.is_distributed(value)):
                     raise self._unsplittable(repr(slot))
-                if slot in PER_ELEMENT and shard.shape != shape:
-                    self.irregular.add(slot)
-            elif distributed:
+            elif distributed and type(value) not in ATOMS:
                 raise self._unsplittable(repr(slot))
             else:
-                described[slot] = ctx.describe(value, (*self.path, "state", name, slot), plain=True)
+                regular = value is None
+                path = (*self.path, "state", name, slot)
+                described[slot] = value if type(value) in ATOMS else ctx.describe(value, path, plain=True)
+            if not regular and slot in PER_ELEMENT:
+                self.irregular.add(slot)
         return described
-
-    def _shard(self, tensor: torch.Tensor, name: str, slot: str, ctx: GetContext) -> Shard:
-        try:
-            return ctx.shard(tensor, self.path, "state", name, slot)
-        except TypeError as error:
-            raise TypeError(f"The state of `{self.name}` cannot be taken. {error}") from None
 
     def _split_slots(self, unit: Unit, slots: Mapping[str, Any], ctx: GetContext) -> list[dict[str, Any]]:
         """The slots of each parameter in a flat partition."""
         members = unit.members or ()
         described: list[dict[str, Any]] = [{} for _ in members]
         for slot, value in slots.items():
-            if slot == "step" and not isinstance(value, torch.Tensor):
-                value = torch.tensor(float(value), dtype=torch.float32, device=CPU)
-            if value is None:
-                column: list[Any] = [None for _ in members]
+            if value is None or (slot == "step" and type(value) in (int, float)):
+                column: list[Any] = [value] * len(members)
             elif type(value) is torch.Tensor and value.is_floating_point() and value.shape == unit.like.shape:
                 flat = value.view(-1)
                 column = [member.shard(flat) for member in members]
@@ -206,6 +203,10 @@ class OptimizerTarget(Target):
             for name, entry in masters.items()
             if id(entry.stand_in) not in in_call or (ctx.dtype and ctx.dtype.itemsize < entry.shard.dtype.itemsize)
         }
+
+    def split_entries(self, state: Any) -> Any:
+        # FSDP1 keeps no slots for a parameter that lies on other processes, just as if it never had a gradient.
+        return find(state, ("state",))
 
     def check(self, section: Section, ctx: LoadContext) -> bool:
         self._open(ctx)
@@ -238,7 +239,7 @@ class OptimizerTarget(Target):
         masters = saved.pop(MASTERS, {})
         self.other = saved
 
-        rename = rename_saved(listed, state, self.groups, self.known, self.path)
+        rename = rename_saved(groups, state, self.groups, self.known, self.layout.drops_frozen, self.path)
         saved_groups = [[rename[key] for key in keys if key in rename] for keys in listed]
         state = {rename.get(key, key): slots for key, slots in state.items()}
         pairs = pair_groups(saved_groups, self.groups, self.path, report)

@@ -35,6 +35,9 @@ class PerProcessTarget(Target):
         ctx.scattered.append(self.path)
         return {"num_processes": ctx.size, process_key(ctx.rank): self.entry(ctx)}
 
+    def split_entries(self, state: Any) -> Any:
+        return state if self.needs_all_entries else None
+
     def saved_count(self, section: Section) -> int:
         count = self.own_dict(section, "num_processes")["num_processes"]
         if type(count) is not int or count < 1:

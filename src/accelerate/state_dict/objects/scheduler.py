@@ -18,10 +18,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
 from ...scheduler import AcceleratedScheduler
 from ..context import Context, GetContext, LoadContext, Want
 from ..layout import HEADER, Path, at, show
 from ..shard import CPU
+from ..tree import find
 from ..validate import Report, describe
 from .base import Section, Target
 
@@ -53,7 +57,7 @@ class SchedulerTarget(Target):
             raise self.wrong_section(section)
         inner = getattr(self.obj, "scheduler", self.obj)
         closed = type(inner).__module__.startswith("torch.")
-        saved = {key: value for key, value in section.state.items() if key != HEADER}
+        saved = _without_code(dict(section.state))
         self.state = _fit(saved, self.live, closed, self.path, ctx.report)
 
         ticks = section.header.get(TICKS)
@@ -76,16 +80,37 @@ class SchedulerTarget(Target):
         return wants
 
     def commit(self, ctx: LoadContext) -> None:
-        self.obj.load_state_dict(self.state)
+        self.obj.load_state_dict(_with_inner_schedulers(self.state, self.obj.state_dict()))
 
 
 def _without_code(state: Any) -> Any:
-    """Some schedulers list their functions as state. The new scheduler has its own, and files should not hold code."""
-    if isinstance(state, list):
-        return [_without_code(item) for item in state]
+    """
+    Some schedulers list their functions as state, and a warmup wrapper lists the scheduler that it hands over to. The
+    new scheduler has its own of each, and files should not hold code.
+    """
+    if isinstance(state, LRScheduler):
+        return _without_code(state.state_dict())
+    if type(state) in (list, tuple):
+        return type(state)(_without_code(item) for item in state)
     if type(state) is dict:
-        return {key: _without_code(value) for key, value in state.items() if not callable(value) and key != HEADER}
+        return {
+            key: _without_code(value)
+            for key, value in state.items()
+            if not (callable(value) or isinstance(value, Optimizer) or key == HEADER)
+        }
     return state
+
+
+def _with_inner_schedulers(saved: Any, live: Any) -> Any:
+    """Load the schedulers in `live`, and put them in `saved` in place of their states. They drive the live optimizer."""
+    if isinstance(live, LRScheduler) and type(saved) is dict:
+        live.load_state_dict(_with_inner_schedulers(saved, live.state_dict()))
+        return live
+    if type(saved) in (list, tuple):
+        return type(saved)(_with_inner_schedulers(item, find(live, (i,))) for i, item in enumerate(saved))
+    if type(saved) is dict:
+        return {key: _with_inner_schedulers(item, find(live, (key,))) for key, item in saved.items()}
+    return saved
 
 
 def _fit(
@@ -100,7 +125,7 @@ def _fit(
         if key in live:
             report.missing((*path, key))
             state[key] = live[key]
-        elif closed and not callable(saved[key]):
+        elif closed:
             report.unexpected((*path, key))
             del state[key]
     for key in _FIXED_LENGTH:

@@ -195,7 +195,7 @@ class SlotLoader:
             return live
         if isinstance(live, (int, float)):
             return type(live)(number)
-        if type(saved) is not Saved and (unit.members is None or slot != "step"):
+        if type(saved) is not Saved and (unit.members is None or slot != "step" or not self.recipe):
             return saved
         # torch counts on the host, unless the step must not wait for it. ASGD always counts on the device.
         options = self.options[unit.group]

@@ -27,6 +27,8 @@ from .wrapper import Wrapper
 
 
 class DeepSpeedLayout(OptimizerLayout):
+    drops_frozen = True
+
     def __init__(self, wrapper: Wrapper, stand_ins: Mapping[int, nn.Parameter], extras: Extras) -> None:
         self._wrapper = wrapper
         self._extras = extras

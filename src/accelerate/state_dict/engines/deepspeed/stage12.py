@@ -74,6 +74,12 @@ class Stage12(Wrapper):
                 size = max(CHUNK_BYTES // (partitions[0].itemsize * len(partitions)), 1)
                 for chunks in zip(*(partition.detach().split(size) for partition in partitions)):
                     dist.all_gather(list(chunks), chunks[rank], group=processes)
+        self._relink_parameters()
+
+    def _relink_parameters(self) -> None:
+        # Assigning to a parameter's `data` cuts it off from the flat buffer until the end of the next step.
+        for group in range(len(self._partitions)):
+            self.outer._update_model_bit16_weights(group)
 
     def after_optimizer_load(self) -> None:
         # `safe_get_full_optimizer_state` reads through views of the slots, which DeepSpeed takes once.
@@ -100,3 +106,7 @@ class BF16(Stage12):
     def _places(self, group: int) -> tuple[Sequence[nn.Parameter], Sequence[int]]:
         parameters = self.outer.bf16_groups[group]
         return parameters, back_to_back(parameters)
+
+    def _relink_parameters(self) -> None:
+        for parameters, flat in zip(self.outer.bf16_groups, self.outer.bf16_groups_flat):
+            self.outer._update_storage_to_flattened_tensor(parameters, flat)

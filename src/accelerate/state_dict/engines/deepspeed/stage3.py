@@ -27,7 +27,7 @@ from torch import nn
 
 from ...shard import Shard
 from ..optimizer import Member, OptimizerLayout, OptimizerState, Unit
-from ..plain import swapped
+from ..plain import stand_in, swapped
 from .wrapper import Flat, Wrapper
 
 
@@ -36,7 +36,7 @@ def is_partitioned(tensor: torch.Tensor) -> bool:
 
 
 def stand_in_for(parameter: Any) -> nn.Parameter:
-    return nn.Parameter(torch.empty(parameter.ds_shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad)
+    return stand_in(parameter.ds_shape, parameter.dtype, parameter.requires_grad)
 
 
 def own_shard(parameter: Any) -> Shard:
