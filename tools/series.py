@@ -53,7 +53,8 @@ def write_patches(release: Release, checkout: Path | None = None) -> None:
     write_files(TREE, base)
     scratch_git(TREE, "init", "--quiet")
     for key, field in (("user.name", "%an"), ("user.email", "%ae")):
-        scratch_git(TREE, "config", key, git(ROOT, "log", "-1", f"--format={field}").strip())
+        last_author = git(ROOT, "log", "-1", f"--format={field}").strip()
+        scratch_git(TREE, "config", key, git(ROOT, "config", f"--default={last_author}", key).strip())
     _commit(f"Accelerate {release.version}")
     scratch_git(TREE, "tag", "release")
     for index in sorted(set(step_of.values())):

@@ -14,7 +14,9 @@
 """One engine with one model: every operation, ours and its peer's, in the same processes."""
 
 import gc
+import os
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +42,11 @@ def run_case(engine: str, shape: str, names: Sequence[str], repeats: int, folder
     samples: dict[str, list[Sample]] = {name: [] for name in operations}
     # In turns, so that a disturbance hits all alike. The first turn warms up and checks the values.
     for turn in range(repeats + 1):
+        gc.collect()
         for name, operation in operations.items():
             if turn <= 3 or samples[name][-1].seconds < SLOW:
                 samples[name].append(measure(operation, case.device, check=turn == 0))
-    return {name: taken[1:] for name, taken in samples.items()}
+    return {name: taken[1:] or taken for name, taken in samples.items()}
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -62,6 +65,7 @@ class Case:
         model = models.build(shape)
         self.names = [name for name, _ in model.named_parameters()]
         self.total_bytes = 3 * _nbytes(list(model.parameters()))
+        self.divides = all(parameter.numel() % accelerator.num_processes == 0 for parameter in model.parameters())
         self.model, self.optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
         self.targets = {"model": self.model, "optimizer": self.optimizer}
         self.no_slots = accelerator.get_state_dict(self.optimizer)
@@ -69,7 +73,15 @@ class Case:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.state = self.get()
-        self.sharded = self.get(form="sharded")
+
+    @cached_property
+    def sharded(self) -> Any:
+        return self.get(form="sharded")
+
+    def scramble(self) -> tuple[()]:
+        """Overwrite the live tensors, so that a load that does nothing fails its check."""
+        self.load(tree_map_only(torch.Tensor, lambda t: torch.ones(()).expand(t.shape) if t.ndim else t, self.state))
+        return ()
 
     def get(self, **options: Any) -> Any:
         return self.accelerator.get_state_dict(self.targets, **options)
@@ -89,14 +101,12 @@ class Case:
         yield "get", Operation(self.get, check=self._agrees, host_bytes=result)
         yield "peer get", Operation(lambda: peer_get(*pair), check=self._agrees, host_bytes=result)
 
-        # DeepSpeed's setters need the state on every process, so there ours gets it on every process too.
-        source = self.get(all_processes=True) if is_zero else self.state
-
-        def scramble() -> tuple[Any]:
-            # So that a load that does nothing fails the check.
-            self.load(tree_map_only(torch.Tensor, torch.ones_like, self.sharded))
+        def source() -> tuple[Any]:
+            # DeepSpeed's setters need the state on every process, so there ours gets it on every process too.
+            everywhere = self.get(all_processes=True) if is_zero else {}
+            self.scramble()
             # torch's setters edit the dicts that they are given.
-            return (tree_map(lambda leaf: leaf, source),)
+            return (tree_map(lambda leaf: leaf, self.state or everywhere),)
 
         def without_slots() -> tuple[Any]:
             self.accelerator.load_from_state_dict(self.no_slots, self.optimizer)
@@ -105,25 +115,36 @@ class Case:
         def peer_load(state: Any) -> None:
             (peers.load_zero if is_zero else peers.load_fsdp2)(state, *pair)
 
-        slots = 2 * _nbytes(self.sharded) // 3
+        slots = 2 * self.total_bytes // 3 // self.accelerator.num_processes
         created = {"host_bytes" if self.device.type == "cpu" else "device_bytes": slots}
-        if self.engine != "fsdp1":
-            yield "peer load", Operation(peer_load, scramble, self._was_loaded)
-        yield "load", Operation(self.load, scramble, self._was_loaded)
+        # ZeRO-3's setter raises on a size that does not divide.
+        if self.engine != "fsdp1" and (self.engine != "zero3" or self.divides):
+            yield "peer load", Operation(peer_load, source, self._was_loaded)
+        yield "load", Operation(self.load, source, self._was_loaded)
         yield "fresh load", Operation(self.load, without_slots, self._was_loaded, **created)
 
     def _files(self) -> Iterator[tuple[str, Operation]]:
         """One file for each process, as `save_state` writes them."""
         file, directory = self.folder / f"{self.accelerator.process_index}.pt", str(self.folder / "state")
 
+        def save() -> None:
+            with open(file, "wb") as opened:
+                torch.save(self.get(form="sharded"), opened)
+                # FSDP2's writer waits for the disk, and DeepSpeed's does not.
+                if self.engine == "fsdp2":
+                    opened.flush()
+                    os.fsync(opened)
+
         def restore() -> None:
             self.load(torch.load(file, weights_only=True, mmap=True))
 
-        yield "save", Operation(lambda: torch.save(self.get(form="sharded"), file))
-        yield "restore", Operation(restore, check=self._was_loaded)
-        if self.engine != "fsdp1":
-            yield "peer save", Operation(lambda: self.accelerator.save_state(directory))
-            yield "peer restore", Operation(lambda: self.accelerator.load_state(directory), check=self._was_loaded)
+        yield "save", Operation(save)
+        yield "restore", Operation(restore, self.scramble, self._was_loaded)
+        yield "peer save", Operation(lambda: self.accelerator.save_state(directory))
+        yield (
+            "peer restore",
+            Operation(lambda: self.accelerator.load_state(directory), self.scramble, self._was_loaded),
+        )
 
     def _bare_copies(self) -> Iterator[tuple[str, Operation]]:
         def new_share() -> tuple[torch.Tensor]:
@@ -156,10 +177,10 @@ class Case:
     def _agrees(self, state: Any) -> None:
         """Whether `state` has the values of our first result. The peer's get makes that an independent check."""
         for name in self.names if self.accelerator.is_main_process else ():
-            assert torch.equal(state["model"][name], self.state["model"][name]), name
+            assert torch.equal(state["model"][name].cpu(), self.state["model"][name]), name
             for moment in peers.MOMENTS:
                 ours, theirs = (each["optimizer"]["state"][name][moment] for each in (self.state, state))
-                assert torch.equal(ours, theirs), (name, moment)
+                assert torch.equal(ours, theirs.cpu()), (name, moment)
 
     def _was_loaded(self, _: None) -> None:
         self._agrees(self.get())

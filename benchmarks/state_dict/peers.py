@@ -69,7 +69,11 @@ def load_zero(state: State, model: Any, optimizer: Any) -> None:
 
 
 def floor(share: torch.Tensor) -> torch.Tensor | None:
-    """Bring each process's flat `share` into new memory on the main one, which copies its own meanwhile."""
+    """
+    Bring each process's flat `share` into new memory on the main one, which copies its own meanwhile.
+
+    From a GPU these are plain blocking copies, which pinned memory can beat.
+    """
     if dist.get_rank():
         dist.send(share, 0)
         return None

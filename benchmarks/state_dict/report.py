@@ -81,11 +81,14 @@ def _against_floor(results: Results, name: str, floor: str, title: str, others: 
 
 
 def _memory(results: Results, field: str, title: str) -> str:
+    def peak(samples: Sequence[Sample]) -> str:
+        return f"{max(getattr(sample, field) for sample in samples) / 2**20:,.0f}"
+
     names = ["get", "peer get", "load", "fresh load", "peer load"]
     rows = [
-        [ENGINES[engine], shape, *(f"{max(getattr(s, field) for s in samples[name]) / 2**20:,.0f}" for name in names)]
+        [ENGINES[engine], shape, *(peak(samples[name]) if name in samples else "–" for name in names)]
         for (engine, shape), samples in results.items()
-        if all(name in samples for name in names)
+        if "peer get" in samples
     ]
     return _table(title, ["Engine", "Model", "Get", "Peer's get", "Load", "Load, no slots yet", "Peer's load"], rows)
 

@@ -24,6 +24,7 @@ import argparse
 import contextlib
 import io
 import os
+import pickle
 import platform
 import sys
 import tempfile
@@ -48,11 +49,13 @@ EVERYTHING = [*PEERS, *FLOORS, "save", "peer save", "restore", "peer restore"]
 # What is measured on each model.
 MODELS = {
     **dict.fromkeys(report.MAIN_SHAPES, EVERYTHING),
-    "gpt2": [*PEERS, *FLOORS],
+    "gpt2": [*PEERS, "floor", "get out"],
     "1 GiB tensor": PEERS,
     "many / 10": OURS,
     "few / 10": OURS,
 }
+# These take long. One run shows the memory, so there the warm-up is the only sample.
+REPEATS = {"gpt2": 3, "1 GiB tensor": 0}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -63,23 +66,29 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--processes", type=int, default=NUM_GPUS or 2)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--simulate", nargs="*", type=int, default=[8, 64, 1024], help="process counts to plan for")
+    parser.add_argument("--keep", type=Path, help="a file for finished cases, which a later run does not repeat")
     parser.add_argument("--chart", help="where to write a PNG of the get times")
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_arguments()
-    results: report.Results = {}
+    results: report.Results = pickle.loads(args.keep.read_bytes()) if args.keep and args.keep.exists() else {}
     for engine in args.engines:
         for shape in args.models:
+            # FSDP1 has only a getter to compare with.
+            if (engine, shape) in results or (engine == "fsdp1" and shape not in (*report.MAIN_SHAPES, "tiny")):
+                continue
             print(f"Measuring {report.ENGINES[engine]}, {shape}", file=sys.stderr, flush=True)
             names = [*OURS, *args.operations] if args.operations else MODELS.get(shape, EVERYTHING)
-            # That model is there for its memory, which one run shows.
-            repeats = 1 if shape == "1 GiB tensor" else args.repeats
+            names = [name for name in names if engine != "fsdp1" or name in PEERS]
+            repeats = REPEATS.get(shape, args.repeats)
             # A failure still shows its traceback. The rest of what the engines print is noise.
             with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
                 samples = launch(run_case, args.processes, engine, shape, names, repeats, folder, timeout=1800)
             results[engine, shape] = samples[0]
+            if args.keep:
+                args.keep.write_bytes(pickle.dumps(results))
 
     hardware = f"{NUM_GPUS} x {torch.cuda.get_device_name()}" if NUM_GPUS else f"{os.cpu_count()} CPU cores"
     print(f"{args.processes} processes on {hardware} ({platform.machine()}), torch {torch.__version__}.")

@@ -56,7 +56,7 @@ def _messages(order: list[Boxes]) -> int:
 
 
 def plan(engine: str, size: int) -> Plan:
-    """The steps of a full get: each process offers its boxes, the hub chooses, and both ends cut their messages."""
+    """A full get: the hub asks, each process offers its boxes, the hub chooses, and both ends cut their messages."""
     shapes = llama_70b() * 3
     offers, sender_seconds = [], []
     for rank in range(size):
@@ -65,13 +65,18 @@ def plan(engine: str, size: int) -> Plan:
         sender_seconds.append(time.process_time() - start)
 
     start = time.process_time()
+    paths = [
+        ("optimizer", "state", f"model.layers.{i // 27}.self_attn.{i}.weight", "exp_avg") for i in range(len(shapes))
+    ]
+    questions = pickle.dumps([(path, shape, torch.float32) for path, shape in zip(paths, shapes)])
     orders = choose_senders(shapes, [pickle.loads(offer) for offer in offers])
     blobs = [pickle.dumps(order) for order in orders]
     messages = sum(_messages(list(order)) for order in orders[1:])
     hub_seconds = time.process_time() - start
 
     start = time.process_time()
+    pickle.loads(questions)
     _messages(pickle.loads(blobs[1]))
     sender = sender_seconds[1] + time.process_time() - start
     sizes = [len(offer) + len(blob) for offer, blob in zip(offers, blobs)]
-    return Plan(hub_seconds, sum(sizes), messages, sender, max(sizes[1:]))
+    return Plan(hub_seconds, len(questions) + sum(sizes), messages, sender, len(questions) + max(sizes[1:]))

@@ -101,7 +101,7 @@ def main() -> None:
                 accelerator.print(f"Saved {args.checkpoint}")
             if step == last_step:
                 break
-    # Besides waiting for the file, this lets gloo finish its last collective. Otherwise torch can hang on the way out.
+    # The others wait for the file to be written.
     accelerator.wait_for_everyone()
     accelerator.end_training()
 

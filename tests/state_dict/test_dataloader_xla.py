@@ -13,10 +13,11 @@
 # limitations under the License.
 """XLA's wrapper reads batches in a thread, far ahead of the loop."""
 
-import importlib.util
 import unittest
 
 import pytest
+import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 from accelerate import Accelerator, DistributedType
@@ -24,6 +25,10 @@ from accelerate.utils import set_seed
 
 from .dataloader_cases import Numbers, load, no_warnings, observe, run, run_and_save, save
 from .harness.xla import launch_xla
+from .resuming import from_bytes, to_bytes
+
+# Without torch_xla, this import skips the module.
+from .test_xla import on_xla, xla_accelerator
 
 
 def prepare(seed, length):
@@ -76,7 +81,44 @@ def resume_behind_the_thread():
         assert len(list(dataloader)) == 50
 
 
-@unittest.skipIf(importlib.util.find_spec("torch_xla") is None, "test requires torch_xla: run `make test-xla`")
+def _run_loader(stop_at, file, first_epoch=None, load_at=0):
+    """Two epochs of three batches. Only the dataloader syncs, so a step's draws are pending when state is taken."""
+    accelerator = xla_accelerator()
+    set_seed(0 if file is None else 1)
+    model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.5), nn.Linear(16, 1))
+    loader = torch.utils.data.DataLoader(torch.arange(48.0).view(12, 4) / 48, batch_size=4, shuffle=True)
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9), loader)
+    assert type(loader).__name__ == "MpDeviceLoaderWrapper"
+    if file is not None and not load_at:
+        accelerator.load_from_state_dict(from_bytes(file))
+    losses, files = [], []
+    for epoch in range(loader.iteration if first_epoch is None else first_epoch, 2):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            losses.append(model(batch).square().mean())
+            accelerator.backward(losses[-1])
+            optimizer.step()
+            optimizer.zero_grad()
+            if len(losses) in stop_at:
+                files.append(to_bytes(accelerator.get_state_dict()))
+            if len(losses) == load_at:
+                accelerator.load_from_state_dict(from_bytes(file))
+    return [loss.item() for loss in losses], files
+
+
 class PrefetchTest(unittest.TestCase):
     def test_the_position_is_that_of_the_loop(self):
         launch_xla(resume_behind_the_thread)
+
+    def test_prepared_dataloader(self):
+        expected, _ = on_xla(_run_loader, (), None)
+        losses, files = on_xla(_run_loader, (2, 3, 4), None)
+        assert losses == expected, "Taking the state changed the run"
+        for stop, file in [(2, files[0]), (4, files[2])]:
+            assert on_xla(_run_loader, (), file)[0] == expected[stop:], f"Stopped after {stop} batches"
+
+    def test_prepared_dataloader_on_its_last_batch(self):
+        losses, (file,) = on_xla(_run_loader, (3,), None)
+        assert on_xla(_run_loader, (), file)[0] == losses[3:]
+        assert on_xla(_run_loader, (), file, 0)[0] == losses[3:], "In a loop that counts its own epochs"
+        assert on_xla(_run_loader, (), file, 0, 2)[0][2:] == losses[3:], "Loaded inside the loop"

@@ -16,7 +16,6 @@
 import copy
 import dataclasses
 import functools
-import io
 import math
 import tempfile
 import unittest
@@ -40,6 +39,7 @@ from .harness import (
     require_deepspeed,
 )
 from .harness.job import Progress
+from .resuming import from_bytes, to_bytes
 
 
 # DeepSpeed compiles an op the first time that a machine uses it.
@@ -186,10 +186,7 @@ ONE_OF_EACH_WRAPPER = ["zero0", "zero0_fp16", "zero0_fused_fp16", "zero1_fp32_gr
 
 
 def through_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
+    return from_bytes(to_bytes(state))
 
 
 def engine_counters(engine):

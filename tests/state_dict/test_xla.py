@@ -27,13 +27,14 @@ from torch import nn
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import LoadResult, PerProcess, RNGState, set_seed
 
+from .checks import Box
 from .harness import ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
 from .harness.xla import launch_xla
 from .resuming import from_bytes, to_bytes
 
 
 if importlib.util.find_spec("torch_xla") is None:
-    pytest.skip("test requires torch_xla: run `make test-xla`", allow_module_level=True)
+    pytest.skip("test requires torch_xla", allow_module_level=True)
 
 import torch_xla
 import torch_xla.core.xla_model as xm
@@ -78,19 +79,6 @@ def sharding(tensor):
     return torch_xla._XLAC._get_xla_sharding_spec(tensor)
 
 
-class Holder:
-    """A custom object that keeps what it is given."""
-
-    def __init__(self, **state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
-
-
 def _stop(options):
     job = xla_job(0, **options)
     job.train(2)
@@ -114,31 +102,6 @@ def _go_on(files, options):
         outcomes.append((job.train(2), job.accelerator.get_state_dict()))
         assert_same(state, from_bytes(file))
     return outcomes
-
-
-def _run_loader(stop_at, file, first_epoch=None, load_at=0):
-    """Two epochs of three batches. Only the dataloader syncs, so a step's draws are pending when state is taken."""
-    accelerator = xla_accelerator()
-    set_seed(0 if file is None else 1)
-    model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.5), nn.Linear(16, 1))
-    loader = torch.utils.data.DataLoader(torch.arange(48.0).view(12, 4) / 48, batch_size=4, shuffle=True)
-    model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9), loader)
-    assert type(loader).__name__ == "MpDeviceLoaderWrapper"
-    if file is not None and not load_at:
-        accelerator.load_from_state_dict(from_bytes(file))
-    losses, files = [], []
-    for epoch in range(loader.iteration if first_epoch is None else first_epoch, 2):
-        loader.set_epoch(epoch)
-        for batch in loader:
-            losses.append(model(batch).square().mean())
-            accelerator.backward(losses[-1])
-            optimizer.step()
-            optimizer.zero_grad()
-            if len(losses) in stop_at:
-                files.append(to_bytes(accelerator.get_state_dict()))
-            if len(losses) == load_at:
-                accelerator.load_from_state_dict(from_bytes(file))
-    return [loss.item() for loss in losses], files
 
 
 def _draws_around_a_snapshot():
@@ -183,19 +146,6 @@ class ResumeTest(unittest.TestCase):
         losses, files = on_xla(_stop, options, environment=environment)
         assert losses == expected[0], "Taking the state changed the run"
         assert_same(on_xla(_go_on, files, options, environment=environment), [expected, expected])
-
-    def test_prepared_dataloader(self):
-        expected, _ = on_xla(_run_loader, (), None)
-        losses, files = on_xla(_run_loader, (2, 3, 4), None)
-        assert losses == expected, "Taking the state changed the run"
-        for stop, file in [(2, files[0]), (4, files[2])]:
-            assert on_xla(_run_loader, (), file)[0] == expected[stop:], f"Stopped after {stop} batches"
-
-    def test_prepared_dataloader_on_its_last_batch(self):
-        losses, (file,) = on_xla(_run_loader, (3,), None)
-        assert on_xla(_run_loader, (), file)[0] == losses[3:]
-        assert on_xla(_run_loader, (), file, 0)[0] == losses[3:], "In a loop that counts its own epochs"
-        assert on_xla(_run_loader, (), file, 0, 2)[0][2:] == losses[3:], "Loaded inside the loop"
 
     def test_generator_is_exact_in_the_middle_of_a_step(self):
         on_xla(_draws_around_a_snapshot)
@@ -269,8 +219,8 @@ def _options_and_custom_objects():
         "one": torch.tensor(1),
         "empty": torch.empty(0, 3),
     }
-    holder = Holder(view=base[2:4], host=torch.ones(2), **{key: value.to(device) for key, value in values.items()})
-    opaque = Holder(inside=types.SimpleNamespace(tensor=base))
+    holder = Box(view=base[2:4], host=torch.ones(2), **{key: value.to(device) for key, value in values.items()})
+    opaque = Box(inside=types.SimpleNamespace(tensor=base))
     targets = {"model": model, "holder": holder, "opaque": opaque}
 
     first = accelerator.get_state_dict(targets)
@@ -287,7 +237,7 @@ def _options_and_custom_objects():
     assert_same(second["holder"], expected)
     assert_same(accelerator.get_state_dict(model, dtype=torch.bfloat16)["weight"], -weight.bfloat16())
 
-    fresh = Holder(host=torch.zeros(2), **{key: torch.zeros_like(value).to(device) for key, value in values.items()})
+    fresh = Box(host=torch.zeros(2), **{key: torch.zeros_like(value).to(device) for key, value in values.items()})
     accelerator.load_from_state_dict(second["holder"], fresh)
     assert {key for key, value in fresh.state.items() if value.is_cpu} == {"host", "view"}
     assert not is_lazy(fresh.state.values())
@@ -370,7 +320,7 @@ def _spmd(seed, file):
     shardings = [sharding(parameter) for parameter in model.parameters()]
     assert all("devices=" in text for text in shardings[:3])
     optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters(), lr=0.1))
-    average = Holder(weight=xs.mark_sharding(torch.randn(7, 6).to(accelerator.device), mesh, specs[0]))
+    average = Box(weight=xs.mark_sharding(torch.randn(7, 6).to(accelerator.device), mesh, specs[0]))
     accelerator.register_for_checkpointing(average)
 
     def train():
@@ -436,7 +386,7 @@ def _spmd_fsdp():
 
     manual = xs.enable_manual_sharding(torch.ones(8).to(accelerator.device), ("fsdp",), mesh=mesh)
     with pytest.raises(NotImplementedError, match="piece: is sharded manually"):
-        accelerator.get_state_dict(Holder(piece=manual))
+        accelerator.get_state_dict(Box(piece=manual))
 
 
 class SPMDTest(unittest.TestCase):
@@ -510,7 +460,7 @@ def _several_processes():
 
     def make_targets(seed):
         model = build(seed).to(device)
-        own = Holder(**{key: value.to(device) for key, value in _process_state(seed + rank).items()})
+        own = Box(**{key: value.to(device) for key, value in _process_state(seed + rank).items()})
         optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
         return {"model": model, "optimizer": optimizer, "own": PerProcess(own), "rng": RNGState()}
 

@@ -110,6 +110,7 @@ class Call:
             else:
                 message = f"{type(error).__name__}: {error}"
         outcomes = [pickle.loads(blob) for blob in self.comm.all_gather(pickle.dumps((kind, message)))]
+        self.comm.leave()
         kind = next(kind for kind, message in outcomes if message)
         messages = [message for _, message in outcomes]
         text = messages[0] if len(set(messages)) == 1 else _by_process(messages)

@@ -31,14 +31,12 @@ oracle, and `compare` compares nested states. The `require_*` decorators are tho
 """
 
 from accelerate.test_utils.testing import (
-    require_cuda,
     require_deepspeed,
-    require_multi_gpu,
     require_peft,
     require_transformers,
 )
 
 from .compare import ROUNDING, assert_same
 from .engines import ENGINES, ZERO_ENGINES, assert_sharded, configure_process, make_accelerator, processes_for
-from .job import OPTIMIZERS, Block, Job, Model, PlainJob, global_batch
-from .processes import NUM_GPUS, Outcome, launch, launch_outcomes
+from .job import Job, Model, PlainJob, global_batch
+from .processes import NUM_GPUS, launch, launch_outcomes
