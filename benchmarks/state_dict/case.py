@@ -28,24 +28,20 @@ from state_dict.harness import make_accelerator
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 
-# An operation that takes longer than this many seconds is repeated only three times.
-SLOW = 2.0
 _ZERO_BUCKETS = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 5_000_000)
 
 
 def run_case(engine: str, shape: str, names: Sequence[str], repeats: int, folder: str) -> dict[str, list[Sample]]:
     """Samples for those of the operations `names` that the engine has."""
-    # The launcher hides what it has imported from the garbage collector, which a training script does not.
-    gc.unfreeze()
     case = Case(engine, shape, Path(folder))
     operations = {name: operation for name, operation in case.operations() if name in names}
     samples: dict[str, list[Sample]] = {name: [] for name in operations}
+    # Makes the collection before each sample quick.
+    gc.freeze()
     # In turns, so that a disturbance hits all alike. The first turn warms up and checks the values.
     for turn in range(repeats + 1):
-        gc.collect()
         for name, operation in operations.items():
-            if turn <= 3 or samples[name][-1].seconds < SLOW:
-                samples[name].append(measure(operation, case.device, check=turn == 0))
+            samples[name].append(measure(operation, case.device, check=turn == 0))
     return {name: taken[1:] or taken for name, taken in samples.items()}
 
 

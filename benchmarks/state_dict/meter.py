@@ -14,6 +14,7 @@
 """Times an operation that all processes run together, and finds how far it raises their memory. For Linux."""
 
 import ctypes
+import gc
 import re
 import time
 from collections.abc import Callable
@@ -45,6 +46,8 @@ class Sample(NamedTuple):
 
 def measure(operation: Operation, device: torch.device, check: bool) -> Sample:
     arguments = operation.prepare()
+    # No operation pays for another's garbage.
+    gc.collect()
     # Checkpoints are far apart, so each starts with memory that it has yet to touch. A loop would reuse the last one's.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")

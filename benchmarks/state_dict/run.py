@@ -28,6 +28,7 @@ import pickle
 import platform
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -36,6 +37,7 @@ import torch
 # The tests' harness starts the processes, and knows how to run each engine without a GPU.
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
 
+import bystanders  # noqa: E402
 import report  # noqa: E402
 import scale  # noqa: E402
 from case import run_case  # noqa: E402
@@ -48,7 +50,9 @@ FLOORS = ["floor", "get out", "sharded out", "copy"]
 EVERYTHING = [*PEERS, *FLOORS, "save", "peer save", "restore", "peer restore"]
 # What is measured on each model.
 MODELS = {
-    **dict.fromkeys(report.MAIN_SHAPES, EVERYTHING),
+    "large": EVERYTHING,
+    "many": [*PEERS, *FLOORS],
+    "few": [*PEERS, *FLOORS],
     "gpt2": [*PEERS, "floor", "get out"],
     "1 GiB tensor": PEERS,
     "many / 10": OURS,
@@ -64,11 +68,23 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=[*MODELS, "tiny"], default=list(MODELS))
     parser.add_argument("--operations", nargs="+", choices=EVERYTHING, help="measure only these and our get and load")
     parser.add_argument("--processes", type=int, default=NUM_GPUS or 2)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--simulate", nargs="*", type=int, default=[8, 64, 1024], help="process counts to plan for")
     parser.add_argument("--keep", type=Path, help="a file for finished cases, which a later run does not repeat")
     parser.add_argument("--chart", help="where to write a PNG of the get times")
     return parser.parse_args()
+
+
+@contextlib.contextmanager
+def output_on_failure() -> Iterator[None]:
+    """What the engines print is noise, unless a process fails."""
+    output = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(output):
+            yield
+    except Exception:
+        print(output.getvalue(), file=sys.stderr)
+        raise
 
 
 def main() -> None:
@@ -83,8 +99,7 @@ def main() -> None:
             names = [*OURS, *args.operations] if args.operations else MODELS.get(shape, EVERYTHING)
             names = [name for name in names if engine != "fsdp1" or name in PEERS]
             repeats = REPEATS.get(shape, args.repeats)
-            # A failure still shows its traceback. The rest of what the engines print is noise.
-            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            with tempfile.TemporaryDirectory() as folder, output_on_failure():
                 samples = launch(run_case, args.processes, engine, shape, names, repeats, folder, timeout=1800)
             results[engine, shape] = samples[0]
             if args.keep:
@@ -96,6 +111,8 @@ def main() -> None:
     print(report.tables(results, on_gpu=bool(NUM_GPUS), with_bars=not NUM_GPUS and args.processes == 2))
     plans = {(engine, size): scale.plan(engine, size) for engine in ("fsdp2", "zero3") for size in args.simulate}
     print(report.plan_table(plans))
+    if not args.operations and args.simulate:
+        print(report.bystander_table(bystanders.import_share(), bystanders.batch_costs()))
     if args.chart:
         report.chart(results, args.chart)
 
