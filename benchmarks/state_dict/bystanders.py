@@ -40,6 +40,6 @@ def import_share() -> tuple[float, float]:
 def batch_costs() -> tuple[float, float]:
     """Our share is the reading of the global generators, which is nearly all that tracking does for a batch."""
     loader = prepare_data_loader(DataLoader(TensorDataset(torch.zeros(8000, 4)), batch_size=4), torch.device("cpu"))
-    read_generators, _ = dataloader_rng.watch(loader.base_dataloader)
+    read_generators, _ = dataloader_rng.watch(loader.base_dataloader)  # type: ignore[attr-defined]
     epoch = min(timeit.repeat(lambda: sum(1 for _ in loader), number=1, repeat=5))
     return epoch / len(loader), min(timeit.repeat(read_generators, number=1000)) / 1000
