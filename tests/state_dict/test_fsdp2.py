@@ -26,6 +26,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from accelerate.utils import is_torch_version
+
 from .checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
 from .harness import ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
 from .resuming import CASES, check_follows_plain_torch, check_model_call_is_stock, check_resumes, from_bytes, to_bytes
@@ -145,7 +147,9 @@ def placements():
     accelerator = make_accelerator("fsdp2")
     mesh = init_device_mesh(accelerator.device.type, (2, 2))
     choices = [Replicate(), Shard(0), Shard(1), Shard(2)]
-    cases = [(shape, [a, b]) for shape in [(5, 1, 3), (8, 4, 2)] for a in choices for b in choices]
+    # An older torch cannot split an empty shard again.
+    uneven = (5, 1, 3) if is_torch_version(">=", "2.13") else (5, 3, 7)
+    cases = [(shape, [a, b]) for shape in [uneven, (8, 4, 2)] for a in choices for b in choices]
     for shape, chosen in cases:
         whole = torch.arange(torch.Size(shape).numel(), dtype=torch.float32).reshape(shape)
         holder = Holder(distribute_tensor(whole.to(accelerator.device), mesh, chosen))

@@ -104,6 +104,8 @@ def configure_process(engine):
     """
     if engine not in ENGINES:
         raise ValueError(f"Unknown engine {engine!r}: choose from {ENGINES}.")
+    if engine in ("fsdp2", "hsdp") and not NUM_GPUS and not hasattr(torch.cpu.Stream, "record_event"):
+        raise unittest.SkipTest("test requires a GPU, or a torch whose FSDP2 runs on a CPU")
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_TORCH_DEVICE"):

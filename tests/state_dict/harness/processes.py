@@ -44,7 +44,7 @@ from pathlib import Path
 
 import torch
 
-from accelerate.utils import patch_environment
+from accelerate.utils import is_torch_version, patch_environment
 
 
 NUM_GPUS = torch.cuda.device_count()
@@ -92,7 +92,9 @@ def _run(fn, num_processes, args, kwargs, timeout, fail_fast):
     # As under torchrun, the launcher hosts the store. Keeping the socket open leaves no race for its port.
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
-    store = torch.distributed.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+    # Older releases of torch take an open socket only without libuv.
+    options = {"master_listen_fd": listener.detach(), "use_libuv": is_torch_version(">=", "2.9")}
+    store = torch.distributed.TCPStore(host, port, is_master=True, **options)
 
     workers = []
     with tempfile.TemporaryDirectory() as logs:
