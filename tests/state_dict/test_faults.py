@@ -14,6 +14,7 @@
 """Mistakes and failures: the same clear error on every live process, and no hang."""
 
 import copy
+import gc
 import os
 import resource
 import signal
@@ -67,6 +68,16 @@ def slow_reader():
         time.sleep(1.5)
     job.accelerator.load_from_state_dict(on_main(job.accelerator, state), job.targets)
     assert job.train(1) == expected
+
+
+def end_right_after_a_call():
+    job = trained("ddp", steps=1)
+    job.accelerator.get_state_dict(job.targets)
+    job.accelerator.end_training()
+    job.accelerator.free_memory()
+    # DDP held the last reference to the group.
+    del job
+    gc.collect()
 
 
 def different_calls():
@@ -275,6 +286,11 @@ class FaultsTest(unittest.TestCase):
         outcomes = launch_outcomes(slow_reader, 2)
         assert [outcome.traceback for outcome in outcomes] == ["", ""]
         assert "has not been called on process 0" in outcomes[1].output
+
+    def test_script_that_ends_right_after_a_call_does_not_hang(self):
+        # It is a race, which a single run would mostly win.
+        for _ in range(1 if NUM_GPUS else 20):
+            assert launch(end_right_after_a_call, 2) == [None, None]
 
     def test_different_calls(self):
         launch(different_calls, 3)

@@ -111,10 +111,13 @@ class TorchComm(Comm):
 
     def leave(self) -> None:
         # gloo's thread needs the GIL to release the last collective's tensor. If the script destroyed the group before
-        # then, it would wait for that thread while holding the GIL. A barrier has no tensor from Python.
+        # then, it would wait for that thread while holding the GIL. A barrier holds on to the collectives before it, so
+        # keeping the barrier leaves that thread nothing to release.
         if self.backend == "gloo":
             with self._talking():
-                self.group._get_backend(CPU).barrier().wait()  # type: ignore[attr-defined]
+                barrier = self.group._get_backend(CPU).barrier()  # type: ignore[attr-defined]
+                barrier.wait()
+                _last_barrier[:] = [barrier]
 
     def maximum(self, values: list[int]) -> list[int]:
         # This is each call's first collective. NCCL needs one that all join before two of them may talk alone.
@@ -199,6 +202,7 @@ class TorchComm(Comm):
 
 
 _UNUSED_TAG = 0x5D1C7
+_last_barrier: list[Any] = []
 
 
 def comm_for(accelerator: Accelerator) -> Comm:
