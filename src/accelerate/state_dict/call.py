@@ -98,7 +98,8 @@ class Call:
 
     def differs(self, text: str) -> bool:
         """Whether `text` is not the same on every process."""
-        highest, negated_lowest = self.comm.maximum([_digest(text), -_digest(text)])
+        digest = _digest(text)
+        highest, negated_lowest = self.comm.maximum([digest, -digest])
         return highest != -negated_lowest
 
     def _raise_shared(self, errors: list[Exception], note: str) -> NoReturn:

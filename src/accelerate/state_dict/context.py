@@ -96,6 +96,7 @@ class LoadContext(Context):
         self.report = Report(strict)
         # Where tensors with no live counterpart go.
         self.device = device
+        # Whether the hub reads for all, so that its state must be complete.
         self.from_hub = from_hub
 
     def check_counterparts(self, saved: Any, live: Any, path: Path) -> None:

@@ -70,8 +70,6 @@ class Outline:
 class Source:
     def __init__(self, state: Any, targets: Targets, ctx: LoadContext) -> None:
         self.ctx = ctx
-        # Whether this process reads for all, so that its state must be complete.
-        self.alone = ctx.from_hub
         self.outline = Outline()
         self.tensors: list[Saved] = []
         # The sharded saves that it is from, and whether this process has only its own dict of any.
@@ -87,7 +85,7 @@ class Source:
     def _split(self, node: Any, state: Any, path: Path, header: dict[str, Any], route: Path, in_sharded: bool) -> None:
         # Here a list with a sharded dict for each target is not the list of all processes' dicts for one.
         if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
-            state, save_id, is_own = unpack(state, path, None if self.alone else (self.ctx.rank, self.ctx.size))
+            state, save_id, is_own = unpack(state, path, None if self.ctx.from_hub else (self.ctx.rank, self.ctx.size))
             self.save_ids.append(save_id)
             self.is_partial |= is_own
             in_sharded = True
@@ -136,7 +134,7 @@ class Source:
         if tensor.is_meta:
             raise Misfit(at(path, "is a meta tensor in the state, and has no data."))
         shard = self.ctx.shard(tensor, path, incoming=True)
-        if self.alone and not shard.is_complete:
+        if self.ctx.from_hub and not shard.is_complete:
             raise Misfit(at(path, f"is a DTensor, so this process has only its own slice. {RETAKE}"))
         return shard
 

@@ -37,10 +37,12 @@ class DataLoaderTarget(PerProcessTarget):
     kind = "dataloader"
     turn = 3
     small = True
-    needs_all_entries = True
 
     def entry(self, ctx: GetContext) -> Any:
         return ctx.describe(rebuild(capture(self.obj), _pack, self.path), self.path, plain=False)
+
+    def split_entries(self, state: Any) -> Any:
+        return state
 
     def check(self, section: Section, ctx: LoadContext) -> bool:
         entries = [self.saved_entry(section, rank) for rank in range(self.saved_count(section))]

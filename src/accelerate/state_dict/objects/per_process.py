@@ -24,9 +24,6 @@ from .base import Section, Target
 
 
 class PerProcessTarget(Target):
-    # Whether `check` needs the other processes' entries too, which a process's own sharded dict lacks.
-    needs_all_entries = False
-
     def entry(self, ctx: GetContext) -> Any:
         """This process's state, described."""
         raise NotImplementedError
@@ -34,9 +31,6 @@ class PerProcessTarget(Target):
     def describe(self, ctx: GetContext) -> dict[str, Any]:
         ctx.scattered.append(self.path)
         return {"num_processes": ctx.size, process_key(ctx.rank): self.entry(ctx)}
-
-    def split_entries(self, state: Any) -> Any:
-        return state if self.needs_all_entries else None
 
     def saved_count(self, section: Section) -> int:
         count = self.own_dict(section, "num_processes")["num_processes"]
