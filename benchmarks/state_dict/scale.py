@@ -16,6 +16,7 @@
 import math
 import pickle
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,9 @@ import torch
 from accelerate.state_dict.boxes import Boxes, Shape, flat_range
 from accelerate.state_dict.comm import BUCKET_BYTES
 from accelerate.state_dict.engines.dtensor import place
-from accelerate.state_dict.plan import choose_senders, cut
+from accelerate.state_dict.gather import orders_for, plan_gather
+from accelerate.state_dict.plan import cut, nbytes
+from accelerate.state_dict.stacks import rounds_for, stacked
 
 
 class Plan(NamedTuple):
@@ -50,14 +53,19 @@ def _held(engine: str, shape: Shape, rank: int, size: int) -> Boxes:
     return flat_range(shape, min(rank * each, total), min((rank + 1) * each, total))
 
 
-def _messages(order: list[Boxes]) -> int:
+def _messages(groups: list[list[int]], order: Sequence[Boxes], shapes: Sequence[Shape], size: int) -> int:
     """As on GPUs, where only a full bucket's worth travels alone."""
-    return sum(1 for _ in cut(((None, boxes, torch.float32) for boxes in order), BUCKET_BYTES, BUCKET_BYTES))
+    messages = 0
+    for runs in rounds_for(((group, nbytes(shapes[group[0]], torch.float32)) for group in groups), size):
+        parts = ((None, stacked(order[group], len(run)), torch.float32) for group, run in runs)
+        messages += sum(1 for _ in cut(parts, BUCKET_BYTES, BUCKET_BYTES))
+    return messages
 
 
 def plan(engine: str, size: int) -> Plan:
     """A full get: the hub asks, each process offers its boxes, the hub chooses, and both ends cut their messages."""
     shapes = llama_70b() * 3
+    dtypes = [torch.float32] * len(shapes)
     offers, sender_seconds = [], []
     for rank in range(size):
         start = time.process_time()
@@ -68,15 +76,16 @@ def plan(engine: str, size: int) -> Plan:
     paths = [
         ("optimizer", "state", f"model.layers.{i // 27}.self_attn.{i}.weight", "exp_avg") for i in range(len(shapes))
     ]
-    questions = pickle.dumps([(path, shape, torch.float32) for path, shape in zip(paths, shapes)])
-    orders = choose_senders(shapes, [pickle.loads(offer) for offer in offers])
-    blobs = [pickle.dumps(order) for order in orders]
-    messages = sum(_messages(list(order)) for order in orders[1:])
+    questions = pickle.dumps((paths, shapes, dtypes))
+    groups, choices = plan_gather(shapes, dtypes, offers)
+    blobs = orders_for(groups, choices, size)
+    messages = sum(_messages(groups, order, shapes, size) for order in list(zip(*choices))[1:])
     hub_seconds = time.process_time() - start
 
     start = time.process_time()
     pickle.loads(questions)
-    _messages(pickle.loads(blobs[1]))
+    listed, order = pickle.loads(blobs[1])
+    _messages(pickle.loads(listed), order, shapes, size)
     sender = sender_seconds[1] + time.process_time() - start
     sizes = [len(offer) + len(blob) for offer, blob in zip(offers, blobs)]
     return Plan(hub_seconds, len(questions) + sum(sizes), messages, sender, len(questions) + max(sizes[1:]))

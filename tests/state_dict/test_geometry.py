@@ -15,14 +15,13 @@
 
 import math
 
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accelerate.state_dict.boxes import covers, flat_range, index_of, intersect, split, whole
-from accelerate.state_dict.plan import Uncovered, choose_senders, cut, wanted_by_all
-from accelerate.state_dict.shard import flat_shard
+from accelerate.state_dict.boxes import covers, flat_range, index_of, intersect, split
+from accelerate.state_dict.plan import alike, choose_senders, cut, in_rounds
+from accelerate.state_dict.shard import FlatTensor
 
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -57,7 +56,7 @@ def test_flat_range_is_its_elements_in_order(data, shape):
     assert elements(shape, *boxes) == list(range(start, stop))
     assert len(boxes) <= max(2 * len(shape) - 1, 1)
 
-    shard = flat_shard(torch.arange(start - 5, stop + 3)[2:], 3, shape, start, stop)
+    shard = FlatTensor(torch.arange(start - 5, stop + 3)[2:]).shard(3, shape, start, stop)
     assert [view.flatten().tolist() for view in shard.views] == [elements(shape, box) for box in boxes]
 
 
@@ -100,7 +99,7 @@ def test_each_element_arrives_once(data, tensors, parts, replicas):
     bucket = data.draw(st.integers(4, 64))
     alone = data.draw(st.integers(1, bucket))
 
-    orders = choose_senders(tensors, held)
+    orders = list(zip(*map(choose_senders, tensors, columns)))
     assert list(orders[0]) == list(held[0]), "The hub's own replica needs no sending"
     arrived = [[] for _ in tensors]
     for order, has in zip(orders, held):
@@ -114,10 +113,16 @@ def test_each_element_arrives_once(data, tensors, parts, replicas):
 
 
 def test_a_gap_is_found():
-    with pytest.raises(Uncovered) as caught:
-        choose_senders([(2,), (4,)], [[whole((2,)), flat_range((4,), 0, 2)], [(), flat_range((4,), 3, 4)]])
-    assert caught.value.position == 1
+    assert choose_senders((4,), [flat_range((4,), 0, 2), flat_range((4,), 3, 4)]) is None
 
 
-def test_wanted_by_all():
-    assert wanted_by_all([("abcd", "wxyz"), ("abed", "wxyz"), ("abc", "vxy")]) == [1]
+@given(st.lists(st.integers(0, 9), max_size=60), st.integers(0, 12), st.integers(0, 40))
+def test_rounds_have_each_tensor_once_and_fit(sizes, small, room):
+    groups = alike(sizes)
+    rounds = in_rounds(zip(groups.values(), groups), small, room)
+    assert sorted(i for runs in rounds for _, run in runs for i in run) == list(range(len(sizes)))
+    for runs in rounds:
+        assert all(sizes[i] == list(groups)[group] for group, run in runs for i in run)
+        stacked = [sizes[i] for _, run in runs for i in run if len(run) > 1]
+        assert sum(stacked) <= room and all(0 < size <= small for size in stacked)
+    assert len(rounds) <= 1 + sum(size for size in sizes if size <= small) / max(room - 2 * 9, 1)

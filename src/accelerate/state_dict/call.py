@@ -19,7 +19,7 @@ import gc
 import pickle
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -33,6 +33,7 @@ from .errors import Misfit, ProcessLost
 # Errors of these types explain themselves. Any other is reported as a `RuntimeError` that names it.
 _PLAIN_ERRORS = (Misfit, TypeError, ValueError, NotImplementedError, RuntimeError)
 _SHOWN = 4
+_FLAGS = 4
 
 
 @contextmanager
@@ -51,6 +52,16 @@ def undisturbed() -> Iterator[None]:
             gc.enable()
 
 
+class Poll:
+    """What the collective that ends a step settles besides. The block sets `flags` or `text`, or neither."""
+
+    # Afterwards, each is whether any process set it. They are padded to `_FLAGS`.
+    flags: Sequence[bool] = ()
+    text = ""
+    # Afterwards, whether `text` was not the same on every process.
+    differs = False
+
+
 class Call:
     """One call of a public method, on every process."""
 
@@ -64,20 +75,16 @@ class Call:
         comm.arrive(method)
 
     @contextmanager
-    def opening(self) -> Iterator[None]:
+    def opening(self) -> Iterator[Poll]:
         """The first `step`. Its one collective also compares the `signature`s, and agrees on an `id`."""
-        errors: list[Exception] = []
-        with _collecting(errors):
-            yield
-        signature = f"{self.method}({self.signature})"
-        digest = _digest(signature)
+        poll = Poll()
+        with _collecting() as errors:
+            yield poll
+        poll.text = f"{self.method}({self.signature})"
         # From the system, so that none of the user's generators is drawn from.
-        words = [0 if self.comm.rank else secrets.randbits(31) for _ in range(4)]
-        failed, highest, negated_lowest, *words = self.comm.maximum([bool(errors), digest, -digest, *words])
-        if failed:
-            self._raise_shared(errors, "")
-        if highest != -negated_lowest:
-            calls = _by_process([blob.decode() for blob in self.comm.all_gather(signature.encode(errors="replace"))])
+        words = self._settle(poll, errors, "", [0 if self.comm.rank else secrets.randbits(31) for _ in range(4)])
+        if poll.differs:
+            calls = _by_process([blob.decode() for blob in self.comm.all_gather(poll.text.encode(errors="replace"))])
             raise ValueError(
                 "The processes made different calls. Each must pass the same targets, in the same order, and the same "
                 f"options.\n{calls}"
@@ -85,22 +92,30 @@ class Call:
         self.id = "".join(f"{word:08x}" for word in words)
 
     @contextmanager
-    def step(self, note: str = "") -> Iterator[None]:
+    def step(self, note: str = "") -> Iterator[Poll]:
         """
         Run the block, then raise everywhere if it raised anywhere. Nothing that can fail on one process alone may come
         before a collective in the block. `note` says how far the call got, and makes any error a `RuntimeError`.
         """
-        errors: list[Exception] = []
-        with _collecting(errors):
-            yield
-        if self.comm.maximum([bool(errors)])[0]:
+        poll = Poll()
+        with _collecting() as errors:
+            yield poll
+        self._settle(poll, errors, note)
+
+    def _settle(self, poll: Poll, errors: list[Exception], note: str, words: Sequence[int] = ()) -> list[int]:
+        """Also returns the largest of each of `words`."""
+        digest, flags = _digest(poll.text), [*poll.flags, *[False] * (_FLAGS - len(poll.flags))]
+        failed, highest, negated_lowest, *rest = self.comm.maximum([bool(errors), digest, -digest, *flags, *words])
+        if failed:
             self._raise_shared(errors, note)
+        poll.differs, poll.flags = highest != -negated_lowest, [bool(flag) for flag in rest[:_FLAGS]]
+        return rest[_FLAGS:]
 
     def differs(self, text: str) -> bool:
         """Whether `text` is not the same on every process."""
-        digest = _digest(text)
-        highest, negated_lowest = self.comm.maximum([digest, -digest])
-        return highest != -negated_lowest
+        with self.step() as poll:
+            poll.text = text
+        return poll.differs
 
     def _raise_shared(self, errors: list[Exception], note: str) -> NoReturn:
         error = errors.pop() if errors else None
@@ -119,9 +134,10 @@ class Call:
 
 
 @contextmanager
-def _collecting(errors: list[Exception]) -> Iterator[None]:
+def _collecting() -> Iterator[list[Exception]]:
+    errors: list[Exception] = []
     try:
-        yield
+        yield errors
     except ProcessLost:
         raise
     except Exception as error:

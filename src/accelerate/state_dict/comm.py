@@ -96,6 +96,9 @@ class TorchComm(Comm):
         self.backend = backends.get(wire.type)
         self.meeting: Meeting | None = None
         self.tidy = False
+        # How often the group was used, and those of the uses that were reductions.
+        self.talks = 0
+        self.reductions: list[Any] = []
 
     def arrive(self, method: str) -> None:
         if self.backend == "mpi":
@@ -111,19 +114,22 @@ class TorchComm(Comm):
 
     def leave(self) -> None:
         # gloo's thread needs the GIL to release the last collective's tensor. If the script destroyed the group before
-        # then, it would wait for that thread while holding the GIL. A barrier holds on to the collectives before it, so
-        # keeping the barrier leaves that thread nothing to release.
-        if self.backend == "gloo":
+        # then, it would wait for that thread while holding the GIL. Keeping the collectives leaves that thread nothing
+        # to release. Only the reductions are at hand, but a barrier holds on to whatever came before it.
+        if self.backend != "gloo":
+            return
+        if self.talks > len(self.reductions):
             with self._talking():
-                barrier = self.group._get_backend(CPU).barrier()  # type: ignore[attr-defined]
-                barrier.wait()
-                _last_barrier[:] = [barrier]
+                self.reductions = [self.group._get_backend(CPU).barrier()]  # type: ignore[attr-defined]
+                self.reductions[0].wait()
+        _kept[:] = self.reductions
 
     def maximum(self, values: list[int]) -> list[int]:
         # This is each call's first collective. NCCL needs one that all join before two of them may talk alone.
         with self._talking():
             tensor = torch.tensor(values, dtype=torch.int32, device=self.device)
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+            self.reductions.append(dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True))
+            self.reductions[-1].wait()
             values = tensor.tolist()
             if self.meeting and not self.tidy:
                 self.meeting.tidy()
@@ -181,6 +187,7 @@ class TorchComm(Comm):
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
+        self.talks += 1
         # Object collectives use the current device, which Accelerate does not always set.
         select = getattr(torch.get_device_module(self.device), "device", None) if self.device.type != "cpu" else None
         try:
@@ -202,7 +209,7 @@ class TorchComm(Comm):
 
 
 _UNUSED_TAG = 0x5D1C7
-_last_barrier: list[Any] = []
+_kept: list[Any] = []
 
 
 def comm_for(accelerator: Accelerator) -> Comm:

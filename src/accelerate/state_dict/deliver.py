@@ -17,16 +17,20 @@ from __future__ import annotations
 
 import pickle
 from array import array
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import compress, count
+from typing import NamedTuple
 
-from .boxes import covers
-from .call import Call
+import torch
+
+from . import stacks
+from .boxes import Boxes, covers
 from .context import Want
 from .layout import Path
-from .plan import wanted_by_all
-from .shard import Saved
-from .transfer import Mover, Part
+from .plan import Run, alike, nbytes
+from .shard import Saved, Shard
+from .transfer import Copy, Mover, Part, Postponed
 from .validate import wrong_slice
 
 
@@ -37,34 +41,109 @@ def check_own_pieces(wants: Sequence[Want], path: Path) -> None:
             raise wrong_slice(saved, path)
 
 
-def request(wants: Sequence[Want]) -> bytes:
-    """What this process asks the hub for, in columns, which stay small when the hub holds everyone's."""
-    indexes = array("q", [saved.index for saved, _ in wants])
-    return pickle.dumps(([shard.boxes for _, shard in wants], indexes, [shard.dtype for _, shard in wants]))
+class _Request(NamedTuple):
+    """What a process asks the hub for, in columns, which stay small when the hub holds everyone's."""
+
+    boxes: list[Boxes]
+    indexes: array[int]
+    dtypes: list[torch.dtype]
 
 
-def deliver(wants: Sequence[Want], tensors: Sequence[Saved], from_hub: bool, call: Call, mover: Mover) -> None:
-    """`tensors` are those of the state that this process was given."""
-    comm = call.comm
-    copies = (((shard, saved), shard.boxes, shard.dtype) for saved, shard in wants)
+class _Plan(NamedTuple):
+    """For the positions at which every process asks for the same saved tensor."""
+
+    rounds: list[list[Run]]
+    # For each group: whether all want the same of it, as under DDP, so that it leaves the hub once.
+    to_all: list[bool]
+
+    def others(self, total: int) -> list[int]:
+        """The remaining positions. FSDP1's processes, for one, each step other parameters."""
+        planned = (i for runs in self.rounds for _, run in runs for i in run)
+        return sorted(set(range(total)).difference(planned))
+
+
+def plan_deliveries(
+    wants: Sequence[Sequence[Want]], tensors: Sequence[Saved], from_hub: bool, mover: Mover
+) -> list[Callable[[], None]]:
+    """For each target's `wants`, the function that fills them. `tensors` are those of this process's state."""
+    comm = mover.comm
     if not from_hub:
-        mover.run(copies=copies)
-        return
+        return [partial(mover.run, copies=_copies(wanted)) for wanted in wants]
+    asked = comm.gather(pickle.dumps([_request(wanted) for wanted in wants]))
+    if comm.rank:
+        plans = pickle.loads(comm.broadcast(b""))
+        return [partial(_receive, plan, wanted, mover) for plan, wanted in zip(plans, wants)]
+    requests = list(zip(*map(pickle.loads, asked)))
+    plans = [_plan(*each, mover) for each in zip(wants, requests)]
+    comm.broadcast(pickle.dumps(plans))
+    return [partial(_send, *each, tensors, mover) for each in zip(plans, wants, requests)]
 
-    requests = [pickle.loads(blob) for blob in comm.gather(request(wants))]
-    # What everyone wants, as under DDP, leaves the hub once.
-    common = pickle.loads(comm.broadcast(pickle.dumps(wanted_by_all(requests) if requests else None)))
-    shared = set(common)
 
-    def parts(columns: Any, positions: Sequence[int] | None = None) -> Iterator[Part]:
-        boxes, indexes, dtypes = columns
-        positions = [i for i in range(len(boxes)) if i not in shared] if positions is None else positions
-        for i in positions:
-            yield (wants[i][1] if comm.rank else tensors[indexes[i]]), boxes[i], dtypes[i]
+def _copies(wants: Iterable[Want]) -> Iterator[Copy]:
+    return (((shard, saved), shard.boxes, shard.dtype) for saved, shard in wants)
 
-    if comm.rank == 0:
-        sends = [mover.send(parts(requests[rank]), rank) for rank in range(1, comm.size)]
-        mover.run([mover.broadcast(parts(requests[0], common)), *sends], copies)
-    else:
-        own = ([shard.boxes for _, shard in wants], None, [shard.dtype for _, shard in wants])
-        mover.run([mover.broadcast(parts(own, common)), mover.receive(parts(own), 0)])
+
+def _request(wants: Sequence[Want]) -> _Request:
+    indexes = array("q", [saved.index for saved, _ in wants])
+    return _Request([shard.boxes for _, shard in wants], indexes, [shard.dtype for _, shard in wants])
+
+
+def _plan(wants: Sequence[Want], requests: Sequence[_Request], mover: Mover) -> _Plan:
+    boxes, indexes, dtypes = zip(*requests)
+    held, saved_dtypes = [saved.boxes for saved, _ in wants], [saved.dtype for saved, _ in wants]
+    shared = [asked.count(asked[0]) == len(asked) for asked in zip(*indexes)]
+    layouts = zip(held, saved_dtypes, *boxes, *dtypes)
+    groups = alike(compress(layouts, shared), compress(count(), shared)).values()
+    firsts = [group[0] for group in groups]
+    sizes = [max(nbytes(wants[i][0].shape, column[i]) for column in (saved_dtypes, *dtypes)) for i in firsts]
+    to_all = [len({(request.boxes[i], request.dtypes[i]) for request in requests}) == 1 for i in firsts]
+    return _Plan(mover.rounds(zip(groups, sizes)), to_all)
+
+
+def _send(
+    plan: _Plan, wants: Sequence[Want], requests: Sequence[_Request], tensors: Sequence[Saved], mover: Mover
+) -> None:
+    peers = range(1, len(requests))
+
+    def parts(runs: Sequence[Run], sources: Sequence[Shard], rank: int, to_all: bool) -> Iterator[Part]:
+        boxes, _, dtypes = requests[rank]
+        for source, (group, run) in zip(sources, runs):
+            if plan.to_all[group] == to_all:
+                yield source, stacks.stacked(boxes[run[0]], len(run)), dtypes[run[0]]
+
+    def other_parts(rank: int) -> Iterator[Part]:
+        boxes, indexes, dtypes = requests[rank]
+        for i in plan.others(len(boxes)):
+            yield tensors[indexes[i]], boxes[i], dtypes[i]
+
+    errors = Postponed()
+    for runs in plan.rounds:
+        with errors:
+            sources = [stacks.source([wants[i][0] for i in run]) for _, run in runs]
+            sends = [mover.send(parts(runs, sources, rank, False), rank) for rank in peers]
+            copies = (
+                ((own, source), own.boxes, own.dtype) for own, source in zip(_destinations(runs, wants), sources)
+            )
+            mover.run([mover.broadcast(parts(runs, sources, 0, True)), *sends], copies)
+    with errors:
+        others = (wants[i] for i in plan.others(len(wants)))
+        mover.run([mover.send(other_parts(rank), rank) for rank in peers], _copies(others))
+    errors.raise_first()
+
+
+def _receive(plan: _Plan, wants: Sequence[Want], mover: Mover) -> None:
+    errors = Postponed()
+    for runs in plan.rounds:
+        with errors:
+            parts: dict[bool, list[Part]] = {True: [], False: []}
+            for own, (group, _) in zip(_destinations(runs, wants), runs):
+                parts[plan.to_all[group]].append((own, own.boxes, own.dtype))
+            mover.run([mover.broadcast(parts[True]), mover.receive(parts[False], 0)])
+    with errors:
+        others = (wants[i][1] for i in plan.others(len(wants)))
+        mover.run([mover.receive(((own, own.boxes, own.dtype) for own in others), 0)])
+    errors.raise_first()
+
+
+def _destinations(runs: Sequence[Run], wants: Sequence[Want]) -> Iterator[Shard]:
+    return (stacks.destination([wants[i][1] for i in run]) for _, run in runs)

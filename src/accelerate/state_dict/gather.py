@@ -15,136 +15,173 @@
 
 from __future__ import annotations
 
-import itertools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
-from .boxes import Boxes, whole
+from . import stacks
+from .boxes import Boxes, Shape
 from .context import GetContext
-from .layout import Path, at
-from .plan import Uncovered, choose_senders
-from .shard import Shard, host_tensor
-from .tree import find, is_reusable, rebuild
+from .layout import at
+from .plan import Run, alike, choose_senders, nbytes
+from .result import Result, shards_of
+from .shard import Shard, whole_shard
+from .transfer import Mover, Part, Postponed
+from .tree import find
 
 
-# A distinct tensor's first path, its description, and its place in the result.
-Entry = tuple[Path, Shard, Shard]
-
-
-class Result:
-    """A described state with new host tensors in place of its shards."""
-
-    def __init__(self, described: Any, out: Any) -> None:
-        self._out = out
-        self._taken: set[int] = set()
-        self.tensors: dict[int, Entry] = {}
-        self.state = rebuild(described, self._allocate)
-
-    def _allocate(self, shard: Any, path: Path) -> Any:
-        if type(shard) is not Shard:
-            return shard
-        entry = self.tensors.get(id(shard))
-        if entry is None:
-            tensor = self._spare(shard, path) if self._out else None
-            if tensor is None:
-                tensor = host_tensor(shard.shape, shard.dtype)
-            whole_ = Shard(shard.shape, shard.dtype, whole(shard.shape), (tensor,))
-            entry = self.tensors[id(shard)] = (path, shard, whole_)
-        return entry[2].views[0]
-
-    def _spare(self, shard: Shard, path: Path) -> torch.Tensor | None:
-        tensor = find(self._out, path)
-        if not is_reusable(tensor, shard.shape, shard.dtype):
-            return None
-        # It may have been tied when it was taken, or be a live tensor from `get_state_dict(model)`.
-        address = tensor.data_ptr()
-        if address in self._taken or (
-            shard.is_whole and shard.views[0].is_cpu and shard.views[0].data_ptr() == address
-        ):
-            return None
-        self._taken.add(address)
-        return tensor
+# The hub's shards for one run, and the boxes of one of them that each process contributes.
+_Pieces = tuple[list[Shard], Sequence[Boxes]]
 
 
 def gather(described: Any, ctx: GetContext, all_processes: bool, out: Any) -> Any:
-    call, comm = ctx.call, ctx.call.comm
-    is_hub, shares = comm.rank == 0, all_processes and comm.size > 1
-    _join_scattered(described, ctx)
+    """The hub and the others take the same steps, with the same collectives between them."""
+    shares = all_processes and ctx.size > 1
+    return (_contribute if ctx.rank else _collect)(described, ctx, shares, out)
 
-    # The hub asks for the tensors that it does not hold whole.
+
+def _collect(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
+    call, comm = ctx.call, ctx.call.comm
+    # It asks for the tensors that it does not hold whole.
     with call.step():
         mover = ctx.engine.mover(comm)
-        asking = b""
-        if is_hub:
-            result = Result(described, out)
-            own: list[Entry] = []
-            split: list[Entry] = []
-            for entry in result.tensors.values():
-                (own if entry[1].is_whole else split).append(entry)
-            questions = [(path, shard.shape, shard.dtype) for path, shard, _ in split]
-            asking = pickle.dumps((questions, described if shares else None))
-        else:
-            # Done now, while the hub is busy.
-            by_path = _shards_by_path(described)
-    asking = comm.broadcast(asking)
+        result = Result(described, out)
+        own: list[Shard] = []
+        split: list[Shard] = []
+        for shard in result.paths:
+            (own if shard.is_whole else split).append(shard)
+        shapes, dtypes = [shard.shape for shard in split], [shard.dtype for shard in split]
+        asking = pickle.dumps(
+            ([result.paths[shard] for shard in split], shapes, dtypes, described if shares else None)
+        )
+    comm.broadcast(asking)
     with call.step():
-        if is_hub:
-            shards = [shard for _, shard, _ in split]
-        else:
-            questions, outline = pickle.loads(asking)
-            shards = [
-                shard if (shard := by_path.get(path)) and shard.shape == shape else Shard(shape, dtype)
-                for path, shape, dtype in questions
-            ]
-            result = Result(outline if shares else {}, out)
-    offers = comm.gather(pickle.dumps([shard.boxes for shard in shards]))
+        offer = pickle.dumps([shard.boxes for shard in split])
+        own_groups = list(alike((shard.shape, shard.dtype) for shard in own).values())
+        local = _prepare(own, own_groups, [[own[group[0]].boxes] for group in own_groups], result, mover)
+    offers = comm.gather(offer)
 
     with call.step():
-        orders: Sequence[Sequence[Boxes]] = ()
-        if is_hub:
-            try:
-                orders = choose_senders([shard.shape for shard in shards], [pickle.loads(offer) for offer in offers])
-            except Uncovered as error:
-                raise RuntimeError(
-                    at(
-                        split[error.position][0],
-                        "the processes' parts of this tensor do not add up to the whole. Each process must pass the "
-                        "same object, sharded over the same processes.",
-                    )
-                ) from None
-    order = pickle.loads(comm.scatter([pickle.dumps(order) for order in orders]))
-
-    with call.step():
-        streams: list[Any] = []
-        copies: Any = ()
-        if is_hub:
-            streams = [mover.receive(_parts(split, orders[rank]), rank) for rank in range(1, comm.size)]
-            copies = itertools.chain(
-                (((whole_, shard), shard.boxes, shard.dtype) for _, shard, whole_ in own),
-                (((whole_, shard), boxes, shard.dtype) for (_, shard, whole_), boxes in zip(split, order)),
+        groups, choices = plan_gather(shapes, dtypes, offers)
+        if None in choices:
+            raise RuntimeError(
+                at(
+                    result.paths[split[groups[choices.index(None)][0]]],
+                    "the processes' parts of this tensor do not add up to the whole. Each process must pass the same "
+                    "object, sharded over the same processes.",
+                )
             )
-        else:
-            streams = [mover.send(zip(shards, order, (dtype for _, _, dtype in questions)), 0)]
-        mover.run(streams, copies)
+        remote = _prepare(split, groups, choices, result, mover)
+        orders = orders_for(groups, choices, comm.size)
+    comm.scatter(orders)
+
+    with call.step():
+        errors = Postponed()
+        for theirs, ours in zip_longest(remote, local, fillvalue=[]):  # type: ignore[var-annotated]
+            with errors:
+                _assemble(theirs, ours, result, mover)
+        errors.raise_first()
+        state = result.state()
     if shares:
-        with call.step():
-            entries = list(result.tensors.values())
-            mover.run([mover.broadcast(_parts(entries, [whole(shard.shape) for _, shard, _ in entries]))])
-    return result.state
+        _share(result, ctx, mover)
+    return state
 
 
-def _parts(entries: Sequence[Entry], boxes: Sequence[Boxes]) -> Any:
-    return ((whole_, held, whole_.dtype) for (_, _, whole_), held in zip(entries, boxes))
+def _contribute(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
+    call, comm = ctx.call, ctx.call.comm
+    with call.step():
+        mover = ctx.engine.mover(comm)
+        by_path = {path: shard for shard, path in shards_of(described)}
+    asking = comm.broadcast(b"")
+    with call.step():
+        paths, shapes, dtypes, outline = pickle.loads(asking)
+        shards = [
+            shard if (shard := by_path.get(path)) and shard.shape == shape else Shard(shape, dtype)
+            for path, shape, dtype in zip(paths, shapes, dtypes)
+        ]
+        offer = pickle.dumps([shard.boxes for shard in shards])
+        result = Result(outline if shares else {}, out)
+    comm.gather(offer)
+
+    with call.step():
+        for shard in result.paths:
+            result.tensor(shard)
+        state = result.state()
+    listed, order = pickle.loads(comm.scatter([]))
+
+    def parts(runs: Sequence[Run]) -> Iterator[Part]:
+        for group, run in runs:
+            yield stacks.source([shards[i] for i in run]), stacks.stacked(order[group], len(run)), dtypes[run[0]]
+
+    with call.step():
+        errors = Postponed()
+        for runs in mover.rounds((g, nbytes(shapes[g[0]], dtypes[g[0]])) for g in pickle.loads(listed)):
+            with errors:
+                mover.run([mover.send(parts(runs), 0)])
+        errors.raise_first()
+    if shares:
+        _share(result, ctx, mover)
+    return state
 
 
-def _join_scattered(described: Any, ctx: GetContext) -> None:
+def plan_gather(
+    shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], offers: Sequence[bytes]
+) -> tuple[list[list[int]], list[Any]]:
+    """The groups of tensors that are alike, and for each group what `choose_senders` gives."""
+    groups = alike(zip(shapes, dtypes, *map(pickle.loads, offers)))
+    return list(groups.values()), [choose_senders(layout[0], layout[2:]) for layout in groups]
+
+
+def orders_for(groups: list[list[int]], choices: Sequence[Sequence[Boxes]], size: int) -> list[bytes]:
+    """What each process is told: the groups, and its own boxes of each."""
+    listed = pickle.dumps(groups)
+    return [pickle.dumps((listed, [choice[rank] for choice in choices])) for rank in range(size)]
+
+
+def _prepare(
+    shards: Sequence[Shard], groups: list[list[int]], choices: Sequence[Sequence[Boxes]], result: Result, mover: Mover
+) -> list[list[_Pieces]]:
+    """The hub's rounds. Tensors that are in no stack get their memory now, before anything is sent."""
+    sizes = [nbytes(shards[group[0]].shape, shards[group[0]].dtype) for group in groups]
+    rounds = [
+        [([shards[i] for i in run], choices[group]) for group, run in runs]
+        for runs in mover.rounds(zip(groups, sizes))
+    ]
+    for pieces in rounds:
+        for members, _ in pieces:
+            if len(members) == 1:
+                result.tensor(members[0])
+    return rounds
+
+
+def _assemble(remote: list[_Pieces], local: list[_Pieces], result: Result, mover: Mover) -> None:
+    """One round on the hub. Other processes have pieces of `remote`, and none of `local`."""
+    pieces = remote + local
+    wholes = [stacks.room_for(m) if len(m) > 1 else whole_shard(result.tensor(m[0])) for m, _ in pieces]
+
+    def parts(rank: int) -> Iterator[Part]:
+        for whole, (members, boxes) in zip(wholes, remote if rank else pieces):
+            yield whole, stacks.stacked(boxes[rank], len(members)), whole.dtype
+
+    copies = (((whole, stacks.source(m)), boxes, dtype) for (whole, boxes, dtype), (m, _) in zip(parts(0), pieces))
+    mover.run([mover.receive(parts(rank), rank) for rank in range(1, mover.comm.size)], copies)
+    for whole, (members, _) in zip(wholes, pieces):
+        if len(members) > 1:
+            result.take(members, whole.views[0])
+
+
+def _share(result: Result, ctx: GetContext, mover: Mover) -> None:
+    with ctx.call.step():
+        wholes = (whole_shard(result.tensor(shard)) for shard in result.paths)
+        mover.run([mover.broadcast((whole, whole.boxes, whole.dtype) for whole in wholes)])
+
+
+def join_scattered(described: Any, ctx: GetContext) -> None:
     """Give the hub the keys that only other processes have, with their tensors as shards that hold nothing."""
     call, comm = ctx.call, ctx.call.comm
-    if comm.size == 1 or not comm.maximum([bool(ctx.scattered)])[0]:
-        return
     with call.step():
         blob = pickle.dumps({path: find(described, path) for path in ctx.scattered if comm.rank})
     blobs = comm.gather(blob)
@@ -154,9 +191,3 @@ def _join_scattered(described: Any, ctx: GetContext) -> None:
                 ours = find(described, path)
                 for key, value in entries.items():
                     ours.setdefault(key, value)
-
-
-def _shards_by_path(described: Any) -> dict[Path, Shard]:
-    found: dict[Path, Shard] = {}
-    rebuild(described, lambda value, path: found.setdefault(path, value) if type(value) is Shard else None)
-    return found

@@ -16,6 +16,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,8 +24,8 @@ import torch
 from .api import LoadResult
 from .arrival import name_processes
 from .call import Call, undisturbed
-from .context import LoadContext, Want
-from .deliver import check_own_pieces, deliver
+from .context import LoadContext
+from .deliver import check_own_pieces, plan_deliveries
 from .engines import engine_class
 from .errors import Misfit, ProcessLost
 from .layout import show
@@ -33,7 +34,6 @@ from .reconcile import ONE_STATE, reconcile
 from .shard import CPU
 from .source import Outline, Source, check_arguments, is_empty
 from .targets import Targets
-from .transfer import Mover
 
 
 if TYPE_CHECKING:
@@ -47,12 +47,14 @@ def load_state(
     """Load `state` into `into`. Also returns the warnings to give."""
     call = Call(engine_class(accelerator).comm(accelerator), "load_from_state_dict")
     strict, trainable_only = bool(strict), bool(trainable_only)
-    with call.opening():
+    with call.opening() as poll:
         device = default_device(map_location, accelerator.device, accelerator.num_processes)
         check_arguments(state, into)
         targets = Targets(into, accelerator)
         call.signature = f"{targets.signature()}, {strict=}, {map_location=}, {trainable_only=}"
-    from_hub = _hub_is_source(state, call)
+        given, is_hub = not is_empty(state), call.comm.rank == 0
+        poll.flags = [given and is_hub, given and not is_hub, not given, state is None]
+    from_hub = _hub_is_source(call, given, *poll.flags)
 
     with call.step():
         ctx = LoadContext(
@@ -67,14 +69,18 @@ def load_state(
 
     with call.step():
         loading = _check(source.outline if source else pickle.loads(blob), targets, ctx)
-    with call.step():
+    with call.step() as poll:
         ctx.engine.before_load()
         mover = ctx.engine.mover(call.comm, sends=from_hub)
         wants = {target: target.allocate(ctx) for target in loading}
         for target in () if from_hub else loading:
             check_own_pieces(wants[target], target.path)
+        poll.text = repr([[target.path for target in loading], sorted(ctx.report.result.missing_keys)])
+    if poll.differs:
+        raise Misfit(f"The processes do not agree on what the state has, and nothing was loaded. {ONE_STATE}")
 
-    _write(wants, source, mover, ctx)
+    deliveries = plan_deliveries(list(wants.values()), source.tensors if source else (), from_hub, mover)
+    _write(dict(zip(loading, deliveries)), ctx)
     with call.step("Every target had been written by then."):
         ctx.engine.after_load()
     call.comm.leave()
@@ -91,11 +97,9 @@ def default_device(map_location: Any, device: torch.device, num_processes: int) 
     return device if map_location == "on_device" else CPU
 
 
-def _hub_is_source(state: Any, call: Call) -> bool:
-    given, is_hub = not is_empty(state), call.comm.rank == 0
-    hub_has, others_have, some_lack, some_none = call.comm.maximum(
-        [given and is_hub, given and not is_hub, not given, state is None]
-    )
+def _hub_is_source(
+    call: Call, given: bool, hub_has: bool, others_have: bool, some_lack: bool, some_none: bool
+) -> bool:
     if hub_has and not others_have:
         return call.comm.size > 1
     if others_have and some_lack:
@@ -134,13 +138,10 @@ def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> list[Target]
     return sorted(loading, key=lambda target: target.turn)
 
 
-def _write(wants: dict[Target, list[Want]], source: Source | None, mover: Mover, ctx: LoadContext) -> None:
+def _write(deliveries: dict[Target, Callable[[], None]], ctx: LoadContext) -> None:
     call = ctx.call
-    result = ctx.report.result
-    if call.differs(repr([[target.path for target in wants], sorted(result.missing_keys)])):
-        raise Misfit(f"The processes do not agree on what the state has, and nothing was loaded. {ONE_STATE}")
     done: list[str] = []
-    for target, wanted in wants.items():
+    for target, deliver in deliveries.items():
         name = show(target.path) or f"the {target.kind}"
         note = (
             f"This happened while loading {name}, which may be partly written. "
@@ -148,7 +149,7 @@ def _write(wants: dict[Target, list[Want]], source: Source | None, mover: Mover,
         )
         try:
             with call.step(note):
-                deliver(wanted, source.tensors if source else (), ctx.from_hub, call, mover)
+                deliver()
             with call.step(note):
                 target.commit(ctx)
         except ProcessLost:
@@ -157,6 +158,7 @@ def _write(wants: dict[Target, list[Want]], source: Source | None, mover: Mover,
             # The engine's copies must follow what was written, also if that is only a part.
             target.refresh(ctx)
             raise
-        with call.step(note):
-            target.refresh(ctx)
+        if target.refreshes:
+            with call.step(note):
+                target.refresh(ctx)
         done.append(name)

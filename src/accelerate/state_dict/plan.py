@@ -15,9 +15,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -26,45 +28,54 @@ from .boxes import Box, Boxes, Shape, covers, split, whole
 
 # A dtype, a number of elements, and the boxes in order, each with what it is a box of.
 Message = tuple[torch.dtype, int, list[tuple[Any, Box]]]
+# The number of a group of tensors that are alike, and the positions of some of them.
+Run = tuple[int, list[int]]
+Layout = TypeVar("Layout", bound=Hashable)
 
 
-class Uncovered(Exception):
-    """The processes' boxes of the tensor at `position` leave a gap or overlap."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
+def nbytes(shape: Shape, dtype: torch.dtype) -> int:
+    return math.prod(shape) * dtype.itemsize
 
 
-def choose_senders(shapes: Sequence[Shape], held: Sequence[Sequence[Boxes]]) -> list[Sequence[Boxes]]:
+def alike(layouts: Iterable[Layout], positions: Iterable[int] | None = None) -> dict[Layout, list[int]]:
+    """The positions of each distinct layout. A model has many tensors but few layouts, so all planning is by layout."""
+    groups: dict[Layout, list[int]] = defaultdict(list)
+    for position, layout in zip(itertools.count() if positions is None else positions, layouts):
+        groups[layout].append(position)
+    return groups
+
+
+def choose_senders(shape: Shape, held: Sequence[Boxes]) -> list[Boxes] | None:
     """
-    `held[rank][i]` is what that process has of tensor `i`. Returns, in the same arrangement, what each is to contribute
-    so that every element arrives once. Of several replicas the first is taken, so the hub's own if it has one.
+    Given what each process has of a tensor: what each is to contribute so that every element arrives once, or `None` if
+    the boxes leave a gap or overlap. Of several replicas the first is taken, so the hub's own if it has one.
     """
-    choices: dict[Any, tuple[Boxes, ...]] = {}
-    columns = []
-    for position, layout in enumerate(zip(shapes, *held)):
-        choice = choices.get(layout)
-        if choice is None:
-            taken: dict[Box, int] = {}
-            choice = tuple(
-                tuple(box for box in boxes if taken.setdefault(box, rank) == rank)
-                for rank, boxes in enumerate(layout[1:])
-            )
-            if not covers(tuple(taken), whole(layout[0])[0]):
-                raise Uncovered(position)
-            choices[layout] = choice
-        columns.append(choice)
-    return list(zip(*columns)) if columns else [() for _ in held]
+    taken: dict[Box, int] = {}
+    choice = [tuple(box for box in boxes if taken.setdefault(box, rank) == rank) for rank, boxes in enumerate(held)]
+    return choice if covers(tuple(taken), whole(shape)[0]) else None
 
 
-def wanted_by_all(requests: Sequence[Sequence[Sequence[Any]]]) -> list[int]:
-    """The positions at which every process's request is the same. A request is given as its parallel columns."""
-    first, *others = requests
-    positions: Sequence[int] = range(min(len(request[0]) for request in requests))
-    for request in others:
-        for ours, theirs in zip(first, request):
-            positions = [i for i in positions if ours[i] == theirs[i]]
-    return list(positions)
+def in_rounds(groups: Iterable[tuple[list[int], int]], small_bytes: int, room: int) -> list[list[Run]]:
+    """
+    Given each group's positions, and the bytes of one of its tensors: the runs of positions that move as one stack.
+
+    A round's stacks exist at the same time, and fit in `room` together. A tensor that is alone in its run takes no room.
+    """
+    rounds: list[list[Run]] = [[]]
+    left = room
+    for group, (positions, each) in enumerate(groups):
+        if len(positions) == 1 or not 0 < each <= min(small_bytes, room // 2):
+            rounds[0] += [(group, [position]) for position in positions]
+            continue
+        start = 0
+        while start < len(positions):
+            if left < 2 * each:
+                rounds.append([])
+                left = room
+            run = positions[start : start + left // each]
+            rounds[-1].append((group, run))
+            start, left = start + len(run), left - len(run) * each
+    return rounds
 
 
 def cut(parts: Iterable[tuple[Any, Boxes, torch.dtype]], bucket_bytes: int, alone_bytes: int) -> Iterator[Message]:
@@ -100,11 +111,11 @@ def batched(messages: Iterable[Message], room: int) -> Iterator[list[Message]]:
     batch: list[Message] = []
     used = 0
     for message in messages:
-        nbytes = message[1] * message[0].itemsize
-        if batch and (used + nbytes > room or message[0] != batch[0][0]):
+        size = message[1] * message[0].itemsize
+        if batch and (used + size > room or message[0] != batch[0][0]):
             yield batch
             batch, used = [], 0
         batch.append(message)
-        used += nbytes
+        used += size
     if batch:
         yield batch

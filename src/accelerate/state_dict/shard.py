@@ -120,19 +120,25 @@ def whole_shard(tensor: torch.Tensor) -> Shard:
     return Shard(boxes[0][1], tensor.dtype, boxes, (tensor,))
 
 
-def flat_shard(flat: torch.Tensor, offset: int, shape: Shape, start: int, stop: int) -> Shard:
-    """Elements `start` to `stop` of a flattened tensor of `shape`, which lie in the 1-D `flat` from `offset` on."""
-    if start >= stop:
-        return Shard(shape, flat.dtype)
-    # `as_strided` makes each view in one call, but would not notice a range that leaves `flat`.
-    if offset < 0 or offset + stop - start > flat.numel() or flat.stride() != (1,):
-        raise RuntimeError(f"A flat partition of {flat.numel()} elements does not hold the range given for it.")
-    boxes, strides, places = _flat_places(shape, start, stop)
-    base = flat.storage_offset() + offset
-    views = []
-    for size, position in places:
-        views.append(flat.as_strided(size, strides, base + position))
-    return Shard(shape, flat.dtype, boxes, views)
+class FlatTensor:
+    """A 1-D tensor that holds ranges of flattened tensors."""
+
+    def __init__(self, flat: torch.Tensor) -> None:
+        self._view, self._dtype, self._base = flat.as_strided, flat.dtype, flat.storage_offset()
+        self._length = flat.numel() if flat.stride() == (1,) else 0
+
+    def shard(self, offset: int, shape: Shape, start: int, stop: int) -> Shard:
+        """Elements `start` to `stop` of a flattened tensor of `shape`, which lie here from `offset` on."""
+        if start >= stop:
+            return Shard(shape, self._dtype)
+        # `as_strided` makes each view in one call, but would not notice a range that leaves the tensor.
+        if offset < 0 or offset + stop - start > self._length:
+            raise RuntimeError(f"A flat partition of {self._length} elements does not hold the range given for it.")
+        boxes, strides, places = _flat_places(shape, start, stop)
+        views = []
+        for size, position in places:
+            views.append(self._view(size, strides, self._base + offset + position))
+        return Shard(shape, self._dtype, boxes, views)
 
 
 @cached

@@ -31,7 +31,6 @@ from .arrival import name_processes
 from .errors import Misfit
 from .layout import HEADER, Path, at, new_header, process_key, read_header
 from .shard import Shard, host_tensor
-from .transfer import Copy
 from .tree import find, is_reusable, rebuild
 
 
@@ -44,31 +43,29 @@ _PROCESS_KEY = re.compile(r"process_\d+")
 
 def pack(
     state: Any, scattered: Sequence[Path], rank: int, size: int, save_id: str, out: Any
-) -> tuple[dict[str, Any], list[Copy]]:
-    """This process's sharded dict for the described `state`, and the copies that fill its tensors."""
-    spare = find(out, (process_key(rank), "tensors")) or ()
+) -> tuple[dict[str, Any], list[torch.Tensor], list[torch.Tensor]]:
+    """This process's sharded dict for the described `state`, its unfilled tensors, and what each is to be a copy of."""
+    spares = iter(find(out, (process_key(rank), "tensors")) or ())
     tensors: list[torch.Tensor] = []
-    copies: list[Copy] = []
-    references: dict[int, tuple[Any, ...]] = {}
+    sources: list[torch.Tensor] = []
+    references: dict[Shard, tuple[Any, ...]] = {}
 
     def leaf(shard: Any, path: Path) -> Any:
         if type(shard) is not Shard:
             return shard
-        reference = references.get(id(shard))
+        reference = references.get(shard)
         if reference is None:
-            first, dtype = len(tensors), shard.dtype
-            for position, (_, shape) in enumerate(shard.boxes, first):
-                tensor = spare[position] if position < len(spare) else None
-                if not is_reusable(tensor, shape, dtype):
-                    tensor = host_tensor(shape, dtype)
-                tensors.append(tensor)  # type: ignore[arg-type]
-            copies.append(((Shard(shard.shape, dtype, shard.boxes, tensors[first:]), shard), shard.boxes, dtype))
-            reference = references[id(shard)] = (_TENSOR, shard.shape, _DTYPE_NAMES[dtype], shard.boxes, first)
+            dtype = shard.dtype
+            reference = references[shard] = (_TENSOR, shard.shape, _DTYPE_NAMES[dtype], shard.boxes, len(tensors))
+            for _, shape in shard.boxes:
+                tensor: Any = next(spares, None)
+                tensors.append(tensor if is_reusable(tensor, shape, dtype) else host_tensor(shape, dtype))
+            sources.extend(shard.views)
         return reference
 
     tree = (rebuild(state, leaf), tuple(scattered))
     header = {**new_header(size), "process_index": rank, "save_id": save_id}
-    return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": tree}}, copies
+    return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": tree}}, tensors, sources
 
 
 class Unpacked(NamedTuple):

@@ -25,8 +25,10 @@ import torch
 
 from .boxes import Box, Boxes
 from .comm import BUCKET_BYTES, Comm, Wait
-from .plan import Message, batched, cut
-from .shard import Shard
+from .errors import ProcessLost
+from .plan import Message, Run, batched, cut
+from .shard import Shard, whole_shard
+from .stacks import rounds_for
 from .staging import Stage, has_pinned_memory, takes_direct_copy
 
 
@@ -40,22 +42,28 @@ Job = Callable[[Stage], Iterator[None]]
 _IN_FLIGHT = 4
 
 
-class _Postponed:
+class Postponed:
     """Holds back an error. The peers are waiting for the remaining messages, and can only be told afterwards."""
 
-    first: Exception | None = None
+    _first: Exception | None = None
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if isinstance(error, Exception):
-            self.first = self.first or error
-        return isinstance(error, Exception)
+        if not isinstance(error, Exception) or isinstance(error, ProcessLost):
+            return False
+        self._first = self._first or error
+        return True
+
+    def raise_first(self) -> None:
+        error, self._first = self._first, None
+        if error is not None:
+            raise error
 
 
 class Mover:
-    """Holds all the memory that a transfer needs, so that a process finds out that it lacks it before any is sent."""
+    """Holds the buckets of a transfer, so that a process finds out that it lacks the memory before any is sent."""
 
     def __init__(self, comm: Comm, device: torch.device, sends: bool = True) -> None:
         self.comm = comm
@@ -65,7 +73,11 @@ class Mover:
         remote = sends and comm.size > 1
         wire = comm.device if remote else device if self.pinned else torch.device("cpu")
         self.stages = [Stage(wire, device, BUCKET_BYTES if remote or self.pinned else 0) for _ in range(_IN_FLIGHT)]
-        self._errors = _Postponed()
+        self._errors = Postponed()
+
+    def rounds(self, groups: Iterable[tuple[list[int], int]]) -> list[list[Run]]:
+        """Which tensors move in stacks, and when. See `in_rounds`."""
+        return rounds_for(groups, self.comm.size)
 
     def broadcast(self, parts: Iterable[Part]) -> Iterator[Job]:
         """From the hub's `parts` to everyone else's."""
@@ -96,9 +108,15 @@ class Mover:
                 next(steps, None)
         for steps in reversed(running):
             deque(steps, maxlen=0)
-        error, self._errors.first = self._errors.first, None
-        if error is not None:
-            raise error
+        self._errors.raise_first()
+
+    def fill(self, tensors: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        """Copy each of `sources` into its one of `tensors`, which are on the host."""
+        if sources and all(source.is_cpu for source in sources):
+            torch._foreach_copy_(tensors, sources)
+        else:
+            pairs = zip(map(whole_shard, tensors), map(whole_shard, sources))
+            self.run(copies=((pair, pair[0].boxes, pair[0].dtype) for pair in pairs))
 
     def _send(self, post: Callable[..., Wait], messages: list[Message], stage: Stage) -> Iterator[None]:
         waits = []

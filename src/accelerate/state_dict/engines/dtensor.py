@@ -34,7 +34,7 @@ from ...utils import DistributedType, get_model_tp_size
 from ..boxes import Boxes, Shape, cached, index_of, whole
 from ..shard import Shard
 from .optimizer import OptimizerLayout
-from .plain import Engine
+from .plain import Engine, modules_of
 
 
 # The `(start, length)` runs of one dimension that a process holds, in the order that it holds them.
@@ -47,7 +47,7 @@ class DTensorEngine(Engine):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.discards_optimizer_state = self.accelerator.distributed_type == DistributedType.FSDP
-        self._gathered = list(self.models)
+        self._gathered = self.models
         self._geometries: dict[Any, tuple[Shape, Shape, Boxes, Any]] = {}
         # A parameter's slots often share one spec. It is kept here so that its `id` stays its own.
         self._by_spec: dict[int, tuple[Any, tuple[Shape, Shape, Boxes, Any]]] = {}
@@ -126,10 +126,10 @@ class DTensorEngine(Engine):
 
     def _reshard(self) -> None:
         # After a forward with no backward, modules still hold gathered parameters that the optimizer does not know.
-        while self._gathered:
-            for module in self._gathered.pop().modules():
-                if isinstance(module, FSDPModule):
-                    module.reshard()
+        models, self._gathered = self._gathered, ()
+        for module in modules_of(models):
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
 
 def _is_tensor_parallel(parameter: torch.Tensor) -> bool:

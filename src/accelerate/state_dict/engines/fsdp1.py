@@ -27,9 +27,10 @@ from torch.distributed.fsdp import _state_dict_utils as fsdp_hooks
 from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.utils import _replace_by_prefix
 
+from ..shard import FlatTensor
 from .dtensor import DTensorEngine
 from .optimizer import Member, OptimizerLayout, Unit
-from .plain import Partitioned, stand_in, swapped
+from .plain import Partitioned, modules_of, stand_in, swapped
 
 
 _INNER = "_fsdp_wrapped_module."
@@ -40,7 +41,7 @@ class FSDP1Engine(DTensorEngine):
 
     @staticmethod
     def wraps_any(models: Sequence[nn.Module]) -> bool:
-        return any(FSDP.fsdp_modules(model) for model in models)
+        return any(isinstance(module, FSDP) for module in modules_of(models))
 
     @cached_property
     def _units(self) -> list[FSDP]:
@@ -60,12 +61,12 @@ class FSDP1Engine(DTensorEngine):
     def partitioned(self) -> dict[int, Partitioned]:
         entries = []
         for handle, members in self._members.items():
-            flat = handle.flat_param
+            flat, local = handle.flat_param, FlatTensor(handle.flat_param._local_shard)
             holders = {(info.module, info.param_name): [] for info in flat._param_infos}  # type: ignore[var-annotated]
             for info in flat._shared_param_infos:
                 holders[info.prim_module, info.prim_param_name].append((info.module, info.param_name))
             for member, (first, others) in zip(members, holders.items()):
-                entries.append(Partitioned(member.parameter, [first, *others], member.shard(flat._local_shard)))  # type: ignore[arg-type]
+                entries.append(Partitioned(member.parameter, [first, *others], member.shard(local)))  # type: ignore[arg-type]
         return {id(entry.stand_in): entry for entry in entries}
 
     @contextmanager
@@ -118,7 +119,7 @@ class FSDP1Engine(DTensorEngine):
                 count = member.stop - member.start
                 like = flat._local_shard[member.offset : member.offset + count]
                 if not handle.uses_sharded_strategy:
-                    like = member.shard(flat._local_shard).views[0] if count else like
+                    like = member.shard(FlatTensor(flat._local_shard)).views[0] if count else like
                 known[id(parameter)] = (like, [member._replace(offset=0)], not count)
 
         units = []

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..boxes import Shape
-from ..shard import Shard, flat_shard
+from ..shard import FlatTensor, Shard
 
 
 class Member(NamedTuple):
@@ -37,14 +37,14 @@ class Member(NamedTuple):
     # The parameter's dimensions from slowest to fastest, if it was flattened in another order than row by row.
     order: Shape | None = None
 
-    def shard(self, flat: torch.Tensor) -> Shard:
+    def shard(self, flat: FlatTensor) -> Shard:
         """This parameter's part of `flat`, which is laid out like the partition."""
         if self.order is None:
-            return flat_shard(flat, self.offset, self.shape, self.start, self.stop)
-        stored = flat_shard(flat, self.offset, tuple(self.shape[dim] for dim in self.order), self.start, self.stop)
+            return flat.shard(self.offset, self.shape, self.start, self.stop)
+        stored = flat.shard(self.offset, tuple(self.shape[dim] for dim in self.order), self.start, self.stop)
         back = [self.order.index(dim) for dim in range(len(self.order))]
         boxes = tuple((tuple(o[i] for i in back), tuple(n[i] for i in back)) for o, n in stored.boxes)
-        return Shard(self.shape, flat.dtype, boxes, [view.permute(back) for view in stored.views])
+        return Shard(self.shape, stored.dtype, boxes, [view.permute(back) for view in stored.views])
 
 
 class Unit(NamedTuple):

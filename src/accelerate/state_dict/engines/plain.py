@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -179,6 +179,18 @@ class Engine:
         # A lone process may spread its model over every device. Its own comes first, whatever its index.
         count = torch.get_device_module(own).device_count()
         return [torch.device(own.type, ((own.index or 0) + i) % count) for i in range(count)]
+
+
+def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
+    """Each module in `models` once. Several times as fast as `Module.modules`, which makes a name for each."""
+    found = list(dict.fromkeys(models))
+    seen = {None, *found}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)  # type: ignore[arg-type]
+    return found
 
 
 def stand_in(shape: Shape, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:

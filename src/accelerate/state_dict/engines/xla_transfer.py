@@ -24,6 +24,7 @@ import torch
 
 from ..boxes import Box
 from ..comm import Comm
+from ..plan import Run, in_rounds
 from ..shard import CPU, Shard
 from ..transfer import Copy, Mover, Part
 from .xla_comm import Route, XLAComm
@@ -47,6 +48,10 @@ class XLAMover(Mover):
 
     def __init__(self, comm: Comm) -> None:
         super().__init__(comm, CPU, sends=False)
+
+    def rounds(self, groups: Iterable[tuple[list[int], int]]) -> list[list[Run]]:
+        # Each stack would compile a graph.
+        return in_rounds(groups, small_bytes=0, room=0)
 
     def broadcast(self, parts: Iterable[Part]) -> Any:
         return _Stream(0, None, _pieces(parts))

@@ -26,7 +26,7 @@ from ..engines.optimizer import OptimizerState, Unit
 from ..errors import Misfit
 from ..layout import FORMAT_VERSION, HEADER, Path, at
 from ..names import LOOSE, name_parameters
-from ..shard import CPU, Shard, whole_shard
+from ..shard import CPU, FlatTensor, Shard, whole_shard
 from ..tree import ATOMS, find, is_dense
 from ..validate import RETAKE
 from .base import Section, Target
@@ -177,7 +177,7 @@ class OptimizerTarget(Target):
             if value is None or (slot == "step" and type(value) in (int, float)):
                 column: list[Any] = [value] * len(members)
             elif type(value) is torch.Tensor and value.is_floating_point() and value.shape == unit.like.shape:
-                flat = value.view(-1)
+                flat = FlatTensor(value.view(-1))
                 column = [member.shard(flat) for member in members]
             elif slot in COUNTERS and isinstance(value, torch.Tensor):
                 # A shard for each, or they would share one tensor and count each step many times over.

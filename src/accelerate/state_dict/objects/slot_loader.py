@@ -23,7 +23,7 @@ import torch
 from ..context import LoadContext, Want
 from ..engines.optimizer import OptimizerLayout, Unit
 from ..layout import Path
-from ..shard import CPU, Saved
+from ..shard import CPU, FlatTensor, Saved
 from ..tree import ATOMS
 from ..validate import describe
 from .slots import COUNTERS, PER_ELEMENT, factored_shape, recipe_for
@@ -62,6 +62,7 @@ class SlotLoader:
         for unit, names, live in zip(self.units, self.names, self.live):
             shapes = [unit.tensor.shape] if unit.members is None else [member.shape for member in unit.members]
             sliced = unit.members is not None or self.ctx.engine.is_distributed(unit.tensor)
+            own_dtype = unit.like.dtype
             for name, shape in zip(names, shapes):
                 if name not in listed:
                     continue
@@ -70,12 +71,12 @@ class SlotLoader:
                     continue
                 self.saved[name] = slots
                 for slot, value in slots.items():
-                    if isinstance(value, torch.Tensor) and not sliced and value.shape == shape:
+                    if not sliced and isinstance(value, torch.Tensor) and value.shape == shape:
                         # Sparse, as SGD's momentum is for sparse gradients. A dense one would be a `Saved`.
                         continue
                     if slot in per_element and value is not None:
                         # Third-party optimizers also keep low-bit state under the usual names.
-                        dtype = unit.like.dtype if self.recipe or sliced else getattr(value, "dtype", unit.like.dtype)
+                        dtype = own_dtype if self.recipe or sliced else getattr(value, "dtype", own_dtype)
                         self.ctx.report.fits(value, shape, dtype, (*self.path, name, slot))
                     else:
                         self._check_other(value, shape, sliced, live.get(slot), name, slot)
@@ -139,7 +140,7 @@ class SlotLoader:
     def allocate(self) -> list[Want]:
         wants: list[Want] = []
         for unit, names, live in zip(self.units, self.names, self.live):
-            if unit.idle or not any(name in self.saved for name in names):
+            if unit.idle or self.saved.keys().isdisjoint(names):
                 self.slots.append(dict(live))
             elif unit.members is None:
                 self.slots.append(self._allocate_own(unit, self.saved[names[0]], live, wants))
@@ -179,7 +180,7 @@ class SlotLoader:
             reused = isinstance(current, torch.Tensor) and current.shape == unit.like.shape
             # Zeros, because the optimizer also steps the padding.
             slots[slot] = current if reused else self.ctx.engine.empty_like(unit.like, unit.like.dtype).zero_()
-            flat = slots[slot].view(-1)
+            flat = FlatTensor(slots[slot].view(-1))
             for saved, member in loaded:
                 if saved:
                     wants.append((saved[slot], member.shard(flat)))

@@ -27,7 +27,7 @@ from torch import nn
 from ....utils.deepspeed import DeepSpeedSchedulerWrapper
 from ...shard import Shard
 from ..optimizer import OptimizerLayout
-from ..plain import Engine, Partitioned
+from ..plain import Engine, Partitioned, modules_of
 from . import stage3, support
 from .extras import Extras, has_loaded_masters
 from .layout import DeepSpeedLayout
@@ -66,9 +66,7 @@ class DeepSpeedEngine(Engine):
 
     @cached_property
     def _modules(self) -> list[nn.Module]:
-        roots = (*self.accelerator._models, *self.models)
-        seen: set[nn.Module] = set()
-        return [module for root in roots for _, module in root.named_modules(seen)]
+        return modules_of((*self.accelerator._models, *self.models))
 
     @cached_property
     def _engines(self) -> list[Any]:

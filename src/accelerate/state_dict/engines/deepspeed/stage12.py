@@ -67,13 +67,11 @@ class Stage12(Wrapper):
 
     def refresh_weights(self) -> None:
         super().refresh_weights()
-        # `update_lp_params` gathers a whole group at once, for which gloo makes a second copy of it.
+        # gloo's all-gather, which `update_lp_params` uses, makes a second copy of a group. A broadcast works in place.
         for partitions, processes in zip(self._partitions, self.outer.real_dp_process_group):
-            if len(partitions) > 1:
-                rank = dist.get_rank(processes)
-                size = max(CHUNK_BYTES // (partitions[0].itemsize * len(partitions)), 1)
-                for chunks in zip(*(partition.detach().split(size) for partition in partitions)):
-                    dist.all_gather(list(chunks), chunks[rank], group=processes)
+            for owner, partition in enumerate(partitions if len(partitions) > 1 else ()):
+                for chunk in partition.detach().split(CHUNK_BYTES // partition.itemsize):
+                    dist.broadcast(chunk, group=processes, group_src=owner)
         self._relink_parameters()
 
     def _relink_parameters(self) -> None:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...shard import Shard
+from ...shard import FlatTensor, Shard
 from ..optimizer import Member, OptimizerLayout, Unit
 
 
@@ -73,8 +73,8 @@ class Wrapper:
 
     def masters(self) -> Iterator[Master]:
         for flat in self.flats:
-            master, weights = flat.master.detach(), flat.weights.detach()
-            rounds = master.itemsize > weights.itemsize
+            master, weights = FlatTensor(flat.master.detach()), FlatTensor(flat.weights.detach())
+            rounds = flat.master.itemsize > flat.weights.itemsize
             for member in flat.members:
                 yield Master(member.parameter, member.shard(master), member.shard(weights) if rounds else None)  # type: ignore[arg-type]
 
