@@ -524,7 +524,7 @@ def _failure_within_a_relay():
     accelerator = xla_accelerator()
     _join_over_gloo(accelerator)
     comm = XLAEngine.comm(accelerator)
-    comm.arrive("load_from_state_dict")
+    comm.arrive("load_from_state_dict", None)
 
     def outgoing():
         yield torch.ones(5, dtype=torch.uint8)

@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import secrets
 import time
 
 import torch.distributed as dist
@@ -34,6 +35,8 @@ PATIENCE = 30.0
 ROLL_CALL = 10.0
 
 _GO = "go"
+# More than there are processes, so that one counter holds two counts.
+_MANY = 1 << 30
 _calls = itertools.count()
 # Accelerate's own logger is silent on all but the main process, which may be the absent one.
 logger = logging.getLogger(__name__)
@@ -49,20 +52,24 @@ class Meeting:
         self.method = method
         self.prefix = ""
 
-    def arrive(self, timeout: float) -> None:
-        """Return once every process has arrived."""
-        while not self._join(timeout):
+    def arrive(self, timeout: float, digest: int | None) -> str:
+        """Return once every process has arrived: with a new id if all brought the same `digest`, and else with `""`."""
+        while (outcome := self._join(timeout, digest)) is None:
             pass
+        return outcome.removeprefix(_GO)
 
-    def _join(self, timeout: float) -> bool:
+    def _join(self, timeout: float, digest: int | None) -> str | None:
         self.prefix = f"accelerate/state_dict/{next(_calls)}"
         verdict = f"{self.prefix}/verdict"
-        if self.store.check([verdict]) and self.store.get(verdict).decode() != _GO:
+        if self.store.check([verdict]) and not self.store.get(verdict).decode().startswith(_GO):
             # The others gave up on this meeting. Passing over it brings the counters back in step.
-            return False
+            return None
         self.store.set(f"{self.prefix}/arrived/{self.rank}", "")
         outcome = _GO
-        if self.store.add(f"{self.prefix}/count", 1) < self.size:
+        first = self.store.compare_set(f"{self.prefix}/digest", "", str(digest)).decode()
+        dissents = digest is None or first != str(digest)
+        dissenters, count = divmod(self.store.add(f"{self.prefix}/count", 1 + dissents * _MANY), _MANY)
+        if count < self.size:
             if not self._wait([verdict], min(PATIENCE, timeout)) and timeout > PATIENCE:
                 logger.warning(
                     f"Process {self.rank} has waited {PATIENCE:.0f} seconds, and gives up after {timeout:.0f}. "
@@ -70,11 +77,13 @@ class Meeting:
                 )
             if not self._wait([verdict], timeout - PATIENCE):
                 outcome = f"Gave up after {timeout:.0f} seconds. {self._absence()}"
+        elif not dissenters:
+            outcome += secrets.token_hex(16)
         # The first verdict stands, so all go on or all raise.
         outcome = self.store.compare_set(verdict, "", outcome).decode()
-        if outcome != _GO:
+        if not outcome.startswith(_GO):
             raise ProcessLost(outcome)
-        return True
+        return outcome
 
     def _absence(self) -> str:
         return (
@@ -87,8 +96,8 @@ class Meeting:
         """Remove this meeting's keys. Call it after a collective, when nobody reads them any more."""
         self.store.delete_key(f"{self.prefix}/arrived/{self.rank}")
         if self.rank == 0:
-            self.store.delete_key(f"{self.prefix}/count")
-            self.store.delete_key(f"{self.prefix}/verdict")
+            for key in ("digest", "count", "verdict"):
+                self.store.delete_key(f"{self.prefix}/{key}")
 
     def roll_call(self) -> str:
         """After a connection broke: a message that names who is gone, the same on every process that is left."""

@@ -19,7 +19,7 @@ import gc
 import pickle
 import secrets
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -33,7 +33,6 @@ from .errors import Misfit, ProcessLost
 # Errors of these types explain themselves. Any other is reported as a `RuntimeError` that names it.
 _PLAIN_ERRORS = (Misfit, TypeError, ValueError, NotImplementedError, RuntimeError)
 _SHOWN = 4
-_FLAGS = 4
 
 
 @contextmanager
@@ -52,16 +51,6 @@ def undisturbed() -> Iterator[None]:
             gc.enable()
 
 
-class Poll:
-    """What the collective that ends a step settles besides. The block sets `flags` or `text`, or neither."""
-
-    # Afterwards, each is whether any process set it. They are padded to `_FLAGS`.
-    flags: Sequence[bool] = ()
-    text = ""
-    # Afterwards, whether `text` was not the same on every process.
-    differs = False
-
-
 class Call:
     """One call of a public method, on every process."""
 
@@ -70,52 +59,56 @@ class Call:
         self.method = method
         # The targets and options in words, to be set during `opening`.
         self.signature = ""
+        # Also to be set then. Afterwards, each is whether any process set it.
+        self.flags = [False] * 4
         # The same on every process, and on no other call.
         self.id = ""
-        comm.arrive(method)
 
     @contextmanager
-    def opening(self) -> Iterator[Poll]:
-        """The first `step`. Its one collective also compares the `signature`s, and agrees on an `id`."""
-        poll = Poll()
-        with _collecting() as errors:
-            yield poll
-        poll.text = f"{self.method}({self.signature})"
+    def opening(self) -> Iterator[None]:
+        """The first `step`, after which the processes meet, compare `signature`s, join `flags` and agree on an `id`."""
+        errors: list[Exception] = []
+        with _collecting(errors):
+            yield
+        signature = f"{self.method}({self.signature})"
+        self.id = self.comm.arrive(self.method, None if errors else _digest(f"{signature}{self.flags}"))
+        if self.id:
+            # All came with the same, so a collective would have nothing to tell.
+            return
+        digest = _digest(signature)
         # From the system, so that none of the user's generators is drawn from.
-        words = self._settle(poll, errors, "", [0 if self.comm.rank else secrets.randbits(31) for _ in range(4)])
-        if poll.differs:
-            calls = _by_process([blob.decode() for blob in self.comm.all_gather(poll.text.encode(errors="replace"))])
+        words = [0 if self.comm.rank else secrets.randbits(31) for _ in range(4)]
+        failed, highest, negated_lowest, *rest = self.comm.maximum(
+            [bool(errors), digest, -digest, *self.flags, *words]
+        )
+        if failed:
+            self._raise_shared(errors, "")
+        if highest != -negated_lowest:
+            calls = _by_process([blob.decode() for blob in self.comm.all_gather(signature.encode(errors="replace"))])
             raise ValueError(
                 "The processes made different calls. Each must pass the same targets, in the same order, and the same "
                 f"options.\n{calls}"
             )
-        self.id = "".join(f"{word:08x}" for word in words)
+        self.flags = [bool(flag) for flag in rest[:4]]
+        self.id = "".join(f"{word:08x}" for word in rest[4:])
 
     @contextmanager
-    def step(self, note: str = "") -> Iterator[Poll]:
+    def step(self, note: str = "") -> Iterator[None]:
         """
         Run the block, then raise everywhere if it raised anywhere. Nothing that can fail on one process alone may come
         before a collective in the block. `note` says how far the call got, and makes any error a `RuntimeError`.
         """
-        poll = Poll()
-        with _collecting() as errors:
-            yield poll
-        self._settle(poll, errors, note)
-
-    def _settle(self, poll: Poll, errors: list[Exception], note: str, words: Sequence[int] = ()) -> list[int]:
-        """Also returns the largest of each of `words`."""
-        digest, flags = _digest(poll.text), [*poll.flags, *[False] * (_FLAGS - len(poll.flags))]
-        failed, highest, negated_lowest, *rest = self.comm.maximum([bool(errors), digest, -digest, *flags, *words])
-        if failed:
+        errors: list[Exception] = []
+        with _collecting(errors):
+            yield
+        if self.comm.maximum([bool(errors)])[0]:
             self._raise_shared(errors, note)
-        poll.differs, poll.flags = highest != -negated_lowest, [bool(flag) for flag in rest[:_FLAGS]]
-        return rest[_FLAGS:]
 
     def differs(self, text: str) -> bool:
         """Whether `text` is not the same on every process."""
-        with self.step() as poll:
-            poll.text = text
-        return poll.differs
+        digest = _digest(text)
+        highest, negated_lowest = self.comm.maximum([digest, -digest])
+        return highest != -negated_lowest
 
     def _raise_shared(self, errors: list[Exception], note: str) -> NoReturn:
         error = errors.pop() if errors else None
@@ -134,10 +127,9 @@ class Call:
 
 
 @contextmanager
-def _collecting() -> Iterator[list[Exception]]:
-    errors: list[Exception] = []
+def _collecting(errors: list[Exception]) -> Iterator[None]:
     try:
-        yield errors
+        yield
     except ProcessLost:
         raise
     except Exception as error:

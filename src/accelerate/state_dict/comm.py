@@ -50,8 +50,12 @@ class Comm:
         # an accelerator copies are cheap and messages are not.
         self.alone_bytes = 256 << 10 if device.type == "cpu" else BUCKET_BYTES
 
-    def arrive(self, method: str) -> None:
-        """Wait until every process is in a call. Comes before any collective."""
+    def arrive(self, method: str, digest: int | None) -> str:
+        """
+        Wait until every process is in a call. Comes before any collective. Returns a new id that all share, if the
+        meeting has shown that all brought the same `digest`, and else `""`.
+        """
+        return ""
 
     def leave(self) -> None:
         """Comes after the last collective."""
@@ -100,15 +104,15 @@ class TorchComm(Comm):
         self.talks = 0
         self.reductions: list[Any] = []
 
-    def arrive(self, method: str) -> None:
+    def arrive(self, method: str, digest: int | None) -> str:
         if self.backend == "mpi":
             # Its groups have no store, and the launcher ends the job when a process dies.
-            return
+            return ""
         options = getattr(self.group._get_backend(self.device), "options", None)
         timeout = getattr(options, "_timeout", dist.default_pg_timeout)
         self.meeting = Meeting(dist.distributed_c10d._get_default_store(), self.rank, self.size, method)
         try:
-            self.meeting.arrive(timeout.total_seconds())
+            return self.meeting.arrive(timeout.total_seconds(), digest)
         except dist.DistError as error:
             raise ProcessLost(self.meeting.roll_call()) from error
 

@@ -40,6 +40,7 @@ _Pieces = tuple[list[Shard], Sequence[Boxes]]
 def gather(described: Any, ctx: GetContext, all_processes: bool, out: Any) -> Any:
     """The hub and the others take the same steps, with the same collectives between them."""
     shares = all_processes and ctx.size > 1
+    _join_scattered(described, ctx)
     return (_contribute if ctx.rank else _collect)(described, ctx, shares, out)
 
 
@@ -179,9 +180,11 @@ def _share(result: Result, ctx: GetContext, mover: Mover) -> None:
         mover.run([mover.broadcast((whole, whole.boxes, whole.dtype) for whole in wholes)])
 
 
-def join_scattered(described: Any, ctx: GetContext) -> None:
+def _join_scattered(described: Any, ctx: GetContext) -> None:
     """Give the hub the keys that only other processes have, with their tensors as shards that hold nothing."""
     call, comm = ctx.call, ctx.call.comm
+    if comm.size == 1 or not comm.maximum([bool(ctx.scattered)])[0]:
+        return
     with call.step():
         blob = pickle.dumps({path: find(described, path) for path in ctx.scattered if comm.rank})
     blobs = comm.gather(blob)

@@ -23,7 +23,7 @@ import torch
 from .call import Call, undisturbed
 from .context import GetContext
 from .engines import engine_class
-from .gather import gather, join_scattered
+from .gather import gather
 from .layout import HEADER, at, new_header
 from .objects.base import Target
 from .objects.custom import CustomTarget
@@ -58,13 +58,12 @@ def get_state(
         targets = Targets(obj, accelerator)
         call.signature = f"{targets.signature()}, {form=}, {all_processes=}, {trainable_only=}, {dtype=}"
 
-    with call.step() as poll:
+    with call.step():
         ctx = GetContext(accelerator, call, targets.models, trainable_only, dtype=dtype)
         described = _describe(targets.tree, ctx)
         if not isinstance(targets.tree, Target) or targets.tree.has_header:
             scaling = {ENGINE_SCALES_LOSS: True} if ctx.engine.scales_loss else {}
             described[HEADER] = {**described.get(HEADER, {}), **new_header(ctx.size), **ctx.header, **scaling}
-        poll.flags = [bool(ctx.scattered)]
         if form == "sharded":
             mover = ctx.engine.mover(call.comm, sends=False)
             state, tensors, sources = pack(described, ctx.scattered, ctx.rank, ctx.size, call.id, out)
@@ -74,8 +73,6 @@ def get_state(
         with call.step():
             mover.fill(tensors, sources)
     else:
-        if poll.flags[0] and ctx.size > 1:
-            join_scattered(described, ctx)
         state = gather(described, ctx, all_processes, out)
     call.comm.leave()
     return state, ctx.warnings

@@ -47,14 +47,14 @@ def load_state(
     """Load `state` into `into`. Also returns the warnings to give."""
     call = Call(engine_class(accelerator).comm(accelerator), "load_from_state_dict")
     strict, trainable_only = bool(strict), bool(trainable_only)
-    with call.opening() as poll:
+    with call.opening():
         device = default_device(map_location, accelerator.device, accelerator.num_processes)
         check_arguments(state, into)
         targets = Targets(into, accelerator)
         call.signature = f"{targets.signature()}, {strict=}, {map_location=}, {trainable_only=}"
         given, is_hub = not is_empty(state), call.comm.rank == 0
-        poll.flags = [given and is_hub, given and not is_hub, not given, state is None]
-    from_hub = _hub_is_source(call, given, *poll.flags)
+        call.flags = [given and is_hub, given and not is_hub, not given, state is None]
+    from_hub = _hub_is_source(call, given)
 
     with call.step():
         ctx = LoadContext(
@@ -69,14 +69,13 @@ def load_state(
 
     with call.step():
         loading = _check(source.outline if source else pickle.loads(blob), targets, ctx)
-    with call.step() as poll:
+    with call.step():
         ctx.engine.before_load()
         mover = ctx.engine.mover(call.comm, sends=from_hub)
         wants = {target: target.allocate(ctx) for target in loading}
         for target in () if from_hub else loading:
             check_own_pieces(wants[target], target.path)
-        poll.text = repr([[target.path for target in loading], sorted(ctx.report.result.missing_keys)])
-    if poll.differs:
+    if call.differs(repr([[target.path for target in loading], sorted(ctx.report.result.missing_keys)])):
         raise Misfit(f"The processes do not agree on what the state has, and nothing was loaded. {ONE_STATE}")
 
     deliveries = plan_deliveries(list(wants.values()), source.tensors if source else (), from_hub, mover)
@@ -97,9 +96,8 @@ def default_device(map_location: Any, device: torch.device, num_processes: int) 
     return device if map_location == "on_device" else CPU
 
 
-def _hub_is_source(
-    call: Call, given: bool, hub_has: bool, others_have: bool, some_lack: bool, some_none: bool
-) -> bool:
+def _hub_is_source(call: Call, given: bool) -> bool:
+    hub_has, others_have, some_lack, some_none = call.flags
     if hub_has and not others_have:
         return call.comm.size > 1
     if others_have and some_lack:

@@ -52,7 +52,7 @@ class Route(NamedTuple):
 
 
 class XLAComm(Comm):
-    def arrive(self, method: str) -> None:
+    def arrive(self, method: str, digest: int | None) -> str:
         self.method = method
         # There is no store to meet in, so nobody can tell who is absent.
         reminder = threading.Timer(
@@ -72,6 +72,7 @@ class XLAComm(Comm):
             self.maximum([0])
         finally:
             reminder.cancel()
+        return ""
 
     def all_reduce(self, words: torch.Tensor) -> torch.Tensor:
         """The sum of every process's `words`, which are int32 on the host. This is the only collective."""
