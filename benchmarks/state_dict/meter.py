@@ -15,14 +15,13 @@
 
 import ctypes
 import gc
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from state_dict.harness import HostPeak
 
 
 class Operation(NamedTuple):
@@ -50,8 +49,7 @@ def measure(operation: Operation, device: torch.device, check: bool) -> Sample:
     gc.collect()
     # Checkpoints are far apart, so each starts with memory that it has yet to touch. A loop would reuse the last one's.
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    host_before, device_before, on_gpu = _status("VmRSS"), 0, device.type == "cuda"
+    host, device_before, on_gpu = HostPeak(), 0, device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
         device_before = torch.cuda.memory_allocated(device)
@@ -62,7 +60,7 @@ def measure(operation: Operation, device: torch.device, check: bool) -> Sample:
     _synchronize(device)
     seconds = time.perf_counter() - start
 
-    host_peak = _status("VmHWM") - host_before - operation.host_bytes
+    host_peak = host.rise() - operation.host_bytes
     device_peak = torch.cuda.max_memory_allocated(device) - device_before - operation.device_bytes if on_gpu else 0
     worst = torch.tensor([seconds, max(host_peak, 0), max(device_peak, 0)], dtype=torch.float64, device=device)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
@@ -75,8 +73,3 @@ def _synchronize(device: torch.device) -> None:
     dist.barrier()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-
-
-def _status(field: str) -> int:
-    (kibibytes,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kibibytes) << 10

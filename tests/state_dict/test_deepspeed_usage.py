@@ -14,12 +14,9 @@
 """What users do with DeepSpeed beyond resuming everything at once."""
 
 import copy
-import os
-import re
 import tempfile
 import unittest
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -30,6 +27,7 @@ from accelerate.utils import DeepSpeedPlugin, RNGState, set_seed
 
 from .harness import (
     ROUNDING,
+    HostPeak,
     Job,
     Model,
     PlainJob,
@@ -38,6 +36,7 @@ from .harness import (
     launch,
     make_accelerator,
     require_deepspeed,
+    require_peak_memory,
     require_peft,
     require_transformers,
 )
@@ -316,10 +315,6 @@ def load_other_weights(setup):
         assert_same(loss_of(job.model, job.accelerator), plain_loss(model), **ROUNDING)
 
 
-def resident_mib(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def load_large_weight(engine):
     accelerator = make_accelerator(engine)
     model = nn.Embedding.from_pretrained(torch.zeros(6001, 7001), freeze=False)
@@ -328,14 +323,11 @@ def load_large_weight(engine):
     on_gpu = accelerator.device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated() / 2**20
-    else:
-        # Resets the peak.
-        Path("/proc/self/clear_refs").write_text("5")
-        before = resident_mib("VmRSS")
+        before = torch.cuda.memory_allocated()
+    peak = HostPeak()
     accelerator.load_from_state_dict({"weight": weight} if accelerator.is_main_process else None, model)
-    peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else resident_mib("VmHWM")
-    assert peak - before < 128 < weight.nbytes / 2**20
+    rise = torch.cuda.max_memory_allocated() - before if on_gpu else peak.rise()
+    assert rise < 128 * 2**20 < weight.nbytes
     assert torch.equal(visible_weights(model)["weight"], weight)
 
 
@@ -361,7 +353,7 @@ class WeightsTest(unittest.TestCase):
         SETUPS[name].launch(load_submodule)
 
     @parameterized.expand(["zero2", "zero3"])
-    @unittest.skipUnless(os.access("/proc/self/clear_refs", os.W_OK), "test requires Linux's peak memory counter")
+    @require_peak_memory
     def test_a_large_weight_loads_without_a_second_copy(self, engine):
         launch(load_large_weight, 2, engine)
 

@@ -70,9 +70,9 @@ def slow_reader():
     assert job.train(1) == expected
 
 
-def end_right_after_a_call():
+def end_right_after_a_call(form):
     job = trained("ddp", steps=1)
-    job.accelerator.get_state_dict(job.targets)
+    job.accelerator.get_state_dict(job.targets, form=form)
     job.accelerator.end_training()
     job.accelerator.free_memory()
     # DDP held the last reference to the group.
@@ -287,10 +287,11 @@ class FaultsTest(unittest.TestCase):
         assert [outcome.traceback for outcome in outcomes] == ["", ""]
         assert "has not been called on process 0" in outcomes[1].output
 
-    def test_script_that_ends_right_after_a_call_does_not_hang(self):
+    @parameterized.expand(["full", "sharded"])
+    def test_script_that_ends_right_after_a_call_does_not_hang(self, form):
         # It is a race, which a single run would mostly win.
         for _ in range(1 if NUM_GPUS else 20):
-            assert launch(end_right_after_a_call, 2) == [None, None]
+            assert launch(end_right_after_a_call, 2, form) == [None, None]
 
     def test_different_calls(self):
         launch(different_calls, 3)

@@ -13,9 +13,7 @@
 # limitations under the License.
 """What a transfer costs, counted and not timed."""
 
-import sys
 import unittest
-from pathlib import Path
 
 import torch
 from parameterized import parameterized
@@ -26,7 +24,7 @@ from accelerate.state_dict.comm import BUCKET_BYTES
 from accelerate.utils import is_deepspeed_available
 
 from .checks import tensors_of
-from .harness import assert_same, launch, make_accelerator
+from .harness import HostPeak, assert_same, launch, make_accelerator, require_peak_memory
 
 
 ENGINES = ["fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]
@@ -78,16 +76,14 @@ def messages(engine):
     assert buckets - 2 <= heavy[1] - many[1] <= buckets + 2
     assert heavy[2] == few[2]
 
+    # Small tensors take several rounds, whose number follows the bytes too.
+    assert count(400, 800_000) == count(800, 800_000)
+
 
 def _rise(call, *args, **kwargs):
     """The result of `call`, and how far this process's memory rose during it."""
-
-    def status(field):
-        return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) << 10
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    return call(*args, **kwargs), status("VmHWM") - before
+    peak = HostPeak()
+    return call(*args, **kwargs), peak.rise()
 
 
 def host_memory(engine):
@@ -106,6 +102,6 @@ class TransferTest(unittest.TestCase):
         launch(messages, 2, engine, timeout=120)
 
     @parameterized.expand(["fsdp2", *ENGINES[3:]])
-    @unittest.skipUnless(sys.platform == "linux", "test reads peak memory as Linux reports it")
+    @require_peak_memory
     def test_one_large_tensor_takes_bounded_memory(self, engine):
         launch(host_memory, 2, engine, timeout=120)

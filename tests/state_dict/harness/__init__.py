@@ -27,7 +27,8 @@ Real engines in real processes, with the same test bodies on GPUs and CPUs.
             losses, state = launch(train, processes_for(engine), engine)[0]
 
 `processes` starts the processes, `engines` builds the `Accelerator`, `job` has the standard job and its plain torch
-oracle, and `compare` compares nested states. The `require_*` decorators are those of `accelerate.test_utils.testing`.
+oracle, `compare` compares nested states, and `memory` reads the peak. The other `require_*` decorators are those of
+`accelerate.test_utils.testing`.
 """
 
 from accelerate.test_utils.testing import (
@@ -39,4 +40,5 @@ from accelerate.test_utils.testing import (
 from .compare import ROUNDING, assert_same
 from .engines import ENGINES, ZERO_ENGINES, assert_sharded, configure_process, make_accelerator, processes_for
 from .job import Job, Model, PlainJob, global_batch
+from .memory import HostPeak, require_peak_memory
 from .processes import NUM_GPUS, launch, launch_outcomes

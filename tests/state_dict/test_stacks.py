@@ -1,0 +1,182 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Small tensors that are alike travel in stacks. Each must still get its own values, and its own memory."""
+
+import copy
+import unittest
+
+import torch
+from parameterized import parameterized
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from accelerate.state_dict import stacks
+from accelerate.utils import is_deepspeed_available
+
+from .checks import Box, assert_raises_everywhere, on_main, tensors_of
+from .harness import HostPeak, assert_same, launch, make_accelerator, require_peak_memory
+
+
+ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]
+# Over 3 processes these split unevenly, in the middle of a row, or leave a process with nothing.
+SHAPES = [(5, 3), (7,), (2, 3, 4), (1, 4)]
+MIB = 1 << 20
+
+
+class Alike(nn.Module):
+    """Its weights are whole numbers, and no two elements are equal."""
+
+    def __init__(self, first):
+        super().__init__()
+        shapes = [torch.Size(shape) for shape in SHAPES * 9]
+        values = torch.arange(sum(shape.numel() for shape in shapes)) + float(first)
+        parts = values.split([shape.numel() for shape in shapes])
+        self.weights = nn.ParameterList(part.view(shape).clone() for part, shape in zip(parts, shapes))
+
+    def forward(self, x):
+        return torch.cat([weight.flatten() for weight in self.weights]) * x
+
+
+def prepared(engine):
+    # A few tensors fill a round.
+    stacks._ROUND_BYTES = 128
+    accelerator = make_accelerator(engine)
+    model = nn.Sequential(Alike(0))
+    model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    return accelerator, model
+
+
+def weights_from(first):
+    return dict(nn.Sequential(Alike(first)).state_dict())
+
+
+def assert_computes_with(accelerator, model, first):
+    with torch.no_grad():
+        assert torch.equal(model(torch.ones((), device=accelerator.device)).cpu(), Alike(first)(1))
+
+
+def values(engine):
+    accelerator, model = prepared(engine)
+    get, load = accelerator.get_state_dict, accelerator.load_from_state_dict
+    state = get(model, all_processes=True)
+    assert_same(state, weights_from(0))
+    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in state.values())
+    halves = {name: tensor.half() for name, tensor in weights_from(0).items()}
+    assert_same(get(model, all_processes=True, dtype=torch.float16), halves)
+
+    # Tensors of one shape come in several dtypes, and not all are contiguous.
+    given = weights_from(1000)
+    for i, name in enumerate(given):
+        given[name] = given[name].to([torch.float16, torch.float64, torch.float32][i % 3])
+        if i % 5 == 0:
+            given[name] = torch.stack([given[name]] * 2, dim=-1)[..., 0]
+    load(on_main(accelerator, given), model)
+    assert_computes_with(accelerator, model, 1000)
+
+    # Only some tensors of each stack have one to reuse.
+    out = {name: tensor for i, (name, tensor) in enumerate(state.items()) if i % 3}
+    state = get(model, all_processes=True, out=out)
+    assert_same(state, weights_from(1000))
+    assert all(state[name] is tensor for name, tensor in out.items())
+
+
+def dtypes():
+    accelerator = make_accelerator("ddp")
+    kinds = [torch.bool, torch.uint8, torch.uint16, torch.int64, torch.float8_e4m3fn, torch.bfloat16, torch.complex64]
+    tensors = {f"{kind} {i}": torch.tensor([i, 1, 0]).to(kind) for kind in kinds for i in range(3)}
+    tensors.update({f"conjugate {i}": torch.tensor([i + 2j, 1, 0]).conj() for i in range(3)})
+    tensors.update({f"scalar {i}": torch.tensor(2**60 + i) for i in range(3)})
+    tensors.update({f"empty {i}": torch.empty(0, 2) for i in range(3)})
+
+    def listed(state):
+        return {name: (tensor.dtype, tensor.shape, tensor.tolist()) for name, tensor in state.items()}
+
+    source = Box(**{name: tensor.to(accelerator.device) for name, tensor in tensors.items()})
+    assert listed(accelerator.get_state_dict(source, all_processes=True)) == listed(tensors)
+    box = Box()
+    accelerator.load_from_state_dict(on_main(accelerator, tensors), box)
+    assert listed(box.state) == listed(tensors)
+
+
+def cast_from_several_dtypes():
+    accelerator = make_accelerator("single")
+    model = nn.ParameterList(
+        nn.Parameter(torch.tensor([i, -2.0]).to(dtype), requires_grad=False)
+        for i, dtype in enumerate([torch.float8_e4m3fn, torch.float64, torch.bfloat16])
+    )
+    expected = {str(i): torch.tensor([i, -2.0], dtype=torch.float16) for i in range(3)}
+    assert_same(accelerator.get_state_dict(model.to(accelerator.device), dtype=torch.float16), expected)
+
+
+class FailOnce(TorchFunctionMode):
+    """Fails the third call of `function`, which is neither in the first round nor in the last."""
+
+    def __init__(self, function):
+        self.function, self.left = function, 3
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is self.function:
+            self.left -= 1
+            if not self.left:
+                raise RuntimeError("out of memory")
+        return func(*args, **(kwargs or {}))
+
+
+def failure_between_rounds():
+    accelerator, model = prepared("fsdp2")
+    get, load = accelerator.get_state_dict, accelerator.load_from_state_dict
+    given = on_main(accelerator, weights_from(1000))
+    before = copy.deepcopy(given)
+    for rank, function, call in [
+        (0, torch.stack, lambda: get(model, form="full")),
+        (1, torch.stack, lambda: get(model, form="full")),
+        (0, torch.unbind_copy, lambda: get(model, form="full")),
+        (0, torch.stack, lambda: load(given, model)),
+        (1, torch.Tensor.unbind, lambda: load(given, model)),
+    ]:
+        with FailOnce(function if accelerator.process_index == rank else None):
+            assert_raises_everywhere(RuntimeError, f"On process {rank}: .*out of memory", call)
+    assert_same(given, before)
+    load(given, model)
+    assert_computes_with(accelerator, model, 1000)
+
+
+def memory():
+    accelerator = make_accelerator("ddp")
+    model = nn.ParameterList(torch.full((8192,), float(i)) for i in range(6400))
+    peak = HostPeak()
+    state = accelerator.get_state_dict(model, form="full")
+    assert peak.rise() - sum(tensor.nbytes for tensor in tensors_of(state)) <= 128 * MIB
+    peak = HostPeak()
+    accelerator.load_from_state_dict(state, model)
+    assert peak.rise() <= 128 * MIB < sum(weight.nbytes for weight in model)
+
+
+class StacksTest(unittest.TestCase):
+    @parameterized.expand(ENGINES)
+    def test_each_tensor_gets_its_own_values(self, engine):
+        launch(values, 3, engine)
+
+    def test_dtypes(self):
+        launch(dtypes, 2)
+
+    def test_cast_from_several_dtypes(self):
+        launch(cast_from_several_dtypes, 1)
+
+    def test_failure_between_rounds_is_raised_everywhere(self):
+        launch(failure_between_rounds, 2)
+
+    @require_peak_memory
+    def test_many_small_tensors_take_bounded_memory(self):
+        launch(memory, 2)
