@@ -31,6 +31,8 @@ BARS = {
     **{(engine, shape, "get"): bar for engine in ("fsdp2", "zero2", "zero3") for shape, bar in _GET_BARS.items()},
     **{("fsdp2", shape, "load"): bar for shape, bar in {"large": 2.5, "many": 12, "few": 1}.items()},
 }
+# The most that a sharded snapshot may take, over bare copies.
+SHARDED_BARS = {"large": 1.5}
 
 
 def _seconds(samples: Sequence[Sample]) -> float:
@@ -56,28 +58,40 @@ def _against_peer(results: Results, name: str, title: str, with_bars: bool) -> s
         if f"peer {name}" in samples and shape != "1 GiB tensor":
             ours, theirs = samples[name], samples[f"peer {name}"]
             ratio, bar = _seconds(theirs) / _seconds(ours), BARS.get((engine, shape, name))
-            verdict = "" if bar is None else f"{bar}x, {'met' if ratio >= bar else 'MISSED'}"
+            verdict = "" if bar is None else _verdict(bar, ratio >= bar)
             rows.append(
                 [ENGINES[engine], shape, _spread(ours), _spread(theirs), f"{ratio:.1f}x", *[verdict] * with_bars]
             )
     return _table(title, ["Engine", "Model", "Ours, ms", "Peer, ms", "Peer / ours", *["Bar"] * with_bars], rows)
 
 
-def _against_floor(results: Results, name: str, floor: str, title: str, others: Sequence[str] = ()) -> str:
+def _against_floor(results: Results) -> str:
     rows = [
-        [
-            ENGINES[engine],
-            shape,
-            _spread(samples[name]),
-            _spread(samples[floor]),
-            f"{_seconds(samples[name]) / _seconds(samples[floor]):.2f}x",
-            *(_spread(samples[other]) for other in others),
-        ]
+        [ENGINES[engine], shape, *_beside(samples["get"], samples["floor"]), _spread(samples["get out"])]
         for (engine, shape), samples in results.items()
-        if name in samples and floor in samples
+        if "floor" in samples and "get out" in samples
     ]
-    header = ["Engine", "Model", "Ours, ms", f"{floor.title()}, ms", f"Ours / {floor}"]
-    return _table(title, [*header, *["Ours with `out=`, ms"] * len(others)], rows)
+    header = ["Engine", "Model", "Ours, ms", "Floor, ms", "Ours / floor", "Ours with `out=`, ms"]
+    return _table("A get against the floor", header, rows)
+
+
+def _against_copies(results: Results, with_bars: bool) -> str:
+    rows = []
+    for (engine, shape), samples in results.items():
+        if "sharded out" in samples and "copy" in samples:
+            ours, copy, bar = samples["sharded out"], samples["copy"], SHARDED_BARS.get(shape)
+            verdict = "" if bar is None else _verdict(bar, _seconds(ours) <= bar * _seconds(copy))
+            rows.append([ENGINES[engine], shape, *_beside(ours, copy), *[verdict] * with_bars])
+    header = ["Engine", "Model", "Ours, ms", "Copy, ms", "Ours / copy", *["Bar"] * with_bars]
+    return _table("A sharded snapshot with `out=` against bare copies", header, rows)
+
+
+def _beside(ours: Sequence[Sample], floor: Sequence[Sample]) -> list[str]:
+    return [_spread(ours), _spread(floor), f"{_seconds(ours) / _seconds(floor):.2f}x"]
+
+
+def _verdict(bar: float, met: bool) -> str:
+    return f"{bar}x, {'met' if met else 'MISSED'}"
 
 
 def _memory(results: Results, field: str, title: str) -> str:
@@ -113,8 +127,8 @@ def tables(results: Results, on_gpu: bool, with_bars: bool) -> str:
         _against_peer(results, "load", "Loading whole tensors", with_bars),
         _against_peer(results, "save", "Saving to files, against `save_state`", with_bars),
         _against_peer(results, "restore", "Loading from files, against `load_state`", with_bars),
-        _against_floor(results, "get", "floor", "A get against the floor", ["get out"]),
-        _against_floor(results, "sharded out", "copy", "A sharded snapshot with `out=` against bare copies"),
+        _against_floor(results),
+        _against_copies(results, with_bars),
         _memory(results, "host_peak", "Peak host memory beyond the result, in MiB"),
         _memory(results, "device_peak", "Peak device memory beyond the result, in MiB") * on_gpu,
         _growth(results),

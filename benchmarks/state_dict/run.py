@@ -68,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=[*MODELS, "tiny"], default=list(MODELS))
     parser.add_argument("--operations", nargs="+", choices=EVERYTHING, help="measure only these and our get and load")
     parser.add_argument("--processes", type=int, default=NUM_GPUS or 2)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--simulate", nargs="*", type=int, default=[8, 64, 1024], help="process counts to plan for")
     parser.add_argument("--keep", type=Path, help="a file for finished cases, which a later run does not repeat")
     parser.add_argument("--chart", help="where to write a PNG of the get times")

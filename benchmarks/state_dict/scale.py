@@ -24,8 +24,7 @@ import torch
 from accelerate.state_dict.boxes import Boxes, Shape, flat_range
 from accelerate.state_dict.comm import BUCKET_BYTES
 from accelerate.state_dict.engines.dtensor import place
-from accelerate.state_dict.gather import orders_for, plan_gather
-from accelerate.state_dict.plan import cut, nbytes
+from accelerate.state_dict.plan import cut, nbytes, orders_for, plan_gather
 from accelerate.state_dict.stacks import rounds_for, stacked
 
 

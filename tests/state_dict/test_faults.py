@@ -15,6 +15,7 @@
 
 import copy
 import gc
+import itertools
 import os
 import resource
 import signal
@@ -68,6 +69,23 @@ def slow_reader():
         time.sleep(1.5)
     job.accelerator.load_from_state_dict(on_main(job.accelerator, state), job.targets)
     assert job.train(1) == expected
+
+
+def restarted():
+    """The store is as an attempt leaves it that died in each of its first calls."""
+    job = trained("ddp")
+    accelerator = job.accelerator
+    tidy, arrival.Meeting.tidy = arrival.Meeting.tidy, lambda self: None
+    for _ in range(4):
+        state = snapshot(job)
+    expected = job.train(1)
+    arrival.Meeting.tidy, arrival._calls, arrival._job_name = tidy, itertools.count(), ""
+
+    for _ in range(2):
+        accelerator.load_from_state_dict(on_main(accelerator, state), job.targets)
+        assert job.train(1) == expected
+    target = job.optimizer if accelerator.is_main_process else job.scheduler
+    assert_raises_everywhere(ValueError, "different calls", accelerator.get_state_dict, target)
 
 
 def end_right_after_a_call(form):
@@ -292,6 +310,9 @@ class FaultsTest(unittest.TestCase):
         # It is a race, which a single run would mostly win.
         for _ in range(1 if NUM_GPUS else 20):
             assert launch(end_right_after_a_call, 2, form) == [None, None]
+
+    def test_keys_left_by_an_earlier_attempt_settle_nothing(self):
+        launch(restarted, 2)
 
     def test_different_calls(self):
         launch(different_calls, 3)

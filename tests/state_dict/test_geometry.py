@@ -14,13 +14,15 @@
 """Boxes and plans, against counting elements one by one."""
 
 import math
+import pickle
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accelerate.state_dict.boxes import covers, flat_range, index_of, intersect, split
-from accelerate.state_dict.plan import alike, choose_senders, cut, in_rounds
+from accelerate.state_dict.boxes import covers, flat_range, index_of, intersect, split, whole
+from accelerate.state_dict.plan import Uncovered, alike, choose_senders, cut, in_rounds, plan_gather
 from accelerate.state_dict.shard import FlatTensor
 
 
@@ -113,7 +115,10 @@ def test_each_element_arrives_once(data, tensors, parts, replicas):
 
 
 def test_a_gap_is_found():
-    assert choose_senders((4,), [flat_range((4,), 0, 2), flat_range((4,), 3, 4)]) is None
+    held = [[whole((2,)), flat_range((4,), 0, 2)], [(), flat_range((4,), 3, 4)]]
+    with pytest.raises(Uncovered) as caught:
+        plan_gather([(2,), (4,)], [torch.float32] * 2, [pickle.dumps(boxes) for boxes in held])
+    assert caught.value.position == 1
 
 
 @given(st.lists(st.integers(0, 9), max_size=60), st.integers(0, 12), st.integers(0, 40))

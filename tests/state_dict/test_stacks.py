@@ -19,6 +19,7 @@ import unittest
 import torch
 from parameterized import parameterized
 from torch import nn
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.overrides import TorchFunctionMode
 
 from accelerate.state_dict import stacks
@@ -50,7 +51,7 @@ class Alike(nn.Module):
 
 def prepared(engine):
     # A few tensors fill a round.
-    stacks._ROUND_BYTES = 128
+    stacks._ROUND_BYTES, stacks._TENSORS_IN_A_ROUND = 128, 2
     accelerator = make_accelerator(engine)
     model = nn.Sequential(Alike(0))
     model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
@@ -109,14 +110,24 @@ def dtypes():
     assert listed(box.state) == listed(tensors)
 
 
+def under_autocast():
+    accelerator, model = prepared("fsdp2")
+    halves = {name: tensor.half() for name, tensor in weights_from(1000).items()}
+    with torch.autocast(accelerator.device.type, torch.bfloat16), torch.autocast("cpu", torch.bfloat16):
+        accelerator.load_from_state_dict(on_main(accelerator, halves), model)
+        assert_same(accelerator.get_state_dict(model, all_processes=True), weights_from(1000))
+
+
 def cast_from_several_dtypes():
-    accelerator = make_accelerator("single")
-    model = nn.ParameterList(
-        nn.Parameter(torch.tensor([i, -2.0]).to(dtype), requires_grad=False)
+    accelerator = make_accelerator("fsdp2")
+    mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    pieces = [
+        torch.tensor([i, -2.0 * accelerator.process_index], device=accelerator.device).to(dtype)
         for i, dtype in enumerate([torch.float8_e4m3fn, torch.float64, torch.bfloat16])
-    )
-    expected = {str(i): torch.tensor([i, -2.0], dtype=torch.float16) for i in range(3)}
-    assert_same(accelerator.get_state_dict(model.to(accelerator.device), dtype=torch.float16), expected)
+    ]
+    model = nn.ParameterList(nn.Parameter(DTensor.from_local(piece, mesh, [Shard(0)]), False) for piece in pieces)
+    expected = {str(i): torch.tensor([i, -0.0, i, -2.0], dtype=torch.float16) for i in range(3)}
+    assert_same(accelerator.get_state_dict(model, all_processes=True, dtype=torch.float16), expected)
 
 
 class FailOnce(TorchFunctionMode):
@@ -153,14 +164,16 @@ def failure_between_rounds():
 
 
 def memory():
-    accelerator = make_accelerator("ddp")
-    model = nn.ParameterList(torch.full((8192,), float(i)) for i in range(6400))
+    accelerator = make_accelerator("fsdp2")
+    mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    pieces = (torch.full((4096,), float(i), device=accelerator.device) for i in range(6400))
+    model = nn.ParameterList(DTensor.from_local(piece, mesh, [Shard(0)]) for piece in pieces)
     peak = HostPeak()
     state = accelerator.get_state_dict(model, form="full")
     assert peak.rise() - sum(tensor.nbytes for tensor in tensors_of(state)) <= 128 * MIB
     peak = HostPeak()
     accelerator.load_from_state_dict(state, model)
-    assert peak.rise() <= 128 * MIB < sum(weight.nbytes for weight in model)
+    assert peak.rise() <= 128 * MIB < 4 * sum(weight.numel() for weight in model)
 
 
 class StacksTest(unittest.TestCase):
@@ -168,11 +181,20 @@ class StacksTest(unittest.TestCase):
     def test_each_tensor_gets_its_own_values(self, engine):
         launch(values, 3, engine)
 
+    @parameterized.expand([(2,), (64,), (1024,)])
+    def test_a_round_never_carries_only_a_few_tensors(self, processes):
+        # Every process has a message in each round.
+        for nbytes in (1 << power for power in range(25)):
+            assert len(stacks.rounds_for([(list(range(6400)), nbytes)], processes)) <= 100
+
     def test_dtypes(self):
         launch(dtypes, 2)
 
     def test_cast_from_several_dtypes(self):
-        launch(cast_from_several_dtypes, 1)
+        launch(cast_from_several_dtypes, 2)
+
+    def test_autocast_changes_nothing(self):
+        launch(under_autocast, 2)
 
     def test_failure_between_rounds_is_raised_everywhere(self):
         launch(failure_between_rounds, 2)

@@ -24,7 +24,7 @@ from accelerate.state_dict.comm import BUCKET_BYTES
 from accelerate.utils import is_deepspeed_available
 
 from .checks import tensors_of
-from .harness import HostPeak, assert_same, launch, make_accelerator, require_peak_memory
+from .harness import NUM_GPUS, HostPeak, assert_same, launch, make_accelerator, require_peak_memory
 
 
 ENGINES = ["fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]
@@ -68,6 +68,8 @@ def messages(engine):
         assert not {"c10d::send", "c10d::recv_"} & set(sharded)
         return len(getting), len(loading), len(sharded)
 
+    # A job's first call has one more collective.
+    make_accelerator(engine).get_state_dict({"step": 0})
     # Every piece is too small for a message of its own.
     few, many, heavy = count(20, 40_000), count(200, 40_000), count(200, 8_000_000)
     assert many == few, "Ten times the tensors, in the same bytes"
@@ -96,7 +98,21 @@ def host_memory(engine):
     assert_same([tensor.data_ptr() for tensor in tensors_of(again)], [t.data_ptr() for t in tensors_of(state)])
 
 
+def reuse(engine, form):
+    accelerator, targets = stepped(engine, 200, 200_000)
+    out = accelerator.get_state_dict(targets, form=form)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
+        accelerator.get_state_dict(targets, form=form, out=out)
+    # The collectives' few numbers are all that is allocated.
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in seen.events()) < 1000
+
+
 class TransferTest(unittest.TestCase):
+    @parameterized.expand([("single", "full"), *((engine, "sharded") for engine in ENGINES)])
+    @unittest.skipIf(NUM_GPUS, "on a GPU, copies go through buckets")
+    def test_a_snapshot_into_out_that_sends_nothing_allocates_nothing(self, engine, form):
+        launch(reuse, 1 if engine == "single" else 2, engine, form)
+
     @parameterized.expand(ENGINES)
     def test_messages_follow_bytes_and_not_tensors(self, engine):
         launch(messages, 2, engine, timeout=120)

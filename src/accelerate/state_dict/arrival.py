@@ -38,8 +38,16 @@ _GO = "go"
 # More than there are processes, so that one counter holds two counts.
 _MANY = 1 << 30
 _calls = itertools.count()
+# A job that torchrun restarts finds the keys of its last attempt. Under a name of its own, it meets none of them.
+_job_name = ""
 # Accelerate's own logger is silent on all but the main process, which may be the absent one.
 logger = logging.getLogger(__name__)
+
+
+def name_job(name: str) -> None:
+    """Takes a new name that all processes have agreed on by a collective."""
+    global _job_name
+    _job_name = _job_name or name
 
 
 class Meeting:
@@ -53,13 +61,16 @@ class Meeting:
         self.prefix = ""
 
     def arrive(self, timeout: float, digest: int | None) -> str:
-        """Return once every process has arrived: with a new id if all brought the same `digest`, and else with `""`."""
-        while (outcome := self._join(timeout, digest)) is None:
+        """
+        Return once every process has arrived: with a new id if all brought the same `digest`, and else with `""`. Until
+        the job has a name, the keys may be stale, and so prove nothing.
+        """
+        while (outcome := self._join(timeout, digest if _job_name else None)) is None:
             pass
         return outcome.removeprefix(_GO)
 
     def _join(self, timeout: float, digest: int | None) -> str | None:
-        self.prefix = f"accelerate/state_dict/{next(_calls)}"
+        self.prefix = f"accelerate/state_dict/{_job_name}/{next(_calls)}"
         verdict = f"{self.prefix}/verdict"
         if self.store.check([verdict]) and not self.store.get(verdict).decode().startswith(_GO):
             # The others gave up on this meeting. Passing over it brings the counters back in step.

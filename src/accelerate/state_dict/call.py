@@ -25,7 +25,7 @@ from typing import NoReturn
 
 import torch
 
-from .arrival import name_processes
+from .arrival import name_job, name_processes
 from .comm import Comm
 from .errors import Misfit, ProcessLost
 
@@ -33,6 +33,8 @@ from .errors import Misfit, ProcessLost
 # Errors of these types explain themselves. Any other is reported as a `RuntimeError` that names it.
 _PLAIN_ERRORS = (Misfit, TypeError, ValueError, NotImplementedError, RuntimeError)
 _SHOWN = 4
+# The same for both methods, so that the collectives of two different calls still match.
+_FLAGS = 4
 
 
 @contextmanager
@@ -60,7 +62,7 @@ class Call:
         # The targets and options in words, to be set during `opening`.
         self.signature = ""
         # Also to be set then. Afterwards, each is whether any process set it.
-        self.flags = [False] * 4
+        self.flags = [False] * _FLAGS
         # The same on every process, and on no other call.
         self.id = ""
 
@@ -89,8 +91,10 @@ class Call:
                 "The processes made different calls. Each must pass the same targets, in the same order, and the same "
                 f"options.\n{calls}"
             )
-        self.flags = [bool(flag) for flag in rest[:4]]
-        self.id = "".join(f"{word:08x}" for word in rest[4:])
+        self.flags = [bool(flag) for flag in rest[:_FLAGS]]
+        self.id = "".join(f"{word:08x}" for word in rest[_FLAGS:])
+        if self.comm.size > 1:
+            name_job(self.id)
 
     @contextmanager
     def step(self, note: str = "") -> Iterator[None]:

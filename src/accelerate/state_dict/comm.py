@@ -100,8 +100,8 @@ class TorchComm(Comm):
         self.backend = backends.get(wire.type)
         self.meeting: Meeting | None = None
         self.tidy = False
-        # How often the group was used, and those of the uses that were reductions.
-        self.talks = 0
+        # Whether a collective other than `maximum` has run. One always comes before any message, on every process.
+        self.needs_barrier = False
         self.reductions: list[Any] = []
 
     def arrive(self, method: str, digest: int | None) -> str:
@@ -122,7 +122,7 @@ class TorchComm(Comm):
         # to release. Only the reductions are at hand, but a barrier holds on to whatever came before it.
         if self.backend != "gloo":
             return
-        if self.talks > len(self.reductions):
+        if self.needs_barrier:
             with self._talking():
                 self.reductions = [self.group._get_backend(CPU).barrier()]  # type: ignore[attr-defined]
                 self.reductions[0].wait()
@@ -130,7 +130,7 @@ class TorchComm(Comm):
 
     def maximum(self, values: list[int]) -> list[int]:
         # This is each call's first collective. NCCL needs one that all join before two of them may talk alone.
-        with self._talking():
+        with self._talking(reducing=True):
             tensor = torch.tensor(values, dtype=torch.int32, device=self.device)
             self.reductions.append(dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True))
             self.reductions[-1].wait()
@@ -190,8 +190,8 @@ class TorchComm(Comm):
         return wait
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
-        self.talks += 1
+    def _talking(self, reducing: bool = False) -> Iterator[None]:
+        self.needs_barrier |= not reducing
         # Object collectives use the current device, which Accelerate does not always set.
         select = getattr(torch.get_device_module(self.device), "device", None) if self.device.type != "cpu" else None
         try:

@@ -26,6 +26,7 @@ import torch
 
 from . import stacks
 from .boxes import Boxes, covers
+from .call import Call
 from .context import Want
 from .layout import Path
 from .plan import Run, alike, nbytes
@@ -63,19 +64,19 @@ class _Plan(NamedTuple):
 
 
 def plan_deliveries(
-    wants: Sequence[Sequence[Want]], tensors: Sequence[Saved], from_hub: bool, mover: Mover
+    wants: Sequence[Sequence[Want]], tensors: Sequence[Saved], from_hub: bool, call: Call, mover: Mover
 ) -> list[Callable[[], None]]:
     """For each target's `wants`, the function that fills them. `tensors` are those of this process's state."""
-    comm = mover.comm
+    comm = call.comm
     if not from_hub:
         return [partial(mover.run, copies=_copies(wanted)) for wanted in wants]
     asked = comm.gather(pickle.dumps([_request(wanted) for wanted in wants]))
+    with call.step():
+        requests = list(zip(*map(pickle.loads, asked)))
+        blob = pickle.dumps([_plan(*each, mover) for each in zip(wants, requests)])
+    plans = pickle.loads(comm.broadcast(blob))
     if comm.rank:
-        plans = pickle.loads(comm.broadcast(b""))
         return [partial(_receive, plan, wanted, mover) for plan, wanted in zip(plans, wants)]
-    requests = list(zip(*map(pickle.loads, asked)))
-    plans = [_plan(*each, mover) for each in zip(wants, requests)]
-    comm.broadcast(pickle.dumps(plans))
     return [partial(_send, *each, tensors, mover) for each in zip(plans, wants, requests)]
 
 

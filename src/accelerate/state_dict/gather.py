@@ -16,17 +16,15 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
-import torch
-
 from . import stacks
-from .boxes import Boxes, Shape
+from .boxes import Boxes
 from .context import GetContext
 from .layout import at
-from .plan import Run, alike, choose_senders, nbytes
+from .plan import Run, Uncovered, alike, nbytes, orders_for, plan_gather
 from .result import Result, shards_of
 from .shard import Shard, whole_shard
 from .transfer import Mover, Part, Postponed
@@ -50,10 +48,7 @@ def _collect(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
     with call.step():
         mover = ctx.engine.mover(comm)
         result = Result(described, out)
-        own: list[Shard] = []
-        split: list[Shard] = []
-        for shard in result.paths:
-            (own if shard.is_whole else split).append(shard)
+        own, split = _divide(result.paths, lambda shard: shard.is_whole)
         shapes, dtypes = [shard.shape for shard in split], [shard.dtype for shard in split]
         asking = pickle.dumps(
             ([result.paths[shard] for shard in split], shapes, dtypes, described if shares else None)
@@ -61,20 +56,24 @@ def _collect(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
     comm.broadcast(asking)
     with call.step():
         offer = pickle.dumps([shard.boxes for shard in split])
-        own_groups = list(alike((shard.shape, shard.dtype) for shard in own).values())
-        local = _prepare(own, own_groups, [[own[group[0]].boxes] for group in own_groups], result, mover)
+        # On the host, one call copies many small tensors. The rest are copied while messages are under way.
+        at_once, rest = _divide(own, lambda shard: shard.views[0].is_cpu and shard.views[0].nbytes < comm.alone_bytes)
+        places = [result.tensor(shard) for shard in at_once]
+        groups = list(alike((shard.shape, shard.dtype, shard.views[0].device) for shard in rest).values())
+        local = _prepare(rest, groups, [[rest[group[0]].boxes] for group in groups], result, mover)
     offers = comm.gather(offer)
 
     with call.step():
-        groups, choices = plan_gather(shapes, dtypes, offers)
-        if None in choices:
+        try:
+            groups, choices = plan_gather(shapes, dtypes, offers)
+        except Uncovered as error:
             raise RuntimeError(
                 at(
-                    result.paths[split[groups[choices.index(None)][0]]],
+                    result.paths[split[error.position]],
                     "the processes' parts of this tensor do not add up to the whole. Each process must pass the same "
                     "object, sharded over the same processes.",
                 )
-            )
+            ) from None
         remote = _prepare(split, groups, choices, result, mover)
         orders = orders_for(groups, choices, comm.size)
     comm.scatter(orders)
@@ -85,6 +84,7 @@ def _collect(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
             with errors:
                 _assemble(theirs, ours, result, mover)
         errors.raise_first()
+        mover.fill(places, [shard.views[0] for shard in at_once])
         state = result.state()
     if shares:
         _share(result, ctx, mover)
@@ -128,18 +128,12 @@ def _contribute(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
     return state
 
 
-def plan_gather(
-    shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], offers: Sequence[bytes]
-) -> tuple[list[list[int]], list[Any]]:
-    """The groups of tensors that are alike, and for each group what `choose_senders` gives."""
-    groups = alike(zip(shapes, dtypes, *map(pickle.loads, offers)))
-    return list(groups.values()), [choose_senders(layout[0], layout[2:]) for layout in groups]
-
-
-def orders_for(groups: list[list[int]], choices: Sequence[Sequence[Boxes]], size: int) -> list[bytes]:
-    """What each process is told: the groups, and its own boxes of each."""
-    listed = pickle.dumps(groups)
-    return [pickle.dumps((listed, [choice[rank] for choice in choices])) for rank in range(size)]
+def _divide(shards: Iterable[Shard], test: Callable[[Shard], bool]) -> tuple[list[Shard], list[Shard]]:
+    passed: list[Shard] = []
+    failed: list[Shard] = []
+    for shard in shards:
+        (passed if test(shard) else failed).append(shard)
+    return passed, failed
 
 
 def _prepare(

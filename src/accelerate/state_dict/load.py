@@ -78,7 +78,7 @@ def load_state(
     if call.differs(repr([[target.path for target in loading], sorted(ctx.report.result.missing_keys)])):
         raise Misfit(f"The processes do not agree on what the state has, and nothing was loaded. {ONE_STATE}")
 
-    deliveries = plan_deliveries(list(wants.values()), source.tensors if source else (), from_hub, mover)
+    deliveries = plan_deliveries(list(wants.values()), source.tensors if source else (), from_hub, call, mover)
     _write(dict(zip(loading, deliveries)), ctx)
     with call.step("Every target had been written by then."):
         ctx.engine.after_load()
@@ -156,7 +156,8 @@ def _write(deliveries: dict[Target, Callable[[], None]], ctx: LoadContext) -> No
             # The engine's copies must follow what was written, also if that is only a part.
             target.refresh(ctx)
             raise
-        if target.refreshes:
+        # The others need no collective.
+        if type(target).refresh is not Target.refresh:
             with call.step(note):
                 target.refresh(ctx)
         done.append(name)

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import pickle
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -31,6 +32,13 @@ Message = tuple[torch.dtype, int, list[tuple[Any, Box]]]
 # The number of a group of tensors that are alike, and the positions of some of them.
 Run = tuple[int, list[int]]
 Layout = TypeVar("Layout", bound=Hashable)
+
+
+class Uncovered(Exception):
+    """The processes' boxes of the tensor at `position` leave a gap or overlap."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
 
 
 def nbytes(shape: Shape, dtype: torch.dtype) -> int:
@@ -53,6 +61,26 @@ def choose_senders(shape: Shape, held: Sequence[Boxes]) -> list[Boxes] | None:
     taken: dict[Box, int] = {}
     choice = [tuple(box for box in boxes if taken.setdefault(box, rank) == rank) for rank, boxes in enumerate(held)]
     return choice if covers(tuple(taken), whole(shape)[0]) else None
+
+
+def plan_gather(
+    shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], offers: Sequence[bytes]
+) -> tuple[list[list[int]], list[list[Boxes]]]:
+    """Given each process's pickled boxes: the groups of tensors that are alike, and who contributes what to each."""
+    groups = alike(zip(shapes, dtypes, *map(pickle.loads, offers)))
+    choices = []
+    for layout, positions in groups.items():
+        choice = choose_senders(layout[0], layout[2:])
+        if choice is None:
+            raise Uncovered(positions[0])
+        choices.append(choice)
+    return list(groups.values()), choices
+
+
+def orders_for(groups: list[list[int]], choices: Sequence[Sequence[Boxes]], size: int) -> list[bytes]:
+    """What each process is told: the groups, and its own boxes of each."""
+    listed = pickle.dumps(groups)
+    return [pickle.dumps((listed, [choice[rank] for choice in choices])) for rank in range(size)]
 
 
 def in_rounds(groups: Iterable[tuple[list[int], int]], small_bytes: int, room: int) -> list[list[Run]]:

@@ -29,10 +29,12 @@ from .plan import Run, in_rounds
 from .shard import Shard, host_tensor
 
 
-# Both are for each process. Copying a piece of this size once more takes about as long as handling it on its own.
-_SMALL_BYTES = 16 << 10
-# Small rounds reuse memory that is still in the cache.
+# For each process. Small rounds reuse memory that is still in the cache.
 _ROUND_BYTES = 1 << 20
+# A tensor is small if this many fit in a round. With fewer, the round's messages and copies cost more than they save.
+_TENSORS_IN_A_ROUND = 64
+# On a GPU, `_foreach_copy_` lacks kernels for some of the others.
+_COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _OnDemand(Shard):
@@ -53,7 +55,8 @@ class _OnDemand(Shard):
 
 def rounds_for(groups: Iterable[tuple[list[int], int]], processes: int) -> list[list[Run]]:
     # No stack exceeds a bucket, so none of its boxes is ever cut.
-    return in_rounds(groups, _SMALL_BYTES * processes, min(_ROUND_BYTES * processes, BUCKET_BYTES))
+    room = min(_ROUND_BYTES * processes, BUCKET_BYTES)
+    return in_rounds(groups, room // _TENSORS_IN_A_ROUND, room)
 
 
 def stacked(boxes: Boxes, count: int) -> Boxes:
@@ -83,7 +86,8 @@ def destination(members: Sequence[Shard]) -> Shard:
     def write(box: Box, data: torch.Tensor) -> None:
         i = boxes.index(box)
         if not any(member.write for member in members):
-            return unstack([member.views[i] for member in members], data)
+            unstack([member.views[i] for member in members], data)
+            return
         for member, row in zip(members, data):
             if member.write:
                 member.write(first.boxes[i], row)
@@ -101,10 +105,16 @@ def room_for(members: Sequence[Shard]) -> Shard:
 
 def unstack(tensors: Sequence[torch.Tensor], stack: torch.Tensor) -> None:
     # One copy between devices, and not one for each tensor.
-    torch._foreach_copy_(tensors, stack.to(tensors[0].device).unbind())  # type: ignore[arg-type]
+    rows = stack.to(tensors[0].device).unbind()
+    if stack.dtype in _COMMON_DTYPES:
+        torch._foreach_copy_(tensors, rows)  # type: ignore[arg-type]
+    else:
+        for tensor, row in zip(tensors, rows):
+            tensor.copy_(row)
 
 
 def _stack(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
     if len(set(map(attrgetter("dtype", "device"), tensors))) > 1:
         tensors = [tensor.to(tensors[0].device, dtype) for tensor in tensors]
-    return torch.stack(tensors)
+    # With `out`, autocast leaves it alone.
+    return torch.stack(tensors, out=tensors[0].new_empty(len(tensors), *tensors[0].shape))

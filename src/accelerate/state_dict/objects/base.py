@@ -43,8 +43,6 @@ class Target:
     has_header = True
     # Whether its state is small, and `check` needs the tensors themselves in place of a `Saved`.
     small = False
-    # Whether it has a `refresh`, which costs a collective.
-    refreshes = False
 
     def __init__(self, obj: Any, path: Path) -> None:
         self.obj = obj

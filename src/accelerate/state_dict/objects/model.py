@@ -45,7 +45,6 @@ class ModelTarget(Target):
 
     kind = "model"
     has_header = False
-    refreshes = True
 
     def _read(self, ctx: Context) -> dict[str, Any]:
         """The model's own `state_dict` by bare name, uncopied."""
