@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from .boxes import Box, Boxes
+from .boxes import Boxes
 from .comm import BUCKET_BYTES, Comm, Wait
 from .errors import ProcessLost
 from .plan import Message, Run, batched, cut
@@ -40,6 +40,8 @@ Copy = tuple[tuple[Shard, Shard], Boxes, torch.dtype]
 Job = Callable[[Stage], Iterator[None]]
 
 _IN_FLIGHT = 4
+# On the host, messages of this much together are posted at once, or the link would stand idle between small ones.
+_HOST_TURN_BYTES = BUCKET_BYTES // 2
 
 
 class Postponed:
@@ -90,15 +92,16 @@ class Mover:
         return self._jobs(self._receive, partial(self.comm.post_receive, peer=peer), parts)
 
     def _jobs(self, handler: Callable[..., Any], post: Callable[..., Wait], parts: Iterable[Part]) -> Iterator[Job]:
-        messages = cut(parts, BUCKET_BYTES, self.comm.alone_bytes)
-        # On the host a bucket's worth is posted at once, or the link would stand idle between small messages.
-        room = BUCKET_BYTES if self.comm.device.type == "cpu" else 0
-        return (partial(handler, post, together) for together in batched(messages, room))
+        return (partial(handler, post, together) for together in self._turns(parts))
+
+    def _turns(self, parts: Iterable[Part | Copy]) -> Iterator[list[Message]]:
+        room = _HOST_TURN_BYTES if self.comm.device.type == "cpu" else 0
+        return batched(cut(parts, BUCKET_BYTES, self.comm.alone_bytes), room)
 
     def run(self, streams: Iterable[Iterable[Job]] = (), copies: Iterable[Copy] = ()) -> None:
         """Work through `streams` in order, and do the `copies` while messages are under way."""
-        # Local work also comes a bucket at a time, so that the two take turns evenly.
-        local = (partial(self._copy, *message) for message in cut(copies, BUCKET_BYTES, BUCKET_BYTES))
+        # Local work is cut like messages, so that the two take turns evenly.
+        local = (partial(self._copy, together) for together in self._turns(copies))
         turns = itertools.zip_longest(itertools.chain.from_iterable(streams), local)
         jobs = filter(None, itertools.chain.from_iterable(turns))
         running: deque[Iterator[None]] = deque(maxlen=_IN_FLIGHT)
@@ -145,8 +148,8 @@ class Mover:
             if _is_message(tensors, flat):
                 flat, tensors = tensors[0].detach().view(-1), ()
             posted.append((post(_as_bytes(flat)), flat, tensors))
-        yield
-        yield
+        for _ in range(_IN_FLIGHT - 2):
+            yield
         for wait, flat, tensors in posted:
             wait()
             if tensors:
@@ -158,12 +161,11 @@ class Mover:
             for write, box, tensor in written:
                 write(box, tensor)
 
-    def _copy(
-        self, dtype: torch.dtype, count: int, boxes: list[tuple[tuple[Shard, Shard], Box]], stage: Stage
-    ) -> Iterator[None]:
+    def _copy(self, messages: list[Message], stage: Stage) -> Iterator[None]:
+        dtype = messages[0][0]
         with self._errors:
             pairs = []
-            for (destination, source), box in boxes:
+            for (destination, source), box in itertools.chain.from_iterable(boxes for _, _, boxes in messages):
                 if destination.write is None:
                     pairs.append((destination.view(box), source.view(box)))
                 else:
