@@ -275,9 +275,10 @@ def bad_lists():
     assert_refused(job, (first if rank else second)[rank], job.targets, "different saves")
     assert_refused(job, first if rank else second, job.targets, "different saves")
     assert_refused(job, [*first[:2], None], job.targets, "not sharded dicts")
-    short = copy.deepcopy(first)
-    del short[1]["process_1"]["tensors"][5:]
-    assert_refused(job, short, job.targets, "damaged")
+    for damage in (lambda t: t[:5], lambda t: [stack[:1] for stack in t], lambda t: [stack[0] for stack in t]):
+        short = copy.deepcopy(first)
+        short[1]["process_1"]["tensors"] = damage(short[1]["process_1"]["tensors"])
+        assert_refused(job, short, job.targets, "damaged")
     # A shape in the file allocates nothing, not even for a custom object that would take any.
     box = Box(tensor=torch.ones(2))
     inflated = gather_object([accelerator.get_state_dict(box, form="sharded")])

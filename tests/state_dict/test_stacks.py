@@ -14,6 +14,7 @@
 """Small tensors that are alike travel in stacks. Each must still get its own values, and its own memory."""
 
 import copy
+import functools
 import unittest
 
 import torch
@@ -21,12 +22,13 @@ from parameterized import parameterized
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from accelerate.state_dict import stacks
+from accelerate.state_dict import flat, sharded, stacks
 from accelerate.utils import is_deepspeed_available
 
 from .checks import Box, assert_raises_everywhere, on_main, tensors_of
-from .harness import HostPeak, assert_same, launch, make_accelerator, require_peak_memory
+from .harness import ROUNDING, HostPeak, assert_same, launch, make_accelerator, require_peak_memory
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]
@@ -92,6 +94,46 @@ def values(engine):
     assert all(state[name] is tensor for name, tensor in out.items())
 
 
+def with_adam():
+    model = nn.Sequential(Alike(0))
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), lr=0.0, betas=(0.5, 0.75))}
+
+
+def slots_after_a_step():
+    """Each element's gradient is its own value."""
+    return [{"step": torch.tensor(1.0), "exp_avg": v / 2, "exp_avg_sq": v**2 / 4} for v in weights_from(0).values()]
+
+
+def take_sharded(engine, bucket_bytes):
+    sharded.BUCKET_BYTES = bucket_bytes
+    accelerator = make_accelerator(engine)
+    model, optimizer = accelerator.prepare(*with_adam().values())
+    accelerator.backward(model(Alike(0)(1).detach().to(accelerator.device)).sum())
+    optimizer.step()
+    get = functools.partial(accelerator.get_state_dict, {"model": model, "optimizer": optimizer})
+    slots = get(all_processes=True)["optimizer"]["state"]
+    assert_same([slots[name] for name in weights_from(0)], slots_after_a_step(), **ROUNDING)
+
+    part = get(form="sharded")
+    assert max(tensor.nbytes for tensor in tensors_of(part)) <= bucket_bytes
+    assert bucket_bytes < MIB or len(tensors_of(part)) < len(slots)
+    strided = tree_map_only(torch.Tensor, lambda tensor: tensor.new_zeros(*tensor.shape, 2)[..., 0], part)
+    refilled = get(form="sharded", out=strided)
+    assert list(map(id, tensors_of(refilled))) == list(map(id, tensors_of(strided)))
+    return part, refilled, get(form="sharded", dtype=torch.float16)
+
+
+def open_sharded(saves):
+    accelerator = make_accelerator("single")
+    for parts in saves:
+        into = with_adam()
+        into["model"].load_state_dict(weights_from(1000))
+        accelerator.load_from_state_dict(list(parts), into)
+        assert_same(dict(into["model"].state_dict()), weights_from(0))
+        slots = into["optimizer"].state
+        assert_same([slots[weight] for weight in into["model"].parameters()], slots_after_a_step(), **ROUNDING)
+
+
 def dtypes():
     accelerator = make_accelerator("ddp")
     kinds = [torch.bool, torch.uint8, torch.uint16, torch.int64, torch.float8_e4m3fn, torch.bfloat16, torch.complex64]
@@ -99,15 +141,19 @@ def dtypes():
     tensors.update({f"conjugate {i}": torch.tensor([i + 2j, 1, 0]).conj() for i in range(3)})
     tensors.update({f"scalar {i}": torch.tensor(2**60 + i) for i in range(3)})
     tensors.update({f"empty {i}": torch.empty(0, 2) for i in range(3)})
+    tensors.update({f"empty row {i}": torch.empty(0) for i in range(3)})
+    images = torch.arange(72.0).view(3, 2, 3, 2, 2)
+    tensors.update({f"image {i}": images[i].contiguous(memory_format=torch.channels_last) for i in range(3)})
 
     def listed(state):
         return {name: (tensor.dtype, tensor.shape, tensor.tolist()) for name, tensor in state.items()}
 
     source = Box(**{name: tensor.to(accelerator.device) for name, tensor in tensors.items()})
     assert listed(accelerator.get_state_dict(source, all_processes=True)) == listed(tensors)
-    box = Box()
-    accelerator.load_from_state_dict(on_main(accelerator, tensors), box)
-    assert listed(box.state) == listed(tensors)
+    for state in (on_main(accelerator, tensors), accelerator.get_state_dict(source, form="sharded")):
+        box = Box()
+        accelerator.load_from_state_dict(state, box)
+        assert listed(box.state) == listed(tensors)
 
 
 def under_autocast():
@@ -180,6 +226,22 @@ class StacksTest(unittest.TestCase):
     @parameterized.expand(ENGINES)
     def test_each_tensor_gets_its_own_values(self, engine):
         launch(values, 3, engine)
+
+    @parameterized.expand([(engine, nbytes) for engine in ENGINES for nbytes in (8 * MIB, 256)])
+    def test_sharded_form_keeps_each_piece_in_a_bounded_stack(self, engine, bucket_bytes):
+        launch(open_sharded, 1, list(zip(*launch(take_sharded, 3, engine, bucket_bytes))))
+
+    @parameterized.expand([(1,), (3,)])
+    def test_ranges_of_flat_tensors_are_selected(self, count):
+        values = torch.arange(count * 210.0).view(count, 210)
+        flats = [flat.FlatTensor(row[5:]) for row in values]
+        # Elements 3 to 21 of a (2, 3, 4) tensor are several boxes. The last range ends where its flat tensor does.
+        places = [(i % count, 187 - 7 * i) for i in range(24)]
+        shards = [flats[which].shard(offset, (2, 3, 4), 3, 21) for which, offset in places]
+        boxes = [torch.empty(24, *size) for _, size in shards[0].boxes]
+        assert all(flat.select([shard.views for shard in shards], i, box) for i, box in enumerate(boxes))
+        expected = torch.stack([values[which, 5 + offset :][:18] for which, offset in places])
+        assert torch.equal(torch.cat([box.flatten(1) for box in boxes], dim=1), expected)
 
     @parameterized.expand([(2,), (64,), (1024,)])
     def test_a_round_never_carries_only_a_few_tensors(self, processes):

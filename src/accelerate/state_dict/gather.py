@@ -57,9 +57,10 @@ def _collect(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
     with call.step():
         offer = pickle.dumps([shard.boxes for shard in split])
         # On the host, one call copies many small tensors. The rest are copied while messages are under way.
-        at_once, rest = _divide(own, lambda shard: shard.views[0].is_cpu and shard.views[0].nbytes < comm.alone_bytes)
+        views = {shard: shard.views[0] for shard in own}
+        at_once, rest = _divide(own, lambda shard: views[shard].is_cpu and views[shard].nbytes < comm.alone_bytes)
         places = [result.tensor(shard) for shard in at_once]
-        groups = list(alike((shard.shape, shard.dtype, shard.views[0].device) for shard in rest).values())
+        groups = list(alike((shard.shape, shard.dtype, views[shard].device) for shard in rest).values())
         local = _prepare(rest, groups, [[rest[group[0]].boxes] for group in groups], result, mover)
     offers = comm.gather(offer)
 
@@ -84,7 +85,7 @@ def _collect(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
             with errors:
                 _assemble(theirs, ours, result, mover)
         errors.raise_first()
-        mover.fill(places, [shard.views[0] for shard in at_once])
+        mover.fill(places, [views[shard] for shard in at_once])
         state = result.state()
     if shares:
         _share(result, ctx, mover)

@@ -66,12 +66,12 @@ def get_state(
             described[HEADER] = {**described.get(HEADER, {}), **new_header(ctx.size), **ctx.header, **scaling}
         if form == "sharded":
             mover = ctx.engine.mover(call.comm, sends=False)
-            state, tensors, sources = pack(described, ctx.scattered, ctx.rank, ctx.size, call.id, out)
+            state, fill = pack(described, ctx.scattered, ctx.rank, ctx.size, call.id, out)
     if ctx.engine.shows_slices:
         _warn_of_slices(targets, described, ctx)
     if form == "sharded":
         with call.step():
-            mover.fill(tensors, sources)
+            fill(mover)
     else:
         state = gather(described, ctx, all_processes, out)
     call.comm.leave()

@@ -80,8 +80,9 @@ def load_state(
 
     deliveries = plan_deliveries(list(wants.values()), source.tensors if source else (), from_hub, call, mover)
     _write(dict(zip(loading, deliveries)), ctx)
-    with call.step("Every target had been written by then."):
-        ctx.engine.after_load()
+    if ctx.engine.overrides("after_load"):
+        with call.step("Every target had been written by then."):
+            ctx.engine.after_load()
     call.comm.leave()
     ctx.report.result.values = targets.values()
     return ctx.report.result, ctx.warnings
@@ -156,8 +157,7 @@ def _write(deliveries: dict[Target, Callable[[], None]], ctx: LoadContext) -> No
             # The engine's copies must follow what was written, also if that is only a part.
             target.refresh(ctx)
             raise
-        # The others need no collective.
-        if type(target).refresh is not Target.refresh:
+        if target.needs_refresh(ctx):
             with call.step(note):
                 target.refresh(ctx)
         done.append(name)

@@ -15,13 +15,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .boxes import Box, Boxes, Shape, cached, covers, flat_range, index_of, overlaps, strides_of, volume, whole
+from .boxes import Box, Boxes, Shape, covers, index_of, overlaps, whole
 
 
 CPU = torch.device("cpu")
@@ -118,31 +117,3 @@ def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
 def whole_shard(tensor: torch.Tensor) -> Shard:
     boxes = whole(tensor.shape)
     return Shard(boxes[0][1], tensor.dtype, boxes, (tensor,))
-
-
-class FlatTensor:
-    """A 1-D tensor that holds ranges of flattened tensors."""
-
-    def __init__(self, flat: torch.Tensor) -> None:
-        self._view, self._dtype, self._base = flat.as_strided, flat.dtype, flat.storage_offset()
-        self._length = flat.numel() if flat.stride() == (1,) else 0
-
-    def shard(self, offset: int, shape: Shape, start: int, stop: int) -> Shard:
-        """Elements `start` to `stop` of a flattened tensor of `shape`, which lie here from `offset` on."""
-        if start >= stop:
-            return Shard(shape, self._dtype)
-        # `as_strided` makes each view in one call, but would not notice a range that leaves the tensor.
-        if offset < 0 or offset + stop - start > self._length:
-            raise RuntimeError(f"A flat partition of {self._length} elements does not hold the range given for it.")
-        boxes, strides, places = _flat_places(shape, start, stop)
-        views = []
-        for size, position in places:
-            views.append(self._view(size, strides, self._base + offset + position))
-        return Shard(shape, self._dtype, boxes, views)
-
-
-@cached
-def _flat_places(shape: Shape, start: int, stop: int) -> tuple[Boxes, Shape, list[tuple[Shape, int]]]:
-    boxes = flat_range(shape, start, stop)
-    positions = itertools.accumulate(map(volume, boxes), initial=0)
-    return boxes, strides_of(shape), [(size, position) for (_, size), position in zip(boxes, positions)]

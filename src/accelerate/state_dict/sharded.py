@@ -14,40 +14,58 @@
 """
 The sharded form: `{"process_<i>": {"_accelerate": header, "tensors": [...], "tree": (state, scattered)}}`.
 
-`state` has the full form's layout, with a reference into `tensors` for each tensor. It sits in a tuple because
-`torch.distributed.checkpoint` stores a tuple as it is, but takes dicts apart and loses their integer keys and the empty
-ones.
+Each of `tensors` is a stack of pieces that are alike, because a tensor costs more to allocate, save and read than a few
+kilobytes do. `state` has the full form's layout, with a reference into `tensors` for each tensor. It sits in a tuple
+because `torch.distributed.checkpoint` stores a tuple as it is, but takes dicts apart and loses their integer keys and the
+empty ones.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from .arrival import name_processes
+from .boxes import Boxes, volume
+from .comm import BUCKET_BYTES
 from .errors import Misfit
+from .flat import FlatViews
 from .layout import HEADER, Path, at, new_header, process_key, read_header
 from .shard import Shard, host_tensor
+from .stacks import fill_on_host
+from .transfer import Mover
 from .tree import find, is_reusable, rebuild
 
 
-# A reference is `(_TENSOR, shape, dtype, boxes, position of the first box's data in "tensors")`.
+# A reference is `(_TENSOR, shape, dtype, boxes, position of the first box's stack in "tensors", row)`. Where it ends
+# with no row, the tensors there are the pieces themselves.
 _TENSOR = f"{HEADER}.tensor"
 _DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 _PROCESS_KEY = re.compile(r"process_\d+")
 
 
+class _Stack(NamedTuple):
+    """Shards with the same boxes and dtype. They take one of "tensors" for each box, from position `first` on."""
+
+    first: int
+    room: int
+    boxes: Boxes
+    dtype: torch.dtype
+    # Each shard's own.
+    views: list[Sequence[torch.Tensor]]
+
+
 def pack(
     state: Any, scattered: Sequence[Path], rank: int, size: int, save_id: str, out: Any
-) -> tuple[dict[str, Any], list[torch.Tensor], list[torch.Tensor]]:
-    """This process's sharded dict for the described `state`, its unfilled tensors, and what each is to be a copy of."""
-    spares = iter(find(out, (process_key(rank), "tensors")) or ())
-    tensors: list[torch.Tensor] = []
-    sources: list[torch.Tensor] = []
+) -> tuple[dict[str, Any], Callable[[Mover], None]]:
+    """This process's sharded dict for the described `state`, and the function that fills its tensors."""
+    stacks: list[_Stack] = []
+    latest: dict[tuple[Any, ...], _Stack] = {}
     references: dict[Shard, tuple[Any, ...]] = {}
 
     def leaf(shard: Any, path: Path) -> Any:
@@ -55,17 +73,41 @@ def pack(
             return shard
         reference = references.get(shard)
         if reference is None:
-            dtype = shard.dtype
-            reference = references[shard] = (_TENSOR, shard.shape, _DTYPE_NAMES[dtype], shard.boxes, len(tensors))
-            for _, shape in shard.boxes:
-                tensor: Any = next(spares, None)
-                tensors.append(tensor if is_reusable(tensor, shape, dtype) else host_tensor(shape, dtype))
-            sources.extend(shard.views)
+            boxes, dtype, views = shard.boxes, shard.dtype, shard.views
+            # Selecting from several flat tensors at once would take a temporary.
+            key = boxes, dtype, views.flat if type(views) is FlatViews and views.is_part else None
+            stack = latest.get(key)
+            if stack is None or len(stack.views) == stack.room:
+                first = stacks[-1].first + len(stacks[-1].boxes) if stacks else 0
+                room = BUCKET_BYTES // max(sum(map(volume, boxes)) * dtype.itemsize, 1)
+                stack = latest[key] = _Stack(first, max(room, 1), boxes, dtype, [])
+                stacks.append(stack)
+            reference = (_TENSOR, shard.shape, _DTYPE_NAMES[dtype], boxes, stack.first, len(stack.views))
+            references[shard] = reference
+            stack.views.append(views)
         return reference
 
     tree = (rebuild(state, leaf), tuple(scattered))
+    spares = iter(find(out, (process_key(rank), "tensors")) or ())
+    tensors: list[torch.Tensor] = []
+    for stack in stacks:
+        for _, box_size in stack.boxes:
+            shape = (len(stack.views), *box_size)
+            spare: Any = next(spares, None)
+            tensors.append(spare if is_reusable(spare, shape, stack.dtype) else host_tensor(shape, stack.dtype))
     header = {**new_header(size), "process_index": rank, "save_id": save_id}
-    return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": tree}}, tensors, sources
+    return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": tree}}, partial(_fill, tensors, stacks)
+
+
+def _fill(tensors: Sequence[torch.Tensor], stacks: Sequence[_Stack], mover: Mover) -> None:
+    rows: list[torch.Tensor] = []
+    sources: list[torch.Tensor] = []
+    for stack in stacks:
+        for i in range(len(stack.boxes)):
+            if not fill_on_host(tensors[stack.first + i], stack.views, i):
+                rows += tensors[stack.first + i].unbind()
+                sources += [views[i] for views in stack.views]
+    mover.fill(rows, sources)
 
 
 class Unpacked(NamedTuple):
@@ -145,14 +187,16 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
         if not _is_reference(value):
             return value
         try:
-            _, shape, dtype, boxes, first = value
+            _, shape, dtype, boxes, first, *row = value
             # References to no data have no position of their own, and ties among them do not matter.
             if value not in shards or not boxes:
                 views = tensors[first : first + len(boxes)]
-                if first < 0 or [tuple(view.shape) for view in views] != [size for _, size in boxes]:
+                if row:
+                    views = [stack[row[0]] for stack in views]
+                if min(first, *row, 0) < 0 or [tuple(view.shape) for view in views] != [size for _, size in boxes]:
                     raise ValueError
                 shards[value] = Shard(shape, _DTYPES[dtype], boxes, views)
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, LookupError, AttributeError):
             raise _damaged(where, "this tensor's data is missing or misshapen") from None
         return shards[value]
 
@@ -160,7 +204,7 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
 
 
 def _is_reference(value: Any) -> bool:
-    return type(value) is tuple and len(value) == 5 and type(value[0]) is str and value[0] == _TENSOR
+    return type(value) is tuple and len(value) in (5, 6) and type(value[0]) is str and value[0] == _TENSOR
 
 
 def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: set[tuple[int, int]]) -> None:

@@ -25,6 +25,7 @@ import torch
 
 from .boxes import Box, Boxes, Shape, whole
 from .comm import BUCKET_BYTES
+from .flat import select
 from .plan import Run, in_rounds
 from .shard import Shard, host_tensor
 
@@ -71,7 +72,7 @@ def source(members: Sequence[Shard]) -> Shard:
         return first
 
     def make() -> list[torch.Tensor]:
-        return [_stack([member.views[i] for member in members], first.dtype) for i in range(len(first.boxes))]
+        return [_stack([member.views for member in members], i, first.dtype) for i in range(len(first.boxes))]
 
     return _OnDemand((count, *first.shape), first.dtype, stacked(first.boxes, count), make)
 
@@ -113,8 +114,24 @@ def unstack(tensors: Sequence[torch.Tensor], stack: torch.Tensor) -> None:
             tensor.copy_(row)
 
 
-def _stack(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+def fill_on_host(stack: torch.Tensor, views: Sequence[Sequence[torch.Tensor]], i: int) -> bool:
+    """Copy item `i` of each of `views` to its row of `stack`, unless that takes a cast or a device. Says if it did."""
+    if select(views, i, stack):
+        return True
+    tensors = [each[i] for each in views]
+    if set(map(attrgetter("dtype", "is_cpu"), tensors)) != {(stack.dtype, True)}:
+        return False
+    torch.stack(tensors, out=stack)
+    return True
+
+
+def _stack(views: Sequence[Sequence[torch.Tensor]], i: int, dtype: torch.dtype) -> torch.Tensor:
+    first = views[0][i]
+    stack = first.new_empty(len(views), *first.shape)
+    if first.is_cpu and fill_on_host(stack, views, i):
+        return stack
+    tensors = [each[i] for each in views]
     if len(set(map(attrgetter("dtype", "device"), tensors))) > 1:
-        tensors = [tensor.to(tensors[0].device, dtype) for tensor in tensors]
+        tensors, stack = [tensor.to(first.device, dtype) for tensor in tensors], torch.empty_like(stack, dtype=dtype)
     # With `out`, autocast leaves it alone.
-    return torch.stack(tensors, out=tensors[0].new_empty(len(tensors), *tensors[0].shape))
+    return torch.stack(tensors, out=stack)

@@ -52,7 +52,7 @@ class DTensorEngine(Engine):
         # A parameter's slots often share one spec. It is kept here so that its `id` stays its own.
         self._by_spec: dict[int, tuple[Any, tuple[Shape, Shape, Boxes, Any]]] = {}
 
-    def is_distributed(self, tensor: torch.Tensor) -> bool:
+    def is_distributed(self, tensor: Any) -> bool:
         return type(tensor) is DTensor
 
     @cached_property

@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..boxes import Shape
-from ..shard import FlatTensor, Shard
+from ..flat import FlatTensor
+from ..shard import Shard
 
 
 class Member(NamedTuple):

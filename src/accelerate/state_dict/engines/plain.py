@@ -108,8 +108,8 @@ class Engine:
         """Like `shard`, for a tensor of the state that is being loaded, which is only read."""
         return self.shard(tensor)
 
-    def is_distributed(self, tensor: torch.Tensor) -> bool:
-        """Whether `tensor` itself knows that it spans processes."""
+    def is_distributed(self, tensor: Any) -> bool:
+        """Whether `tensor` is one, and itself knows that it spans processes."""
         return False
 
     def lends_layout(self, tensor: torch.Tensor, shape: Shape) -> bool:
@@ -128,13 +128,13 @@ class Engine:
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
         """While this is open, `model` holds its sharded parameters or their stand-ins, so its own methods see them."""
-        swaps = [
-            (module._parameters, name, entry.stand_in)
-            for entry in self.partitioned.values()
-            for module, name in entry.holders
-        ]
-        with swapped(swaps):
+        with swapped(self._stand_in_swaps):
             yield
+
+    @cached_property
+    def _stand_in_swaps(self) -> list[tuple[dict[str, Any], str, nn.Parameter]]:
+        entries = self.partitioned.values()
+        return [(module._parameters, name, entry.stand_in) for entry in entries for module, name in entry.holders]
 
     def before_load(self) -> None:
         """Drop gathered copies of the parameters, which would hide a load."""
@@ -144,6 +144,10 @@ class Engine:
 
     def after_load(self) -> None:
         """Runs once every target has been loaded."""
+
+    def overrides(self, method: str) -> bool:
+        """Where one of the two above does nothing, a load saves the collective that would share its failure."""
+        return getattr(type(self), method) is not getattr(Engine, method)
 
     def keeps_masters(self, model: nn.Module) -> bool:
         """Whether the master weights of `model` came from `master_weights`, with no step taken since."""

@@ -70,6 +70,10 @@ class Target:
     def commit(self, ctx: LoadContext) -> None:
         """Finish the load, once the tensors have arrived."""
 
+    def needs_refresh(self, ctx: LoadContext) -> bool:
+        """The same on every process."""
+        return False
+
     def refresh(self, ctx: LoadContext) -> None:
         """Runs on every process after `commit`, even if that failed somewhere, and so may communicate."""
 

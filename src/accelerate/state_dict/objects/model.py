@@ -70,7 +70,7 @@ class ModelTarget(Target):
 
     def _shards(self, entries: dict[str, Any], ctx: Context) -> dict[str, Shard]:
         """A shard for each weight and buffer. Tied names share one."""
-        partitioned = ctx.engine.partitioned
+        partitioned, is_distributed = ctx.engine.partitioned, ctx.engine.is_distributed
         by_tensor: dict[int, Shard] = {}
         shards = {}
         for name, value in entries.items():
@@ -78,7 +78,7 @@ class ModelTarget(Target):
             if key not in by_tensor:
                 if key in partitioned:
                     by_tensor[key] = partitioned[key].shard
-                elif not is_dense(value) or name.endswith(_EXTRA_STATE):
+                elif not (is_distributed(value) or is_dense(value)) or name.endswith(_EXTRA_STATE):
                     continue
                 elif partitioned and key not in self.live and value.is_meta:
                     raise NotImplementedError(
@@ -221,6 +221,9 @@ class ModelTarget(Target):
                 "that renames entries needs a load hook that undoes it."
             )
 
+    def needs_refresh(self, ctx: LoadContext) -> bool:
+        return ctx.engine.overrides("after_model_load")
+
     def refresh(self, ctx: LoadContext) -> None:
         ctx.engine.after_model_load(self.obj)
 
@@ -253,7 +256,7 @@ def _sees_incoming(module: nn.Module) -> bool:
 
 def _foreign(hooks: Mapping[int, Any]) -> bool:
     """Whether any of `hooks` is more than torch's bookkeeping for wrappers and for older checkpoints."""
-    return bool(hooks) and not all(
-        (getattr(hook, "__module__", None) or "").startswith(("torch.distributed.", "torch.nn.modules."))
-        for hook in hooks.values()
-    )
+    for hook in hooks.values():
+        if not (getattr(hook, "__module__", None) or "").startswith(("torch.distributed.", "torch.nn.modules.")):
+            return True
+    return False

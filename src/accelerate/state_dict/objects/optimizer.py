@@ -24,9 +24,10 @@ from ...optimizer import AcceleratedOptimizer
 from ..context import Context, GetContext, LoadContext, Want
 from ..engines.optimizer import OptimizerState, Unit
 from ..errors import Misfit
+from ..flat import FlatTensor
 from ..layout import FORMAT_VERSION, HEADER, Path, at
 from ..names import LOOSE, name_parameters
-from ..shard import CPU, FlatTensor, Shard, whole_shard
+from ..shard import CPU, Shard, whole_shard
 from ..tree import ATOMS, find, is_dense
 from ..validate import RETAKE
 from .base import Section, Target
@@ -150,14 +151,15 @@ class OptimizerTarget(Target):
         engine = ctx.engine
         shape, distributed = unit.tensor.shape, engine.is_distributed(unit.tensor)
         for slot, value in slots.items():
-            if is_dense(value):
+            spans = engine.is_distributed(value)
+            if spans or is_dense(value):
                 try:
                     described[slot] = shard = engine.shard(value)
                 except (TypeError, ValueError, NotImplementedError) as error:
                     cause = at((*self.path, "state", name, slot), str(error))
                     raise type(error)(f"The state of `{self.name}` cannot be taken. {cause}") from None
                 regular = shard.shape == shape
-                if distributed and shard.shape and not (regular and engine.is_distributed(value)):
+                if distributed and shard.shape and not (regular and spans):
                     raise self._unsplittable(repr(slot))
             elif distributed and type(value) not in ATOMS:
                 raise self._unsplittable(repr(slot))

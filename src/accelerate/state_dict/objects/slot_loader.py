@@ -22,8 +22,9 @@ import torch
 
 from ..context import LoadContext, Want
 from ..engines.optimizer import OptimizerLayout, Unit
+from ..flat import FlatTensor
 from ..layout import Path
-from ..shard import CPU, FlatTensor, Saved
+from ..shard import CPU, Saved
 from ..tree import ATOMS
 from ..validate import describe
 from .slots import COUNTERS, PER_ELEMENT, factored_shape, recipe_for
@@ -154,12 +155,18 @@ class SlotLoader:
         engine, shape = self.ctx.engine, unit.tensor.shape
         slots = {}
         for slot, value in saved.items():
-            current = live.get(slot)
+            current: Any = live.get(slot)
             if type(value) is Saved and value.shape == shape and (shape or slot not in COUNTERS):
-                if not (isinstance(current, torch.Tensor) and current.shape == shape and _can_hold(current, value)):
-                    current = engine.empty_like(unit.like, unit.like.dtype if self.recipe else value.dtype)
+                # A distributed tensor is slow to tell its shape and dtype, and its shard has them.
+                shard = engine.shard(current) if engine.is_distributed(current) else None
+                if shard is None or shard.shape != value.shape or shard.dtype != value.dtype:
+                    if not (
+                        isinstance(current, torch.Tensor) and current.shape == shape and _can_hold(current, value)
+                    ):
+                        current = engine.empty_like(unit.like, unit.like.dtype if self.recipe else value.dtype)
+                    shard = engine.shard(current)
                 slots[slot] = current
-                wants.append((value, engine.shard(current)))
+                wants.append((value, shard))
             elif slot in COUNTERS and _number(value) is not None:
                 slots[slot] = self._counter(unit, slot, value, current)
             else:

@@ -25,7 +25,8 @@ import torch.distributed as dist
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
-from ...shard import FlatTensor, Shard
+from ...flat import FlatTensor
+from ...shard import Shard
 from ..optimizer import Member, OptimizerLayout, OptimizerState, Unit
 from ..plain import stand_in, swapped
 from .wrapper import Flat, Wrapper
@@ -42,7 +43,7 @@ def stand_in_for(parameter: Any) -> nn.Parameter:
 def own_shard(parameter: Any) -> Shard:
     """This process's part of a parameter that has no master."""
     member = _member(parameter, dist.get_rank(parameter.ds_process_group), 0)
-    return member.shard(FlatTensor(parameter.ds_tensor.detach()))
+    return member.shard(FlatTensor(parameter.ds_tensor))
 
 
 def _member(parameter: Any, rank: int, offset: int) -> Member:

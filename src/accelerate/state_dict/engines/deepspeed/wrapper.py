@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...shard import FlatTensor, Shard
+from ...flat import FlatTensor
+from ...shard import Shard
 from ..optimizer import Member, OptimizerLayout, Unit
 
 
@@ -73,7 +74,7 @@ class Wrapper:
 
     def masters(self) -> Iterator[Master]:
         for flat in self.flats:
-            master, weights = FlatTensor(flat.master.detach()), FlatTensor(flat.weights.detach())
+            master, weights = FlatTensor(flat.master), FlatTensor(flat.weights)
             rounds = flat.master.itemsize > flat.weights.itemsize
             for member in flat.members:
                 yield Master(member.parameter, member.shard(master), member.shard(weights) if rounds else None)  # type: ignore[arg-type]
