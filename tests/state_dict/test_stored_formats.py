@@ -15,7 +15,7 @@
 Checkpoints that a release wrote must open in every later one. The files in `format_v1` are never written again.
 
 Each holds `targets()` after two steps on two processes: `full.pt` from FSDP2, `sharded_<i>.pt` from ZeRO-3, and
-`flattened.safetensors` from DDP.
+`flattened.safetensors` from DDP. `stacked_<i>.pt` has the state of `sharded_<i>.pt`, with its pieces in stacks.
 """
 
 import json
@@ -36,6 +36,7 @@ from .harness import ROUNDING, assert_same, launch, make_accelerator
 
 
 FOLDER = Path(__file__).with_name("format_v1")
+FILES = ["full", "sharded", "stacked", "flattened"]
 ENGINES = ["ddp", "fsdp2", *(["zero2"] if is_deepspeed_available() else [])]
 # Each is its parameter's first value and, at every step, its gradient.
 START = {"weight": torch.arange(1.0, 16).view(5, 3), "bias": torch.arange(16.0, 21)}
@@ -84,7 +85,7 @@ def read(name):
         with safe_open(FOLDER / "flattened.safetensors", "pt") as file:
             return unflatten_state_dict({key: file.get_tensor(key) for key in file.keys()}, file.metadata())
     states = [torch.load(path, weights_only=True) for path in sorted(FOLDER.glob(f"{name}*.pt"))]
-    return states if name == "sharded" else states[0]
+    return states[0] if name == "full" else states
 
 
 def load_and_check(name, engine):
@@ -92,7 +93,8 @@ def load_and_check(name, engine):
     into, rank = targets(accelerator), accelerator.process_index
     result, _ = warnings_of(accelerator.load_from_state_dict, on_main(accelerator, read(name)), into)
     assert set(result.skipped_keys) <= {"rng/devices"} and result.values == {"epoch": 7}
-    assert what_follows(into) == json.loads((FOLDER / "what_follows.json").read_text())[name][rank]
+    run = "sharded" if name == "stacked" else name
+    assert what_follows(into) == json.loads((FOLDER / "what_follows.json").read_text())[run][rank]
 
     state = accelerator.get_state_dict({key: into[key] for key in ("model", "optimizer")}, all_processes=True)
     # With a constant gradient, each of Adam's steps is its learning rate: 1, then 0.5.
@@ -105,11 +107,11 @@ def load_and_check(name, engine):
     custom = {"table": {3: (torch.arange(3), None)}, "best": float("inf"), "tag": b"\x00\xff"}
     assert_same(into["custom"].state, custom)
     assert_same(into["own"].obj.state, {"seen": torch.full((rank + 1,), rank)})
-    if name == "sharded" and engine == "zero2":
+    if run == "sharded" and engine == "zero2":
         assert into["model"].global_steps == 2
 
 
 class FormatVersion1Test(unittest.TestCase):
-    @parameterized.expand([(name, engine) for name in ("full", "sharded", "flattened") for engine in ENGINES])
+    @parameterized.expand([(name, engine) for name in FILES for engine in ENGINES])
     def test_opens_whole(self, name, engine):
         launch(load_and_check, 2, name, engine)

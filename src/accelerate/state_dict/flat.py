@@ -31,6 +31,8 @@ from .shard import Shard
 _SELECTABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Selecting from a flat tensor costs about as much as making this many views.
 _VIEWS_IN_A_SELECTION = 8
+# `index_select` uses `memcpy` for rows of fewer elements than this. Longer ones are faster as a stack of views.
+_LONG_ROW = 1 << 15
 
 # For each box of a range: its size, its strides, and how far into the range it starts.
 _Places = list[tuple[Shape, Shape, int]]
@@ -83,15 +85,17 @@ def select(ranges: Sequence[Any], i: int, out: torch.Tensor) -> bool:
     Copy view `i` of each of `ranges` to its row of `out`, if they are `FlatViews` that allow it in a few calls. Returns
     whether it did.
     """
+    size = out.shape[1:]
     # A device would have to wait for its copy of the positions.
-    if set(map(type, ranges)) != {FlatViews} or not out.is_cpu or out.dtype not in _SELECTABLE_DTYPES:
+    if not out.is_cpu or out.dtype not in _SELECTABLE_DTYPES or size.numel() >= _LONG_ROW:
+        return False
+    if set(map(type, ranges)) != {FlatViews}:
         return False
     by_flat = alike([views.flat for views in ranges])
     if len(by_flat) * _VIEWS_IN_A_SELECTION > len(ranges):
         return False
     if not all(flat.tensor.is_cpu and flat.dtype == out.dtype for flat in by_flat):
         return False
-    size = out.shape[1:]
     for flat, rows in by_flat.items():
         # A box of a range is contiguous, so it is the row of this view that starts where it does.
         windows = flat.tensor.as_strided((flat.length - size.numel() + 1, *size), (1, *strides_of(size)))
