@@ -152,7 +152,7 @@ class Case:
             return tree_map_only(torch.Tensor, lambda t: torch.zeros(t.shape, dtype=t.dtype, pin_memory=pin), result)
 
         def pairs() -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-            # The sharded form keeps this process's pieces in stacks. A bare copy takes them as the engine has them.
+            # One copy for this process's piece of each weight and slot. The sharded form has those as rows.
             tensors = [piece for stack in _tensors(self.sharded) for piece in stack]
             return earlier(tensors), [tensor.to(self.device, copy=True) for tensor in tensors]
 

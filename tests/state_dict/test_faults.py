@@ -14,6 +14,7 @@
 """Mistakes and failures: the same clear error on every live process, and no hang."""
 
 import copy
+import functools
 import gc
 import itertools
 import os
@@ -275,9 +276,10 @@ def bad_lists():
     assert_refused(job, (first if rank else second)[rank], job.targets, "different saves")
     assert_refused(job, first if rank else second, job.targets, "different saves")
     assert_refused(job, [*first[:2], None], job.targets, "not sharded dicts")
-    for damage in (lambda t: t[:5], lambda t: [stack[:1] for stack in t], lambda t: [stack[0] for stack in t]):
+    changes = [lambda t: t[:1], lambda t: t[0], torch.Tensor.long, torch.Tensor.numpy, lambda t: t.to("meta")]
+    for damage in [lambda tensors: tensors[:5], *(functools.partial(map, change) for change in changes)]:
         short = copy.deepcopy(first)
-        short[1]["process_1"]["tensors"] = damage(short[1]["process_1"]["tensors"])
+        short[1]["process_1"]["tensors"] = list(damage(short[1]["process_1"]["tensors"]))
         assert_refused(job, short, job.targets, "damaged")
     # A shape in the file allocates nothing, not even for a custom object that would take any.
     box = Box(tensor=torch.ones(2))
@@ -288,8 +290,8 @@ def bad_lists():
     assert_refused(job, inflated, box, "do not add up to the whole")
     assert_refused(job, inflated[rank], box, "only a slice|do not add up")
     newer = copy.deepcopy(first)
-    newer[2]["process_2"]["_accelerate"]["version"] = 2
-    assert_refused(job, newer, job.targets, "format version 2")
+    newer[2]["process_2"]["_accelerate"]["version"] += 1
+    assert_refused(job, newer, job.targets, "format version 3")
     flat = Job(make_accelerator("fsdp1"))
     assert_refused(flat, first[rank], flat.targets, "pass the list of all processes' dicts")
 

@@ -12,10 +12,10 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Checkpoints that a release wrote must open in every later one. The files in `format_v1` are never written again.
+Checkpoints that a release wrote must open in every later one. The files in `format_v*` are never written again.
 
 Each holds `targets()` after two steps on two processes: `full.pt` from FSDP2, `sharded_<i>.pt` from ZeRO-3, and
-`flattened.safetensors` from DDP. `stacked_<i>.pt` has the state of `sharded_<i>.pt`, with its pieces in stacks.
+`flattened.safetensors` from DDP. `stacked_<i>.pt` is the state of `sharded_<i>.pt` in the sharded form's version 2.
 """
 
 import json
@@ -84,7 +84,7 @@ def read(name):
     if name == "flattened":
         with safe_open(FOLDER / "flattened.safetensors", "pt") as file:
             return unflatten_state_dict({key: file.get_tensor(key) for key in file.keys()}, file.metadata())
-    states = [torch.load(path, weights_only=True) for path in sorted(FOLDER.glob(f"{name}*.pt"))]
+    states = [torch.load(path, weights_only=True) for path in sorted(FOLDER.parent.glob(f"format_v*/{name}*.pt"))]
     return states[0] if name == "full" else states
 
 
@@ -111,7 +111,7 @@ def load_and_check(name, engine):
         assert into["model"].global_steps == 2
 
 
-class FormatVersion1Test(unittest.TestCase):
+class StoredFormatsTest(unittest.TestCase):
     @parameterized.expand([(name, engine) for name in FILES for engine in ENGINES])
     def test_opens_whole(self, name, engine):
         launch(load_and_check, 2, name, engine)

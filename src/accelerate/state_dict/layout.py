@@ -22,6 +22,8 @@ from .errors import Misfit
 
 
 FORMAT_VERSION = 1
+# Of the header directly under `process_<i>`. The state inside has the full form's version.
+SHARDED_VERSION = 2
 HEADER = "_accelerate"
 # Real state nests about 10 deep. The limit also stops a dict that contains itself.
 MAX_DEPTH = 100
@@ -46,17 +48,17 @@ def new_header(num_processes: int) -> dict[str, Any]:
     return {"version": FORMAT_VERSION, "num_processes": num_processes}
 
 
-def read_header(state: Mapping[Any, Any], path: Path) -> dict[str, Any]:
+def read_header(state: Mapping[Any, Any], path: Path, newest: int = FORMAT_VERSION) -> dict[str, Any]:
     """The header of `state`, or `{}` if it has none."""
     header = state.get(HEADER, {})
     if not isinstance(header, Mapping) or type(header.get("version", FORMAT_VERSION)) is not int:
         raise Misfit(at((*path, HEADER), "is damaged: it should be a dict with an integer `version`."))
-    if header.get("version", FORMAT_VERSION) > FORMAT_VERSION:
+    if header.get("version", FORMAT_VERSION) > newest:
         raise Misfit(
             at(
                 path,
                 f"The state is in format version {header['version']}, and this release reads up to version "
-                f"{FORMAT_VERSION}. Upgrade Accelerate to load it.",
+                f"{newest}. Upgrade Accelerate to load it.",
             )
         )
     return dict(header)

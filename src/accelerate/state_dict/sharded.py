@@ -34,15 +34,15 @@ from .boxes import Boxes, volume
 from .comm import BUCKET_BYTES
 from .errors import Misfit
 from .flat import FlatViews
-from .layout import HEADER, Path, at, new_header, process_key, read_header
+from .layout import HEADER, SHARDED_VERSION, Path, at, new_header, process_key, read_header
 from .shard import Shard, host_tensor
 from .stacks import fill_on_host
 from .transfer import Mover
-from .tree import find, is_reusable, rebuild
+from .tree import find, is_dense, is_reusable, rebuild
 
 
-# A reference is `(_TENSOR, shape, dtype, boxes, position of the first box's stack in "tensors", row)`. Where it ends
-# with no row, the tensors there are the pieces themselves.
+# A reference is `(_TENSOR, shape, dtype, boxes, position of the first box's stack in "tensors", row)`. In version 1 it
+# has no row, and the tensors there are the pieces themselves.
 _TENSOR = f"{HEADER}.tensor"
 _DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
@@ -95,7 +95,7 @@ def pack(
             shape = (len(stack.views), *box_size)
             spare: Any = next(spares, None)
             tensors.append(spare if is_reusable(spare, shape, stack.dtype) else host_tensor(shape, stack.dtype))
-    header = {**new_header(size), "process_index": rank, "save_id": save_id}
+    header = {**new_header(size), "version": SHARDED_VERSION, "process_index": rank, "save_id": save_id}
     return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": tree}}, partial(_fill, tensors, stacks)
 
 
@@ -141,7 +141,7 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> Unpacked:
     if not all(isinstance(item, Mapping) and _parts(item) for item in dicts):
         raise Misfit(at(path, "The list has items that are not sharded dicts. It needs one from each process."))
     parts = [part for item in dicts for part in _parts(item).values()]
-    headers = [read_header(part, path) for part in parts]
+    headers = [read_header(part, path, SHARDED_VERSION) for part in parts]
     if len({str(header["save_id"]) for header in headers}) > 1:
         raise Misfit(at(path, "The sharded dicts are from different saves. Pass all of one save, and no others."))
     count, ranks = headers[0].get("num_processes"), [header.get("process_index") for header in headers]
@@ -191,16 +191,24 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
             # References to no data have no position of their own, and ties among them do not matter.
             if value not in shards or not boxes:
                 views = tensors[first : first + len(boxes)]
+                if not all(_has_data(view, _DTYPES[dtype]) for view in views):
+                    raise ValueError
                 if row:
                     views = [stack[row[0]] for stack in views]
                 if min(first, *row, 0) < 0 or [tuple(view.shape) for view in views] != [size for _, size in boxes]:
                     raise ValueError
                 shards[value] = Shard(shape, _DTYPES[dtype], boxes, views)
         except (ValueError, TypeError, LookupError, AttributeError):
-            raise _damaged(where, "this tensor's data is missing or misshapen") from None
+            raise _damaged(where, "this tensor's data is missing, or has another shape or type") from None
         return shards[value]
 
     return rebuild(tree[0], leaf, path, stop=_is_reference), [tuple(where) for where in tree[1]]
+
+
+def _has_data(tensor: Any, dtype: torch.dtype) -> bool:
+    # As in a full state, one floating-point dtype can stand in for another.
+    fits = is_dense(tensor) and (tensor.dtype == dtype or (tensor.is_floating_point() and dtype.is_floating_point))
+    return fits and not tensor.is_meta
 
 
 def _is_reference(value: Any) -> bool:
