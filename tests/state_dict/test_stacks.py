@@ -15,6 +15,7 @@
 
 import copy
 import functools
+import math
 import unittest
 
 import torch
@@ -231,16 +232,17 @@ class StacksTest(unittest.TestCase):
     def test_sharded_form_keeps_each_piece_in_a_bounded_stack(self, engine, bucket_bytes):
         launch(open_sharded, 1, list(zip(*launch(take_sharded, 3, engine, bucket_bytes))))
 
-    @parameterized.expand([(1,), (3,)])
-    def test_ranges_of_flat_tensors_are_selected(self, count):
-        values = torch.arange(count * 210.0).view(count, 210)
+    @parameterized.expand([(count, shape) for count in (1, 3) for shape in ((2, 3, 4), (5, 30, 700))])
+    def test_ranges_of_flat_tensors_are_selected(self, count, shape):
+        # All but 3 elements at each end are several boxes. The first range ends where its flat tensor does.
+        length = math.prod(shape) - 6
+        values = torch.arange(count * (length + 192.0)).view(count, -1)
         flats = [flat.FlatTensor(row[5:]) for row in values]
-        # Elements 3 to 21 of a (2, 3, 4) tensor are several boxes. The last range ends where its flat tensor does.
         places = [(i % count, 187 - 7 * i) for i in range(24)]
-        shards = [flats[which].shard(offset, (2, 3, 4), 3, 21) for which, offset in places]
+        shards = [flats[which].shard(offset, shape, 3, 3 + length) for which, offset in places]
         boxes = [torch.empty(24, *size) for _, size in shards[0].boxes]
         assert all(flat.select([shard.views for shard in shards], i, box) for i, box in enumerate(boxes))
-        expected = torch.stack([values[which, 5 + offset :][:18] for which, offset in places])
+        expected = torch.stack([values[which, 5 + offset :][:length] for which, offset in places])
         assert torch.equal(torch.cat([box.flatten(1) for box in boxes], dim=1), expected)
 
     @parameterized.expand([(2,), (64,), (1024,)])

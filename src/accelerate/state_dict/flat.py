@@ -31,8 +31,10 @@ from .shard import Shard
 _SELECTABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Selecting from a flat tensor costs about as much as making this many views.
 _VIEWS_IN_A_SELECTION = 8
-# `index_select` uses `memcpy` for rows of fewer elements than this. Longer ones are faster as a stack of views.
-_LONG_ROW = 1 << 15
+# `index_select` uses `memcpy` for rows of fewer elements than this, and a slower loop for longer ones.
+_WINDOW_LIMIT = 1 << 15
+# With more, the cost of a view is lost in that of the copy.
+_MOST_WINDOWS = 16
 
 # For each box of a range: its size, its strides, and how far into the range it starts.
 _Places = list[tuple[Shape, Shape, int]]
@@ -85,9 +87,10 @@ def select(ranges: Sequence[Any], i: int, out: torch.Tensor) -> bool:
     Copy view `i` of each of `ranges` to its row of `out`, if they are `FlatViews` that allow it in a few calls. Returns
     whether it did.
     """
-    size = out.shape[1:]
+    count = out.numel() // len(ranges)
+    width = _width(count)
     # A device would have to wait for its copy of the positions.
-    if not out.is_cpu or out.dtype not in _SELECTABLE_DTYPES or size.numel() >= _LONG_ROW:
+    if not (width and out.is_cpu and out.is_contiguous() and out.dtype in _SELECTABLE_DTYPES):
         return False
     if set(map(type, ranges)) != {FlatViews}:
         return False
@@ -97,14 +100,22 @@ def select(ranges: Sequence[Any], i: int, out: torch.Tensor) -> bool:
     if not all(flat.tensor.is_cpu and flat.dtype == out.dtype for flat in by_flat):
         return False
     for flat, rows in by_flat.items():
-        # A box of a range is contiguous, so it is the row of this view that starts where it does.
-        windows = flat.tensor.as_strided((flat.length - size.numel() + 1, *size), (1, *strides_of(size)))
-        starts = _indexes([ranges[row].offset + ranges[row].places[i][2] for row in rows])
+        # One starts at each element. A box of a range is contiguous, so it is a few of these, end to end.
+        windows = flat.tensor.unfold(0, width, 1)
+        starts = [ranges[row].offset + ranges[row].places[i][2] for row in rows]
+        chosen = _indexes([start + step for start in starts for step in range(0, count, width)])
         if len(by_flat) == 1:
-            torch.index_select(windows, 0, starts, out=out)
+            torch.index_select(windows, 0, chosen, out=out.view(-1, width))
         else:
-            out.index_copy_(0, _indexes(rows), windows.index_select(0, starts))
+            out.view(-1, count).index_copy_(0, _indexes(rows), windows.index_select(0, chosen).view(-1, count))
     return True
+
+
+@cached
+def _width(count: int) -> int:
+    """The length of a few equal windows that make up `count` elements, or 0 if there is none."""
+    widths = (count // parts for parts in range(1, _MOST_WINDOWS + 1) if count % parts == 0)
+    return next((width for width in widths if width < _WINDOW_LIMIT), 0)
 
 
 def _indexes(numbers: list[int]) -> torch.Tensor:
