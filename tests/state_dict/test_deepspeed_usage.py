@@ -636,8 +636,20 @@ def odd_shapes(engine):
         accelerator.load_from_state_dict(state)
 
 
+def freeze_between_calls():
+    accelerator = make_accelerator("zero3")
+    bare = nn.Linear(3, 2)
+    model, _ = accelerator.prepare(bare, torch.optim.AdamW(bare.parameters()))
+    for trains, names in [(True, ["weight", "bias"]), (False, ["weight"]), (True, ["weight", "bias"])]:
+        bare.bias.requires_grad_(trains)
+        assert list(accelerator.get_state_dict(model, trainable_only=True, all_processes=True)) == names
+
+
 @require_deepspeed
 class ModelsTest(unittest.TestCase):
+    def test_trainable_only_follows_a_parameter_that_is_frozen_between_calls(self):
+        launch(freeze_between_calls, 2)
+
     @parameterized.expand([({},), ({"offload_param": {"device": "cpu"}},)])
     def test_a_frozen_zero3_reference_is_overwritten(self, zero):
         launch(overwrite_reference, 2, zero)

@@ -25,6 +25,7 @@ import torch.distributed as dist
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
+from ...boxes import Shape, cached
 from ...flat import FlatTensor
 from ...shard import Shard
 from ..optimizer import Member, OptimizerLayout, OptimizerState, Unit
@@ -37,7 +38,15 @@ def is_partitioned(tensor: torch.Tensor) -> bool:
 
 
 def stand_in_for(parameter: Any) -> nn.Parameter:
-    return stand_in(parameter.ds_shape, parameter.dtype, parameter.requires_grad)
+    found = _kept_stand_in(id(parameter), parameter.ds_shape, parameter.dtype)
+    found.requires_grad = parameter.requires_grad
+    return found
+
+
+@cached
+def _kept_stand_in(key: int, shape: Shape, dtype: torch.dtype) -> nn.Parameter:
+    """It is slow to make and has no data, so it serves whichever parameter has this `id` in a later call."""
+    return stand_in(shape, dtype, False)
 
 
 def own_shard(parameter: Any) -> Shard:
