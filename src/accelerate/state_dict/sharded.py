@@ -38,7 +38,7 @@ from .layout import HEADER, SHARDED_VERSION, Path, at, new_header, process_key, 
 from .shard import Shard, host_tensor
 from .stacks import fill_on_host
 from .transfer import Mover
-from .tree import find, is_dense, is_reusable, rebuild
+from .tree import can_hold, find, is_dense, is_reusable, rebuild
 
 
 # A reference is `(_TENSOR, shape, dtype, boxes, position of the first box's stack in "tensors", row)`. In version 1 it
@@ -206,9 +206,7 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
 
 
 def _has_data(tensor: Any, dtype: torch.dtype) -> bool:
-    # As in a full state, one floating-point dtype can stand in for another.
-    fits = is_dense(tensor) and (tensor.dtype == dtype or (tensor.is_floating_point() and dtype.is_floating_point))
-    return fits and not tensor.is_meta
+    return is_dense(tensor) and can_hold(tensor, dtype) and not tensor.is_meta
 
 
 def _is_reference(value: Any) -> bool:

@@ -85,6 +85,13 @@ def is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized
 
 
+def can_hold(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether `tensor` can keep values of `dtype`. One floating-point dtype stands in for another."""
+    return tensor.layout is torch.strided and (
+        tensor.dtype == dtype or (tensor.is_floating_point() and dtype.is_floating_point)
+    )
+
+
 def is_reusable(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
     """Whether `tensor`, from an earlier result, can be overwritten with one of `shape` and `dtype`."""
     return (

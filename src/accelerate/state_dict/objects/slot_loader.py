@@ -25,7 +25,7 @@ from ..engines.optimizer import OptimizerLayout, Unit
 from ..flat import FlatTensor
 from ..layout import Path
 from ..shard import CPU, Saved
-from ..tree import ATOMS
+from ..tree import ATOMS, can_hold
 from ..validate import describe
 from .slots import COUNTERS, PER_ELEMENT, factored_shape, recipe_for
 
@@ -161,7 +161,7 @@ class SlotLoader:
                 shard = engine.shard(current) if engine.is_distributed(current) else None
                 if shard is None or shard.shape != value.shape or shard.dtype != value.dtype:
                     if not (
-                        isinstance(current, torch.Tensor) and current.shape == shape and _can_hold(current, value)
+                        isinstance(current, torch.Tensor) and current.shape == shape and can_hold(current, value.dtype)
                     ):
                         current = engine.empty_like(unit.like, unit.like.dtype if self.recipe else value.dtype)
                     shard = engine.shard(current)
@@ -226,9 +226,3 @@ def _number(value: Any) -> Any:
 
 def _is_per_element(slot: str, value: Any) -> bool:
     return type(value) is Saved and slot not in COUNTERS and (bool(value.shape) or slot in PER_ELEMENT)
-
-
-def _can_hold(tensor: torch.Tensor, saved: Saved) -> bool:
-    return tensor.layout is torch.strided and (
-        tensor.dtype == saved.dtype or (tensor.is_floating_point() and saved.dtype.is_floating_point)
-    )
