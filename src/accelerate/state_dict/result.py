@@ -68,7 +68,7 @@ def _spares(paths: dict[Shard, Path], out: Any) -> dict[Shard, torch.Tensor]:
             continue
         # It may have been tied when it was taken, or be a live tensor from `get_state_dict(model)`.
         address = tensor.data_ptr()
-        is_live = shard.is_whole and shard.views[0].is_cpu and shard.views[0].data_ptr() == address
+        is_live = shard.is_whole and (view := shard.views[0]).is_cpu and view.data_ptr() == address
         if address not in taken and not is_live:
             taken.add(address)
             spares[shard] = tensor

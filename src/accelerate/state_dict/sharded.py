@@ -104,9 +104,9 @@ def _fill(tensors: Sequence[torch.Tensor], stacks: Sequence[_Stack], mover: Move
     sources: list[torch.Tensor] = []
     for stack in stacks:
         for i in range(len(stack.boxes)):
-            if not fill_on_host(tensors[stack.first + i], stack.views, i):
+            if left := fill_on_host(tensors[stack.first + i], stack.views, i):
                 rows += tensors[stack.first + i].unbind()
-                sources += [views[i] for views in stack.views]
+                sources += left
     mover.fill(rows, sources)
 
 

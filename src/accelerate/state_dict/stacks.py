@@ -114,23 +114,23 @@ def unstack(tensors: Sequence[torch.Tensor], stack: torch.Tensor) -> None:
             tensor.copy_(row)
 
 
-def fill_on_host(stack: torch.Tensor, views: Sequence[Sequence[torch.Tensor]], i: int) -> bool:
-    """Copy item `i` of each of `views` to its row of `stack`, unless that takes a cast or a device. Says if it did."""
+def fill_on_host(stack: torch.Tensor, views: Sequence[Sequence[torch.Tensor]], i: int) -> list[torch.Tensor]:
+    """Copy item `i` of each of `views` to its row of `stack`. If that takes a cast or a device, return them instead."""
     if select(views, i, stack):
-        return True
+        return []
     tensors = [each[i] for each in views]
     if set(map(attrgetter("dtype", "is_cpu"), tensors)) != {(stack.dtype, True)}:
-        return False
+        return tensors
     torch.stack(tensors, out=stack)
-    return True
+    return []
 
 
 def _stack(views: Sequence[Sequence[torch.Tensor]], i: int, dtype: torch.dtype) -> torch.Tensor:
     first = views[0][i]
     stack = first.new_empty(len(views), *first.shape)
-    if first.is_cpu and fill_on_host(stack, views, i):
+    tensors = fill_on_host(stack, views, i) if first.is_cpu else [each[i] for each in views]
+    if not tensors:
         return stack
-    tensors = [each[i] for each in views]
     if len(set(map(attrgetter("dtype", "device"), tensors))) > 1:
         tensors, stack = [tensor.to(first.device, dtype) for tensor in tensors], torch.empty_like(stack, dtype=dtype)
     # With `out`, autocast leaves it alone.
