@@ -305,6 +305,20 @@ def load_through_converting_hooks():
     assert_same(job.accelerator.get_state_dict(job.model, all_processes=True), weights)
 
 
+def cast_in_a_hook():
+    job = SETUPS["zero3"].job()
+    layer, seen = job.model.module.blocks[0].mlp[0], []
+
+    def hook(module, *_):
+        seen.append(module.weight.dtype)
+        module.half()
+
+    layer.register_state_dict_pre_hook(hook)
+    for _ in range(2):
+        job.accelerator.get_state_dict(job.model, form="full")
+    assert seen == [layer.weight.dtype] * 2 == [torch.float32] * 2
+
+
 def load_other_weights(setup):
     job = setup.job(dropout=0)
     job.train(1)
@@ -368,6 +382,9 @@ class WeightsTest(unittest.TestCase):
 
     def test_a_weight_that_hooks_convert_reaches_its_master(self):
         launch(load_through_converting_hooks, 2)
+
+    def test_what_a_hook_does_to_a_stand_in_ends_with_the_call(self):
+        launch(cast_in_a_hook, 2)
 
 
 def use_original_optimizer(setup):

@@ -38,7 +38,12 @@ def is_partitioned(tensor: torch.Tensor) -> bool:
 
 
 def stand_in_for(parameter: Any) -> nn.Parameter:
-    found = _kept_stand_in(id(parameter), parameter.ds_shape, parameter.dtype)
+    shape, dtype = parameter.ds_shape, parameter.dtype
+    found = _kept_stand_in(id(parameter), shape, dtype)
+    if not (found.is_meta and found.dtype == dtype and found.shape == shape):
+        # A hook changed it in an earlier call.
+        _kept_stand_in.cache_clear()
+        found = _kept_stand_in(id(parameter), shape, dtype)
     found.requires_grad = parameter.requires_grad
     return found
 
