@@ -175,6 +175,9 @@ def mistakes():
     assert_refused(job, state["model"], targets, "pass that object as the second argument")
     assert_refused(job, state["optimizer"], job.model, "not the state of one model")
     assert_refused(job, state["model"], job.optimizer, "not the state of one optimizer")
+    (inside,) = job.accelerator.get_state_dict(job.model, form="sharded").values()
+    assert_refused(job, inside, job.model, "inside of a sharded dict")
+    assert_refused(job, {"model": inside}, {"model": job.model}, "model: .*inside of a sharded dict")
     other = torch.optim.lr_scheduler.ExponentialLR(PlainJob().optimizer, 0.5)
     assert_refused(job, other.state_dict(), job.scheduler, "step_size: is missing")
 

@@ -128,8 +128,19 @@ def _parts(state: Mapping[Any, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in state.items()
-        if type(key) is str and _PROCESS_KEY.fullmatch(key) and find(value, (HEADER, "save_id")) is not None
+        if type(key) is str and _PROCESS_KEY.fullmatch(key) and _is_part(value)
     }
+
+
+def _is_part(value: Any) -> bool:
+    return find(value, (HEADER, "save_id")) is not None
+
+
+def refuse_bare_part(state: Mapping[Any, Any], path: Path) -> None:
+    if _is_part(state):
+        raise Misfit(
+            at(path, "This is the inside of a sharded dict. Pass the whole dict, with its `process_<i>` key.")
+        )
 
 
 def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> Unpacked:

@@ -29,7 +29,7 @@ from .layout import HEADER, Path, at, read_header
 from .objects.base import Section, Target
 from .objects.optimizer import OptimizerTarget, refuse_raw_state
 from .shard import CPU, Saved, Shard
-from .sharded import is_sharded, unpack
+from .sharded import is_sharded, refuse_bare_part, unpack
 from .targets import Targets, kind_of
 from .tree import copy_to_cpu, is_dense, rebuild
 from .validate import RETAKE, describe, wrong_slice
@@ -90,6 +90,7 @@ class Source:
             self.is_partial |= is_own
             in_sharded = True
         if isinstance(state, Mapping) and HEADER in state:
+            refuse_bare_part(state, path)
             header, route = read_header(state, path), ()
         if isinstance(node, Target):
             if isinstance(node, OptimizerTarget):
