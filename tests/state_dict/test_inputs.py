@@ -113,6 +113,7 @@ def optimizer_dicts(engine):
         "distributed checkpoint": copy.deepcopy(dcp.get_optimizer_state_dict(plain.model, plain.optimizer)),
         "int step": changed(step=int),
         "long step": changed(step=torch.Tensor.long),
+        "float16 step": changed(step=torch.Tensor.half),
         "older torch": changed(group=lambda group: {key: group[key] for key in old}),
         "other order": changed(group=lambda group: {**group, "params": group["params"][::-1]}),
         "prefixed": {**prefixed, "state": renamed(clean["state"], "module.{}".format)},
@@ -133,6 +134,18 @@ def optimizer_dicts(engine):
     swapped = {**clean, "param_groups": clean["param_groups"][::-1]}
     assert_refused(job, swapped, job.optimizer, "grouped differently")
     assert_refused(job, PlainJob(optimizer="sgd").optimizer_state(), job.optimizer, "another kind of optimizer")
+
+
+def narrowed_step(engine):
+    plain = plain_job()
+    state = plain.optimizer_state()
+    for slots in state["state"].values():
+        # In bfloat16, 256 + 1 is 256.
+        slots["step"] = torch.tensor(256, dtype=torch.bfloat16)
+    job = Job(make_accelerator(engine))
+    job.accelerator.load_from_state_dict(state, job.optimizer)
+    job.train(3)
+    assert {slots["step"].item() for slots in snapshot(job, job.optimizer)["state"].values()} == {259}
 
 
 def numbered_dicts():
@@ -241,6 +254,10 @@ class InputsTest(unittest.TestCase):
     @parameterized.expand(ENGINES)
     def test_optimizer_dicts(self, engine):
         launch(optimizer_dicts, 2, engine)
+
+    @parameterized.expand(ENGINES)
+    def test_step_that_was_cast_to_bfloat16_counts_on(self, engine):
+        launch(narrowed_step, 2, engine)
 
     def test_numbered_state_goes_to_the_right_parameters_or_none(self):
         launch(numbered_dicts, 2)

@@ -209,7 +209,8 @@ class SlotLoader:
         options = self.options[unit.group]
         on_device = options.get("fused") or options.get("capturable") or self.optimizer_name == "ASGD"
         shape, dtype = (saved.shape, saved.dtype) if type(saved) is Saved else ((), torch.float32)
-        if self.recipe and (not dtype.is_floating_point or options.get("fused")):
+        # In a state that was cast to bfloat16 the count would stop at 256.
+        if self.recipe and (dtype != torch.float64 or options.get("fused")):
             dtype = torch.float32
         return torch.full(shape, number, dtype=dtype, device=unit.like.device if on_device else CPU)
 
