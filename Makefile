@@ -18,7 +18,7 @@ QUICK_UPSTREAM_TESTS = $(addprefix tests/,test_accelerator.py test_data_loader.p
 	test_state_checkpointing.py test_utils.py)
 # ruff passes over these in a folder, because git ignores them.
 PATCHED = $(patsubst patches/%.patch,src/accelerate/%,$(shell find patches -name '*.patch'))
-OURS = setup.py tools $(wildcard src/accelerate/state_dict tests examples benchmarks)
+OURS = setup.py tools $(wildcard src/accelerate/state_dict src/accelerate/data_loader_state tests examples benchmarks)
 
 ifeq ($(origin PYTHON),command line)
 override PYTHON := $(or $(abspath $(shell command -v $(PYTHON))),$(error $(PYTHON) was not found))

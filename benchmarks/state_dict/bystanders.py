@@ -23,7 +23,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from accelerate.data_loader import prepare_data_loader
-from accelerate.state_dict.objects import dataloader_rng
+from accelerate.data_loader_state import rng as dataloader_rng
 
 
 def import_share() -> tuple[float, float]:
@@ -34,7 +34,8 @@ def import_share() -> tuple[float, float]:
         log = [subprocess.run(command, capture_output=True, text=True, check=True).stderr for _ in range(2)][-1]
     modules = re.findall(r"(\d+) \|\s+(\d+) \|\s+(\S+)", log)
     total = next(int(cumulative) for _, cumulative, name in modules if name == "accelerate")
-    return total / 1e6, sum(int(own) for own, _, name in modules if name.startswith("accelerate.state_dict")) / 1e6
+    ours = ("accelerate.state_dict", "accelerate.data_loader_state")
+    return total / 1e6, sum(int(own) for own, _, name in modules if name.startswith(ours)) / 1e6
 
 
 def batch_costs() -> tuple[float, float]:

@@ -21,11 +21,11 @@ from typing import NamedTuple
 
 import torch
 
-from accelerate.state_dict.boxes import Boxes, Shape, flat_range
-from accelerate.state_dict.comm import BUCKET_BYTES
 from accelerate.state_dict.engines.dtensor import place
-from accelerate.state_dict.plan import cut, nbytes, orders_for, plan_gather
-from accelerate.state_dict.stacks import rounds_for, stacked
+from accelerate.state_dict.geometry.boxes import Boxes, Shape, flat_range
+from accelerate.state_dict.transport.comm import BUCKET_BYTES
+from accelerate.state_dict.transport.plan import cut, nbytes, orders_for, plan_gather
+from accelerate.state_dict.transport.stacks import rounds_for, stacked
 
 
 class Plan(NamedTuple):

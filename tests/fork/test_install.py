@@ -48,8 +48,12 @@ def wheel(built):
 
 
 def shipped(fork):
-    ours = contents(fork.root / "src/accelerate/state_dict")
-    return tree.patched_files(RELEASE) | {f"state_dict/{name}": content for name, content in ours.items()}
+    ours = {
+        f"{package}/{name}": content
+        for package in ("state_dict", "data_loader_state")
+        for name, content in contents(fork.root / "src/accelerate" / package).items()
+    }
+    return tree.patched_files(RELEASE) | ours
 
 
 def test_the_wheel_is_the_patched_release_and_our_package(built, wheel):

@@ -36,7 +36,7 @@ def test_importing_loads_no_other_library_and_no_pipeline(tmp_path):
         for folder in (tmp_path, tree.PACKAGE.parent)
     )
     assert "accelerate.state_dict.api" in fork - stock
-    assert all(name.startswith("accelerate.state_dict") for name in fork - stock)
+    assert all(name.startswith(("accelerate.state_dict", "accelerate.data_loader_state")) for name in fork - stock)
     assert "accelerate.state_dict.engines" not in fork
 
 

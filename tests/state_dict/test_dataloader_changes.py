@@ -32,10 +32,10 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from accelerate import skip_first_batches
 from accelerate.data_loader import DataLoaderShard
+from accelerate.data_loader_state.checkpoint import capture, is_dataloader, plan_restore
+from accelerate.data_loader_state.rng import watch
+from accelerate.data_loader_state.setup import datasets
 from accelerate.state_dict.errors import Misfit, OtherProcessCount
-from accelerate.state_dict.objects.dataloader import capture, is_dataloader, plan_restore
-from accelerate.state_dict.objects.dataloader_rng import watch
-from accelerate.state_dict.objects.dataloader_setup import datasets
 from accelerate.test_utils.testing import require_torchdata_stateful_dataloader
 
 from .dataloader_cases import (

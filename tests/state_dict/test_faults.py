@@ -33,8 +33,8 @@ from parameterized import parameterized
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from accelerate.state_dict import arrival
 from accelerate.state_dict.engines import engine_class
+from accelerate.state_dict.transport import rendezvous
 from accelerate.utils import DistributedType, gather_object, is_deepspeed_available
 
 from .checks import Box, assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
@@ -47,7 +47,7 @@ ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero3"] if is_deepspeed_available() else
 def only_on_main():
     job = trained("fsdp2")
     accelerator, expected = job.accelerator, snapshot(job)
-    arrival.PATIENCE = 0.3
+    rendezvous.PATIENCE = 0.3
     backend = torch.distributed.group.WORLD._get_backend(accelerator.device)
     message = None
     if accelerator.is_main_process:
@@ -65,7 +65,7 @@ def only_on_main():
 def slow_reader():
     job = trained("ddp")
     state, expected = snapshot(job), job.train(1)
-    arrival.PATIENCE = 0.2
+    rendezvous.PATIENCE = 0.2
     if job.accelerator.is_main_process:
         time.sleep(1.5)
     job.accelerator.load_from_state_dict(on_main(job.accelerator, state), job.targets)
@@ -76,11 +76,11 @@ def restarted():
     """The store is as an attempt leaves it that died in each of its first calls."""
     job = trained("ddp")
     accelerator = job.accelerator
-    tidy, arrival.Meeting.tidy = arrival.Meeting.tidy, lambda self: None
+    tidy, rendezvous.Meeting.tidy = rendezvous.Meeting.tidy, lambda self: None
     for _ in range(4):
         state = snapshot(job)
     expected = job.train(1)
-    arrival.Meeting.tidy, arrival._calls, arrival._job_name = tidy, itertools.count(), ""
+    rendezvous.Meeting.tidy, rendezvous._calls, rendezvous._job_name = tidy, itertools.count(), ""
 
     for _ in range(2):
         accelerator.load_from_state_dict(on_main(accelerator, state), job.targets)
@@ -202,7 +202,7 @@ def killed(victim, method):
     accelerator = make_accelerator("fsdp2")
     model = accelerator.prepare(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(12))))
     state = accelerator.get_state_dict(model, form="full")
-    arrival.ROLL_CALL = 2.0
+    rendezvous.ROLL_CALL = 2.0
     if accelerator.process_index == victim:
         DieAtMessage().__enter__()
     if method == "get_state_dict":

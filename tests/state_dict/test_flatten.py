@@ -28,8 +28,8 @@ from parameterized import parameterized
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from accelerate.state_dict.flatten import METADATA_KEY
-from accelerate.state_dict.layout import FORMAT_VERSION, MAX_DEPTH
+from accelerate.state_dict.format.flatten import METADATA_KEY
+from accelerate.state_dict.format.layout import FORMAT_VERSION, MAX_DEPTH
 from accelerate.utils import flatten_state_dict, unflatten_state_dict
 
 from .harness import Model, PlainJob, assert_same

@@ -21,9 +21,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accelerate.state_dict.boxes import covers, flat_range, index_of, intersect, split, whole
-from accelerate.state_dict.flat import FlatTensor
-from accelerate.state_dict.plan import Uncovered, alike, choose_senders, cut, in_rounds, plan_gather
+from accelerate.state_dict.geometry.boxes import covers, flat_range, index_of, intersect, split, whole
+from accelerate.state_dict.geometry.ranges import FlatTensor
+from accelerate.state_dict.transport.plan import Uncovered, alike, choose_senders, cut, in_rounds, plan_gather
 
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)

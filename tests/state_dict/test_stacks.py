@@ -25,7 +25,9 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from accelerate.state_dict import flat, sharded, stacks
+from accelerate.state_dict.format import sharded
+from accelerate.state_dict.geometry import ranges
+from accelerate.state_dict.transport import stacks
 from accelerate.utils import is_deepspeed_available
 
 from .checks import Box, assert_raises_everywhere, on_main, tensors_of
@@ -237,11 +239,11 @@ class StacksTest(unittest.TestCase):
         # All but 3 elements at each end are several boxes. The first range ends where its flat tensor does.
         length = math.prod(shape) - 6
         values = torch.arange(count * (length + 192.0)).view(count, -1)
-        flats = [flat.FlatTensor(row[5:]) for row in values]
+        flats = [ranges.FlatTensor(row[5:]) for row in values]
         places = [(i % count, 187 - 7 * i) for i in range(24)]
         shards = [flats[which].shard(offset, shape, 3, 3 + length) for which, offset in places]
         boxes = [torch.empty(24, *size) for _, size in shards[0].boxes]
-        assert all(flat.select([shard.views for shard in shards], i, box) for i, box in enumerate(boxes))
+        assert all(ranges.select([shard.views for shard in shards], i, box) for i, box in enumerate(boxes))
         expected = torch.stack([values[which, 5 + offset :][:length] for which, offset in places])
         assert torch.equal(torch.cat([box.flatten(1) for box in boxes], dim=1), expected)
 

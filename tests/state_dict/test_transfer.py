@@ -20,7 +20,7 @@ from parameterized import parameterized
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from accelerate.state_dict.comm import BUCKET_BYTES
+from accelerate.state_dict.transport.comm import BUCKET_BYTES
 from accelerate.utils import is_deepspeed_available
 
 from .checks import tensors_of

@@ -272,7 +272,7 @@ class LayoutTest(unittest.TestCase):
 
 
 def _count_graphs():
-    from accelerate.state_dict.engines import xla_transfer
+    from accelerate.state_dict.transport.xla import mover as xla_transfer
 
     accelerator = xla_accelerator()
     host = nn.ParameterList([torch.randn(LARGE), *(torch.randn(size) for size in range(2, 12))])
@@ -427,7 +427,7 @@ def _join_over_gloo(accelerator):
     XLA's CPU runtime cannot connect processes. So each runs XLA's all-reduce over its one replica, and gloo adds up the
     results. All else is what runs on a TPU. Returns the list to which each bucket's size is added.
     """
-    from accelerate.state_dict.engines.xla_comm import XLAComm
+    from accelerate.state_dict.transport.xla.comm import XLAComm
 
     torch.distributed.init_process_group("gloo")
     for state in (PartialState(), accelerator.state):
@@ -504,11 +504,11 @@ def _several_processes():
 
 
 def _late_process():
-    from accelerate.state_dict import arrival
+    from accelerate.state_dict.transport import rendezvous
 
     accelerator = xla_accelerator()
     _join_over_gloo(accelerator)
-    arrival.PATIENCE = 0.2
+    rendezvous.PATIENCE = 0.2
     if accelerator.process_index == 0:
         time.sleep(1)
         return accelerator.get_state_dict({"epoch": 3})["epoch"]
@@ -519,7 +519,7 @@ def _late_process():
 
 def _failure_within_a_relay():
     from accelerate.state_dict.engines.xla import XLAEngine
-    from accelerate.state_dict.engines.xla_comm import Route
+    from accelerate.state_dict.transport.xla.comm import Route
 
     accelerator = xla_accelerator()
     _join_over_gloo(accelerator)

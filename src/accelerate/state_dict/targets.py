@@ -21,20 +21,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from ..data_loader_state.checkpoint import is_dataloader
 from ..scheduler import AcceleratedScheduler
 from .api import ALL, PerProcess, RNGState, has_state
 from .engines import engine_class
-from .layout import HEADER, MAX_DEPTH, Path, at, show
+from .format.layout import HEADER, MAX_DEPTH, Path, at, show
+from .format.tree import from_numpy
 from .objects.base import Target
 from .objects.custom import PLAIN_VALUES, CustomTarget, PerProcessCustomTarget, StepTarget, ValueTarget
-from .objects.dataloader import is_dataloader
-from .objects.dataloader_target import DataLoaderTarget
+from .objects.dataloader import DataLoaderTarget
 from .objects.model import ModelTarget
 from .objects.optimizer import OptimizerTarget
 from .objects.rng import GeneratorTarget, RNGTarget
 from .objects.scaler import ScalerTarget
 from .objects.scheduler import SchedulerTarget
-from .tree import from_numpy
 
 
 if TYPE_CHECKING:

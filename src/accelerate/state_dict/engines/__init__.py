@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...utils import DistributedType
-from .plain import Engine
+from .base import Engine
 
 
 if TYPE_CHECKING:

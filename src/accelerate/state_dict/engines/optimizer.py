@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..boxes import Shape
-from ..flat import FlatTensor
-from ..shard import Shard
+from ..geometry.boxes import Shape
+from ..geometry.ranges import FlatTensor
+from ..geometry.shard import Shard
 
 
 class Member(NamedTuple):

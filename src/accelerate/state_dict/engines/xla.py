@@ -26,15 +26,15 @@ from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 from torch_xla.distributed.spmd import ShardingType, XLAShardedTensor
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 
-from ..boxes import Shape
-from ..comm import Comm
-from ..shard import CPU, Shard
-from ..transfer import Mover
-from . import xla_device
+from ..geometry.boxes import Shape
+from ..geometry.shard import CPU, Shard
+from ..transport.comm import Comm
+from ..transport.mover import Mover
+from ..transport.xla import device as xla_device
+from ..transport.xla.comm import XLAComm
+from ..transport.xla.mover import XLAMover
+from .base import Engine
 from .optimizer import OptimizerLayout
-from .plain import Engine
-from .xla_comm import XLAComm
-from .xla_transfer import XLAMover
 
 
 if TYPE_CHECKING:

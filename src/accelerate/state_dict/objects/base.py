@@ -18,10 +18,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..context import GetContext, LoadContext, Want
 from ..errors import Misfit
-from ..layout import HEADER, Path, at
-from ..validate import describe
+from ..format.layout import HEADER, Path, at
+from .context import GetContext, LoadContext, Want
+from .report import describe
 
 
 class Section(NamedTuple):

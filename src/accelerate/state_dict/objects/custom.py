@@ -18,14 +18,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..context import GetContext, LoadContext, Want
 from ..errors import Misfit
-from ..layout import HEADER, at, process_key
-from ..shard import Saved, Shard
-from ..tree import from_numpy, rebuild
-from ..validate import describe
+from ..format.layout import HEADER, at, process_key
+from ..format.tree import from_numpy, rebuild
+from ..geometry.shard import Saved, Shard
 from .base import Section, Target
+from .context import GetContext, LoadContext, Want
 from .per_process import PerProcessTarget
+from .report import describe
 
 
 PLAIN_VALUES = (bool, int, float, complex, str)

@@ -19,8 +19,8 @@ from collections.abc import Callable
 
 import torch
 
-from ..boxes import Box
-from ..shard import Shard
+from ..geometry.boxes import Box
+from ..geometry.shard import Shard
 
 
 def where_they_round(master: Shard, weights: Shard, on_skip: Callable[[], None]) -> Shard:

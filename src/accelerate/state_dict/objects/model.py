@@ -23,15 +23,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..context import Context, GetContext, LoadContext, Want
-from ..engines.plain import Partitioned, swapped
-from ..layout import HEADER, at
-from ..names import match_names
-from ..shard import CPU, Saved, Shard, whole_shard
-from ..tree import is_dense
-from ..validate import same_values
+from ..engines.base import Partitioned, swapped
+from ..format.layout import HEADER, at
+from ..format.tree import is_dense
+from ..geometry.shard import CPU, Saved, Shard, whole_shard
 from .base import Section, Target
+from .context import Context, GetContext, LoadContext, Want
 from .masters import unless_they_round
+from .names import match_names
+from .report import same_values
 
 
 _EXTRA_STATE = "_extra_state"

@@ -17,10 +17,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..context import GetContext, LoadContext
 from ..errors import Misfit
-from ..layout import at, process_key
+from ..format.layout import at, process_key
 from .base import Section, Target
+from .context import GetContext, LoadContext
 
 
 class PerProcessTarget(Target):

@@ -23,12 +23,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..context import GetContext, LoadContext
 from ..errors import Misfit
-from ..layout import at, process_key
-from ..shard import CPU
-from ..tree import rebuild
+from ..format.layout import at, process_key
+from ..format.tree import rebuild
+from ..geometry.shard import CPU
 from .base import Section
+from .context import GetContext, LoadContext
 from .per_process import PerProcessTarget
 
 

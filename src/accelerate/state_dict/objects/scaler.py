@@ -18,11 +18,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..context import GetContext, LoadContext
-from ..layout import HEADER, at
-from ..shard import Saved
-from ..validate import describe
+from ..format.layout import HEADER, at
+from ..geometry.shard import Saved
 from .base import Section, Target
+from .context import GetContext, LoadContext
+from .report import describe
 
 
 # In the header of a state whose engine scaled the loss itself, and so had no `GradScaler`.

@@ -22,12 +22,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...scheduler import AcceleratedScheduler
-from ..context import Context, GetContext, LoadContext, Want
-from ..layout import HEADER, Path, at, show
-from ..shard import CPU
-from ..tree import find
-from ..validate import Report, describe
+from ..format.layout import HEADER, Path, at, show
+from ..format.tree import find
+from ..geometry.shard import CPU
 from .base import Section, Target
+from .context import Context, GetContext, LoadContext, Want
+from .report import Report, describe
 
 
 TICKS = "scheduler_ticks"

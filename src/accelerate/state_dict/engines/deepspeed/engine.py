@@ -25,12 +25,12 @@ import torch
 from torch import nn
 
 from ....utils.deepspeed import DeepSpeedSchedulerWrapper
-from ...shard import Shard
+from ...geometry.shard import Shard
+from ..base import Engine, Partitioned, modules_of
 from ..optimizer import OptimizerLayout
-from ..plain import Engine, Partitioned, modules_of
 from . import stage3, support
 from .extras import Extras, has_loaded_masters
-from .layout import DeepSpeedLayout
+from .optimizer import DeepSpeedLayout
 from .wrapper import Wrapper
 
 

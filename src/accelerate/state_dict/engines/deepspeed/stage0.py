@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...shard import whole_shard
+from ...geometry.shard import whole_shard
 from ..optimizer import OptimizerLayout, OptimizerState, Unit
 from .wrapper import Flat, Master, Wrapper, back_to_back, members_between
 

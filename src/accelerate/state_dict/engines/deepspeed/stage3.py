@@ -25,11 +25,11 @@ import torch.distributed as dist
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
-from ...boxes import Shape, cached
-from ...flat import FlatTensor
-from ...shard import Shard
+from ...geometry.boxes import Shape, cached
+from ...geometry.ranges import FlatTensor
+from ...geometry.shard import Shard
+from ..base import stand_in, swapped
 from ..optimizer import Member, OptimizerLayout, OptimizerState, Unit
-from ..plain import stand_in, swapped
 from .wrapper import Flat, Wrapper
 
 

@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...flat import FlatTensor
-from ...shard import Shard
+from ...geometry.ranges import FlatTensor
+from ...geometry.shard import Shard
 from ..optimizer import Member, OptimizerLayout, Unit
 
 

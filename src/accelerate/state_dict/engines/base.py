@@ -1,0 +1,225 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""One process and DDP, where every tensor is whole. The other engines override what differs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..geometry.boxes import Shape, cached
+from ..geometry.shard import Shard, whole_shard
+from ..transport.comm import Comm, comm_for
+from ..transport.mover import Mover
+from .optimizer import OptimizerLayout, Unit
+
+
+if TYPE_CHECKING:
+    from ...accelerator import Accelerator
+
+
+# The attributes under which torch.compile, FSDP1, activation checkpointing and XLA's SPMD FSDP keep their module.
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_module")
+
+
+class Partitioned(NamedTuple):
+    """A parameter whose true values are not in the tensor that its module holds."""
+
+    # What the module shows while its state is read: a meta parameter of the true shape, or a whole working copy.
+    stand_in: nn.Parameter
+    # Each `(module, attribute)` that has this parameter. Tied weights have several.
+    holders: Sequence[tuple[nn.Module, str]]
+    # The true values, which are the master weights if there are any.
+    shard: Shard
+    # Where `shard` is more precise than the model: the weights that the model computes with, for the same boxes.
+    rounded: Shard | None = None
+
+
+class Engine:
+    """
+    Says where the data of this job's models and optimizers lives, and moves none of it. One is made for each call.
+
+    Only `after_model_load` may communicate: any other method can fail on one process while the others go on.
+    """
+
+    # Modules that hold the real model as `.module`.
+    wrappers: tuple[type, ...] = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    # Whether `prepare` throws away what an optimizer held before.
+    discards_optimizer_state = False
+    # Whether user code that reads a parameter sees this process's slice as an ordinary tensor.
+    shows_slices = False
+    # Whether the engine scales fp16 losses itself, in place of `accelerator.scaler`.
+    scales_loss = False
+
+    def __init__(self, accelerator: Accelerator, models: Sequence[nn.Module]) -> None:
+        self.accelerator = accelerator
+        # The prepared models, then the others in the call.
+        self.models = models
+
+    @classmethod
+    def comm(cls, accelerator: Accelerator) -> Comm:
+        return comm_for(accelerator)
+
+    def mover(self, comm: Comm, sends: bool = True) -> Mover:
+        return Mover(comm, self.accelerator.device, sends)
+
+    @classmethod
+    def prepared_optimizers(cls, accelerator: Accelerator) -> list[Any]:
+        return accelerator._optimizers
+
+    def unwrapped(self, model: nn.Module) -> nn.Module:
+        """The user's own module, inside whatever wraps the whole of it."""
+        names = ("module",) if isinstance(model, self.wrappers) else WRAPPED
+        inner = next((model._modules[name] for name in names if name in model._modules), None)
+        return model if inner is None else self.unwrapped(inner)
+
+    def shard(self, tensor: torch.Tensor) -> Shard:
+        """This process's part of `tensor`."""
+        if type(tensor) not in (torch.Tensor, nn.Parameter):
+            raise TypeError(
+                f"is a `{type(tensor).__name__}`, a tensor subclass whose data cannot be described. Quantized weights, "
+                "low-bit optimizer state and uninitialized lazy parameters are not supported. If these are frozen "
+                "weights, leave them out with `trainable_only=True`."
+            )
+        if tensor.is_meta:
+            raise ValueError(
+                "is on the meta device and has no data. Materialize the model first, with "
+                "`model.to_empty(device=accelerator.device)`."
+            )
+        return whole_shard(tensor)
+
+    def incoming_shard(self, tensor: torch.Tensor) -> Shard:
+        """Like `shard`, for a tensor of the state that is being loaded, which is only read."""
+        return self.shard(tensor)
+
+    def is_distributed(self, tensor: Any) -> bool:
+        """Whether `tensor` is one, and itself knows that it spans processes."""
+        return False
+
+    def lends_layout(self, tensor: torch.Tensor, shape: Shape) -> bool:
+        """Whether a saved tensor of `shape` that takes the place of `tensor` must be made by `empty_like`."""
+        return self.is_distributed(tensor)
+
+    def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A new tensor with the shape, device and partitioning of `tensor`."""
+        return torch.empty_like(tensor, dtype=dtype)
+
+    @cached_property
+    def partitioned(self) -> dict[int, Partitioned]:
+        """The partitioned parameters of all of `models`, by the `id` of the stand-in."""
+        return {}
+
+    @contextmanager
+    def exposed(self, model: nn.Module) -> Iterator[None]:
+        """While this is open, `model` holds its sharded parameters or their stand-ins, so its own methods see them."""
+        with swapped(self._stand_in_swaps):
+            yield
+
+    @cached_property
+    def _stand_in_swaps(self) -> list[tuple[dict[str, Any], str, nn.Parameter]]:
+        entries = self.partitioned.values()
+        return [(module._parameters, name, entry.stand_in) for entry in entries for module, name in entry.holders]
+
+    def before_load(self) -> None:
+        """Drop gathered copies of the parameters, which would hide a load."""
+
+    def after_model_load(self, model: nn.Module) -> None:
+        """Refresh what is derived from the shards of `model`. Runs on every process, also after a hook has failed."""
+
+    def after_load(self) -> None:
+        """Runs once every target has been loaded."""
+
+    def overrides(self, method: str) -> bool:
+        """Where one of the two above does nothing, a load saves the collective that would share its failure."""
+        return getattr(type(self), method) is not getattr(Engine, method)
+
+    def keeps_masters(self, model: nn.Module) -> bool:
+        """Whether the master weights of `model` came from `master_weights`, with no step taken since."""
+        return False
+
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+        """The layout of `optimizer`, which is what an `AcceleratedOptimizer` wraps."""
+        units = [Unit(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
+        return OptimizerLayout(optimizer, units)
+
+    def steps_scheduler(self, scheduler: object) -> bool:
+        """Whether the engine itself steps this prepared scheduler, once for each optimizer step."""
+        return False
+
+    def device_rng_states(self) -> list[torch.Tensor]:
+        return [torch.get_device_module(device).get_rng_state(device) for device in self._rng_devices()]
+
+    def check_device_rng_states(self, states: Sequence[torch.Tensor]) -> None:
+        for saved, live in zip(states, self.device_rng_states()):
+            if (saved.shape, saved.dtype) != (live.shape, live.dtype):
+                raise ValueError("the device's generator keeps another kind of state")
+
+    def set_device_rng_states(self, states: Sequence[torch.Tensor]) -> None:
+        for device, state in zip(self._rng_devices(), states):
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    def _rng_devices(self) -> list[torch.device]:
+        own = self.accelerator.device
+        if own.type == "cpu":
+            return []
+        if self.accelerator.num_processes > 1:
+            return [own]
+        # A lone process may spread its model over every device. Its own comes first, whatever its index.
+        count = torch.get_device_module(own).device_count()
+        return [torch.device(own.type, ((own.index or 0) + i) % count) for i in range(count)]
+
+
+def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
+    """Each module in `models` once. Several times as fast as `Module.modules`, which makes a name for each."""
+    found = list(dict.fromkeys(models))
+    seen = {None, *found}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def stand_in(shape: Shape, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(_meta_tensor(shape, dtype), requires_grad)
+
+
+@cached
+def _meta_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+_ABSENT = object()
+
+
+@contextmanager
+def swapped(swaps: Sequence[tuple[dict[Any, Any], Any, Any]]) -> Iterator[None]:
+    """Set each `(table, key, value)` for the length of the block."""
+    before = [dict.get(table, key, _ABSENT) for table, key, _ in swaps]
+    try:
+        for table, key, value in swaps:
+            table[key] = value
+        yield
+    finally:
+        for (table, key, _), value in zip(reversed(swaps), reversed(before)):
+            if value is _ABSENT:
+                table.pop(key, None)
+            else:
+                table[key] = value

@@ -1,0 +1,252 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+The sharded form: `{"process_<i>": {"_accelerate": header, "tensors": [...], "tree": (state, scattered)}}`.
+
+Each of `tensors` is a stack of pieces that are alike, because a tensor costs more to allocate, save and read than a few
+kilobytes do. `state` has the full form's layout, with a reference into `tensors` for each tensor. It sits in a tuple
+because `torch.distributed.checkpoint` stores a tuple as it is, but takes dicts apart and loses their integer keys and the
+empty ones.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import Misfit
+from ..geometry.boxes import Boxes, volume
+from ..geometry.ranges import FlatViews
+from ..geometry.shard import Shard, host_tensor
+from ..transport.comm import BUCKET_BYTES
+from ..transport.mover import Mover
+from ..transport.rendezvous import name_processes
+from ..transport.stacks import fill_on_host
+from .layout import HEADER, SHARDED_VERSION, Path, at, new_header, process_key, read_header
+from .tree import can_hold, find, is_dense, is_reusable, rebuild
+
+
+# A reference is `(_TENSOR, shape, dtype, boxes, position of the first box's stack in "tensors", row)`. In version 1 it
+# has no row, and the tensors there are the pieces themselves.
+_TENSOR = f"{HEADER}.tensor"
+_DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+_PROCESS_KEY = re.compile(r"process_\d+")
+
+
+class _Stack(NamedTuple):
+    """Shards with the same boxes and dtype. They take one of "tensors" for each box, from position `first` on."""
+
+    first: int
+    room: int
+    boxes: Boxes
+    dtype: torch.dtype
+    # Each shard's own.
+    views: list[Sequence[torch.Tensor]]
+
+
+def pack(
+    state: Any, scattered: Sequence[Path], rank: int, size: int, save_id: str, out: Any
+) -> tuple[dict[str, Any], Callable[[Mover], None]]:
+    """This process's sharded dict for the described `state`, and the function that fills its tensors."""
+    stacks: list[_Stack] = []
+    latest: dict[tuple[Any, ...], _Stack] = {}
+    references: dict[Shard, tuple[Any, ...]] = {}
+
+    def leaf(shard: Any, path: Path) -> Any:
+        if type(shard) is not Shard:
+            return shard
+        reference = references.get(shard)
+        if reference is None:
+            boxes, dtype, views = shard.boxes, shard.dtype, shard.views
+            # Selecting from several flat tensors at once would take a temporary.
+            key = boxes, dtype, views.flat if type(views) is FlatViews and views.is_part else None
+            stack = latest.get(key)
+            if stack is None or len(stack.views) == stack.room:
+                first = stacks[-1].first + len(stacks[-1].boxes) if stacks else 0
+                room = BUCKET_BYTES // max(sum(map(volume, boxes)) * dtype.itemsize, 1)
+                stack = latest[key] = _Stack(first, max(room, 1), boxes, dtype, [])
+                stacks.append(stack)
+            reference = (_TENSOR, shard.shape, _DTYPE_NAMES[dtype], boxes, stack.first, len(stack.views))
+            references[shard] = reference
+            stack.views.append(views)
+        return reference
+
+    tree = (rebuild(state, leaf), tuple(scattered))
+    spares = iter(find(out, (process_key(rank), "tensors")) or ())
+    tensors: list[torch.Tensor] = []
+    for stack in stacks:
+        for _, box_size in stack.boxes:
+            shape = (len(stack.views), *box_size)
+            spare: Any = next(spares, None)
+            tensors.append(spare if is_reusable(spare, shape, stack.dtype) else host_tensor(shape, stack.dtype))
+    header = {**new_header(size), "version": SHARDED_VERSION, "process_index": rank, "save_id": save_id}
+    return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": tree}}, partial(_fill, tensors, stacks)
+
+
+def _fill(tensors: Sequence[torch.Tensor], stacks: Sequence[_Stack], mover: Mover) -> None:
+    rows: list[torch.Tensor] = []
+    sources: list[torch.Tensor] = []
+    for stack in stacks:
+        for i in range(len(stack.boxes)):
+            if left := fill_on_host(tensors[stack.first + i], stack.views, i):
+                rows += tensors[stack.first + i].unbind()
+                sources += left
+    mover.fill(rows, sources)
+
+
+class Unpacked(NamedTuple):
+    # In the full form's layout, with a `Shard` for each tensor.
+    state: Any
+    save_id: str
+    # Whether it is only this process's part of that save.
+    is_own: bool
+
+
+def is_sharded(state: Any) -> bool:
+    if isinstance(state, (list, tuple)):
+        return any(isinstance(item, Mapping) and _parts(item) for item in state)
+    return isinstance(state, Mapping) and bool(_parts(state))
+
+
+def _parts(state: Mapping[Any, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in state.items()
+        if type(key) is str and _PROCESS_KEY.fullmatch(key) and _is_part(value)
+    }
+
+
+def _is_part(value: Any) -> bool:
+    return find(value, (HEADER, "save_id")) is not None
+
+
+def refuse_bare_part(state: Mapping[Any, Any], path: Path) -> None:
+    if _is_part(state):
+        raise Misfit(
+            at(path, "This is the inside of a sharded dict. Pass the whole dict, with its `process_<i>` key.")
+        )
+
+
+def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> Unpacked:
+    """
+    Read one sharded dict, a list of them, or several merged into one dict. `own` is this process's index and the number
+    of processes, if each process reads for itself.
+    """
+    dicts = [state] if isinstance(state, Mapping) else list(state)
+    if not all(isinstance(item, Mapping) and _parts(item) for item in dicts):
+        raise Misfit(at(path, "The list has items that are not sharded dicts. It needs one from each process."))
+    parts = [part for item in dicts for part in _parts(item).values()]
+    headers = [read_header(part, path, SHARDED_VERSION) for part in parts]
+    if len({str(header["save_id"]) for header in headers}) > 1:
+        raise Misfit(at(path, "The sharded dicts are from different saves. Pass all of one save, and no others."))
+    count, ranks = headers[0].get("num_processes"), [header.get("process_index") for header in headers]
+    if type(count) is not int or not all(type(rank) is int and 0 <= rank < count for rank in ranks):
+        raise _damaged(path, "its header has no valid process index and count")
+    by_rank: dict[Any, Any] = dict(zip(ranks, parts))
+    is_own = own is not None and ranks == [own[0]] and count == own[1] > 1
+    if len(by_rank) < count and not is_own:
+        absent = [rank for rank in range(min(count, len(by_rank) + 1024)) if rank not in by_rank]
+        raise Misfit(
+            at(
+                path,
+                f"The sharded state was saved by {count} processes, and lacks the dict of {name_processes(absent)}. "
+                "Pass the list of all of them or, on as many processes as saved it, each process's own.",
+            )
+        )
+
+    trees = [_decode(by_rank[rank], path) for rank in sorted(by_rank)]
+    merged, scattered = trees[0]
+    joined: set[tuple[int, int]] = set()
+    for tree, _ in trees[1:]:
+        _merge(merged, tree, (), scattered, joined)
+    if not is_own:
+        merged = rebuild(merged, _complete, path)
+    # What the user stored beside it, such as an epoch.
+    added = {key: value for key, value in dicts[0].items() if not _parts({key: value})}
+    if added and isinstance(merged, Mapping):
+        merged = {**merged, **added}
+    return Unpacked(merged, str(headers[0]["save_id"]), is_own)
+
+
+def _damaged(path: Path, why: str) -> Misfit:
+    return Misfit(at(path, f"The sharded dict is damaged: {why}."))
+
+
+def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
+    tensors, tree = part.get("tensors"), part.get("tree")
+    if not (isinstance(tensors, (list, tuple)) and isinstance(tree, (list, tuple)) and len(tree) == 2):
+        raise _damaged(path, "it needs `tensors` and `tree`")
+    shards: dict[tuple[Any, ...], Shard] = {}
+
+    def leaf(value: Any, where: Path) -> Any:
+        if not _is_reference(value):
+            return value
+        try:
+            _, shape, dtype, boxes, first, *row = value
+            # References to no data have no position of their own, and ties among them do not matter.
+            if value not in shards or not boxes:
+                views = tensors[first : first + len(boxes)]
+                if not all(_has_data(view, _DTYPES[dtype]) for view in views):
+                    raise ValueError
+                if row:
+                    views = [stack[row[0]] for stack in views]
+                if min(first, *row, 0) < 0 or [tuple(view.shape) for view in views] != [size for _, size in boxes]:
+                    raise ValueError
+                shards[value] = Shard(shape, _DTYPES[dtype], boxes, views)
+        except (ValueError, TypeError, LookupError, AttributeError):
+            raise _damaged(where, "this tensor's data is missing, or has another shape or type") from None
+        return shards[value]
+
+    return rebuild(tree[0], leaf, path, stop=_is_reference), [tuple(where) for where in tree[1]]
+
+
+def _has_data(tensor: Any, dtype: torch.dtype) -> bool:
+    return is_dense(tensor) and can_hold(tensor, dtype) and not tensor.is_meta
+
+
+def _is_reference(value: Any) -> bool:
+    return type(value) is tuple and len(value) in (5, 6) and type(value[0]) is str and value[0] == _TENSOR
+
+
+def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: set[tuple[int, int]]) -> None:
+    """Add another process's boxes to the first one's state. Where both have a whole value, the first one's stands."""
+    if type(ours) is Shard:
+        if type(theirs) is Shard and not ours.is_whole and theirs.shape == ours.shape:
+            if (id(ours), id(theirs)) not in joined:
+                joined.add((id(ours), id(theirs)))
+                ours.boxes, ours.views = (*ours.boxes, *theirs.boxes), [*ours.views, *theirs.views]
+    elif isinstance(ours, dict) and isinstance(theirs, dict):
+        for key, value in theirs.items():
+            if key in ours:
+                _merge(ours[key], value, (*path, key), scattered, joined)
+            elif path in scattered:
+                ours[key] = value
+    elif isinstance(ours, (list, tuple)) and isinstance(theirs, (list, tuple)):
+        for position, (a, b) in enumerate(zip(ours, theirs)):
+            _merge(a, b, (*path, position), scattered, joined)
+
+
+def _complete(shard: Any, path: Path) -> Any:
+    if type(shard) is Shard and not shard.is_whole:
+        # Of several replicas, the first stands.
+        views = dict(zip(reversed(shard.boxes), reversed(shard.views)))
+        shard.boxes, shard.views = tuple(views), list(views.values())
+        if not shard.is_complete:
+            raise _damaged(path, "the processes' pieces of this tensor do not add up to the whole")
+    return shard

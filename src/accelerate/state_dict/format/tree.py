@@ -1,0 +1,138 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Walking nested state."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import Misfit
+from ..geometry.shard import CPU, Saved, Shard
+from .layout import MAX_DEPTH, Path, at, show
+
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_LEAVES = frozenset({Shard, Saved, torch.Tensor})
+
+
+def rebuild(
+    value: Any, leaf: Callable[[Any, Path], Any], path: Path = (), stop: Callable[[Any], bool] | None = None
+) -> Any:
+    """
+    Copy the containers of `value`, with `leaf(x, path)` in place of each `x` that is neither a container nor immutable.
+    A tuple for which `stop` is true counts as such an `x`.
+    """
+    kind = type(value)
+    if kind in _LEAVES or (stop and kind is tuple and stop(value)):
+        return leaf(value, path)
+    if kind in ATOMS:
+        return value
+    if len(path) > MAX_DEPTH:
+        raise Misfit(f"{show(path[:6])}/...: is nested more than {MAX_DEPTH} deep, or contains itself.")
+    if kind is dict or isinstance(value, Mapping):
+        items = {}
+        for key, item in value.items():
+            if type(item) in _LEAVES:
+                items[key] = leaf(item, path + (key,))
+            else:
+                items[key] = item if type(item) in ATOMS else rebuild(item, leaf, path + (key,), stop)
+        if kind is dict or kind not in (OrderedDict, Counter, defaultdict):
+            return items
+        # A copy keeps the default factory, and the `_metadata` of a module's dict.
+        same_kind = copy.copy(value)
+        for key, item in items.items():
+            same_kind[key] = item
+        return same_kind
+    if kind in (list, tuple, deque) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        members = [v if type(v) in ATOMS else rebuild(v, leaf, (*path, i), stop) for i, v in enumerate(value)]
+        return deque(members, value.maxlen) if kind is deque else getattr(kind, "_make", kind)(members)
+    return leaf(value, path)
+
+
+def find(tree: Any, path: Path) -> Any:
+    """The value at `path`, or `None`."""
+    for key in path:
+        if type(tree) is dict:
+            tree = tree.get(key)
+        elif isinstance(tree, (list, tuple, deque)):
+            tree = tree[key] if type(key) is int and key < len(tree) else None
+        elif isinstance(tree, Mapping):
+            tree = tree.get(key)
+        else:
+            return None
+    return tree
+
+
+def is_dense(value: Any) -> bool:
+    """Whether `value` is a tensor that boxes can describe. Other tensors are small or rare, and travel pickled."""
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized
+
+
+def can_hold(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether `tensor` can keep values of `dtype`. One floating-point dtype stands in for another."""
+    return tensor.layout is torch.strided and (
+        tensor.dtype == dtype or (tensor.is_floating_point() and dtype.is_floating_point)
+    )
+
+
+def is_reusable(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    """Whether `tensor`, from an earlier result, can be overwritten with one of `shape` and `dtype`."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.shape == shape
+        and tensor.dtype == dtype
+        and tensor.is_cpu
+        and not tensor.is_inference()
+    )
+
+
+def from_numpy(value: Any) -> Any:
+    """Turn a NumPy value, which `torch.load(weights_only=True)` refuses, into a tensor or a Python number."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy())
+    return value
+
+
+def copy_to_cpu(value: Any, path: Path) -> Any:
+    """A private copy of an object that `rebuild` does not look into."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to(CPU, copy=True)
+    copies: dict[int, Any] = {}
+    result = copy.deepcopy(value, copies)
+    for tensor in copies.values():
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise TypeError(
+                at(
+                    path,
+                    f"a `{type(value).__name__}` holds a `{type(tensor).__name__}`, which cannot be gathered there. "
+                    "Return such tensors in a dict, list or tuple.",
+                )
+            )
+        if tensor.device.type == "xla":
+            # An XLA tensor cannot be given data of another device.
+            on_host = tensor.detach().cpu().as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)
+            torch.utils.swap_tensors(tensor, on_host)
+        else:
+            tensor.data = tensor.data.cpu()
+    return result

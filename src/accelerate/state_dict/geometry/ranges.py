@@ -1,0 +1,129 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Tensors that an engine has flattened, and laid end to end in a 1-D one."""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..transport.plan import alike
+from .boxes import Boxes, Shape, cached, flat_range, strides_of, volume
+from .shard import Shard
+
+
+# `index_select` and `index_copy_` lack kernels for some of the others.
+_SELECTABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Selecting from a flat tensor costs about as much as making this many views.
+_VIEWS_IN_A_SELECTION = 8
+# `index_select` uses `memcpy` for rows of fewer elements than this, and a slower loop for longer ones.
+_WINDOW_LIMIT = 1 << 15
+# With more, the cost of a view is lost in that of the copy.
+_MOST_WINDOWS = 16
+
+# For each box of a range: its size, its strides, and how far into the range it starts.
+_Places = list[tuple[Shape, Shape, int]]
+
+
+class FlatTensor:
+    """A 1-D tensor that holds ranges of flattened tensors."""
+
+    def __init__(self, flat: torch.Tensor) -> None:
+        # Detached, it keeps this memory if the engine gives `flat` another.
+        self.tensor, self.dtype, self.base = flat.detach(), flat.dtype, flat.storage_offset()
+        self.length = flat.numel() if flat.stride() == (1,) else 0
+
+    def shard(self, offset: int, shape: Shape, start: int, stop: int) -> Shard:
+        """Elements `start` to `stop` of a flattened tensor of `shape`, which lie here from `offset` on."""
+        if start >= stop:
+            return Shard(shape, self.dtype)
+        # `as_strided` makes each view in one call, but would not notice a range that leaves the tensor.
+        if offset < 0 or offset + stop - start > self.length:
+            raise RuntimeError(f"A flat partition of {self.length} elements does not hold the range given for it.")
+        boxes, places = _places(shape, start, stop)
+        return Shard(shape, self.dtype, boxes, FlatViews(self, offset, places, stop - start < self.length))
+
+
+class FlatViews(Sequence[torch.Tensor]):
+    """The views of one range, each made when it is asked for. `select` copies many ranges and needs none."""
+
+    __slots__ = ("flat", "is_part", "offset", "places")
+
+    def __init__(self, flat: FlatTensor, offset: int, places: _Places, is_part: bool) -> None:
+        self.flat = flat
+        self.offset = offset
+        self.places = places
+        # Whether `flat` has room for other ranges too.
+        self.is_part = is_part
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, i: Any) -> Any:
+        size, strides, position = self.places[i]
+        return self.flat.tensor.as_strided(size, strides, self.flat.base + self.offset + position)
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return map(self.__getitem__, range(len(self.places)))
+
+
+def select(ranges: Sequence[Any], i: int, out: torch.Tensor) -> bool:
+    """
+    Copy view `i` of each of `ranges` to its row of `out`, if they are `FlatViews` that allow it in a few calls. Returns
+    whether it did.
+    """
+    count = out.numel() // len(ranges)
+    width = _width(count)
+    # A device would have to wait for its copy of the positions.
+    if not (width and out.is_cpu and out.is_contiguous() and out.dtype in _SELECTABLE_DTYPES):
+        return False
+    if set(map(type, ranges)) != {FlatViews}:
+        return False
+    by_flat = alike([views.flat for views in ranges])
+    if len(by_flat) * _VIEWS_IN_A_SELECTION > len(ranges):
+        return False
+    if not all(flat.tensor.is_cpu and flat.dtype == out.dtype for flat in by_flat):
+        return False
+    for flat, rows in by_flat.items():
+        # One starts at each element. A box of a range is contiguous, so it is a few of these, end to end.
+        windows = flat.tensor.unfold(0, width, 1)
+        starts = [ranges[row].offset + ranges[row].places[i][2] for row in rows]
+        chosen = _indexes([start + step for start in starts for step in range(0, count, width)])
+        if len(by_flat) == 1:
+            torch.index_select(windows, 0, chosen, out=out.view(-1, width))
+        else:
+            out.view(-1, count).index_copy_(0, _indexes(rows), windows.index_select(0, chosen).view(-1, count))
+    return True
+
+
+@cached
+def _width(count: int) -> int:
+    """The length of a few equal windows that make up `count` elements, or 0 if there is none."""
+    widths = (count // parts for parts in range(1, _MOST_WINDOWS + 1) if count % parts == 0)
+    return next((width for width in widths if width < _WINDOW_LIMIT), 0)
+
+
+def _indexes(numbers: list[int]) -> torch.Tensor:
+    return torch.frombuffer(array("q", numbers), dtype=torch.int64)
+
+
+@cached
+def _places(shape: Shape, start: int, stop: int) -> tuple[Boxes, _Places]:
+    boxes = flat_range(shape, start, stop)
+    positions = itertools.accumulate(map(volume, boxes), initial=0)
+    return boxes, [(size, strides_of(shape), position) for (_, size), position in zip(boxes, positions)]

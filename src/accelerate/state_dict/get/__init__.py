@@ -1,0 +1,112 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The pipeline of `Accelerator.get_state_dict`: describe, then gather or pack."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..engines import engine_class
+from ..format.layout import HEADER, at, new_header
+from ..format.sample import sample
+from ..format.sharded import pack
+from ..format.tree import find
+from ..objects.base import Target
+from ..objects.context import GetContext
+from ..objects.custom import CustomTarget
+from ..objects.scaler import ENGINE_SCALES_LOSS
+from ..targets import Targets
+from ..transport.call import Call, undisturbed
+from .gather import gather
+
+
+if TYPE_CHECKING:
+    from ...accelerator import Accelerator
+
+
+@undisturbed()
+def get_state(
+    accelerator: Accelerator,
+    obj: Any,
+    *,
+    unwrap: bool,
+    form: str | None,
+    all_processes: bool | None,
+    trainable_only: bool | None,
+    dtype: torch.dtype | None,
+    out: Any,
+) -> tuple[Any, list[str]]:
+    """The state of `obj`, and the warnings to give."""
+    call = Call(engine_class(accelerator).comm(accelerator), "get_state_dict")
+    form, all_processes, trainable_only = "full" if form is None else form, bool(all_processes), bool(trainable_only)
+    with call.opening():
+        _check_options(unwrap, form, all_processes, dtype, out)
+        targets = Targets(obj, accelerator)
+        call.signature = f"{targets.signature()}, {form=}, {all_processes=}, {trainable_only=}, {dtype=}"
+
+    with call.step():
+        ctx = GetContext(accelerator, call, targets.models, trainable_only, dtype=dtype)
+        described = _describe(targets.tree, ctx)
+        if not isinstance(targets.tree, Target) or targets.tree.has_header:
+            scaling = {ENGINE_SCALES_LOSS: True} if ctx.engine.scales_loss else {}
+            described[HEADER] = {**described.get(HEADER, {}), **new_header(ctx.size), **ctx.header, **scaling}
+        if form == "sharded":
+            mover = ctx.engine.mover(call.comm, sends=False)
+            state, fill = pack(described, ctx.scattered, ctx.rank, ctx.size, call.id, out)
+    if ctx.engine.shows_slices:
+        _warn_of_slices(targets, described, ctx)
+    if form == "sharded":
+        with call.step():
+            fill(mover)
+    else:
+        state = gather(described, ctx, all_processes, out)
+    call.comm.leave()
+    return state, ctx.warnings
+
+
+def _check_options(unwrap: bool, form: str, all_processes: bool, dtype: Any, out: Any) -> None:
+    if not unwrap:
+        raise ValueError("`unwrap=False` takes one model and no other option. All else gives the bare model's names.")
+    if form not in ("full", "sharded"):
+        raise ValueError(f"`form` must be 'full' or 'sharded', not {form!r}.")
+    if form == "sharded" and all_processes:
+        raise ValueError("`all_processes=True` gives everyone whole tensors, so it cannot go with `form='sharded'`.")
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"`dtype` must be a floating-point `torch.dtype`, such as `torch.bfloat16`, not {dtype!r}.")
+    if out is not None and not isinstance(out, (Mapping, list, tuple)):
+        raise TypeError(f"`out` must be an earlier result of the same call, not a `{type(out).__name__}`.")
+
+
+def _describe(node: Any, ctx: GetContext) -> Any:
+    if isinstance(node, dict):
+        return {key: _describe(child, ctx) for key, child in node.items() if child is not None}
+    if isinstance(node, list):
+        return [_describe(child, ctx) for child in node]
+    return None if node is None else node.describe(ctx)
+
+
+def _warn_of_slices(targets: Targets, described: Any, ctx: GetContext) -> None:
+    """An average of parameters that the engine shows as flat slices is itself a slice, and nothing marks it as one."""
+    for target in targets.all:
+        if type(target) is CustomTarget and ctx.call.differs(sample(find(described, target.path))):
+            ctx.warnings.append(
+                at(
+                    target.path,
+                    f"This `{type(target.obj).__name__}` holds other tensors on each process, as a copy of FSDP1 or "
+                    "ZeRO-3 parameters does, and a full state keeps only the main process's. Wrap it in `PerProcess`.",
+                )
+            )

@@ -1,0 +1,75 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The tensors of a full state: new ones, or those of the earlier result that was passed as `out`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..format.layout import Path
+from ..format.tree import find, is_reusable, rebuild
+from ..geometry.shard import Shard, host_tensor
+from ..transport.stacks import unstack
+
+
+class Result:
+    """A host tensor for each distinct shard of a described state."""
+
+    def __init__(self, described: Any, out: Any) -> None:
+        self._described = described
+        # Where each shard first appears.
+        self.paths: dict[Shard, Path] = {}
+        for shard, path in shards_of(described):
+            self.paths.setdefault(shard, path)
+        self._tensors = _spares(self.paths, out) if out else {}
+
+    def tensor(self, shard: Shard) -> torch.Tensor:
+        if shard not in self._tensors:
+            self._tensors[shard] = host_tensor(shard.shape, shard.dtype)
+        return self._tensors[shard]
+
+    def take(self, shards: Sequence[Shard], stack: torch.Tensor) -> None:
+        """Give each of `shards` its row of `stack`."""
+        if self._tensors.keys().isdisjoint(shards):
+            self._tensors.update(zip(shards, torch.unbind_copy(stack)))  # type: ignore[func-returns-value, call-overload]
+        else:
+            unstack([self.tensor(shard) for shard in shards], stack)
+
+    def state(self) -> Any:
+        tensors = self._tensors
+        return rebuild(self._described, lambda value, _: tensors[value] if type(value) is Shard else value)
+
+
+def shards_of(described: Any) -> list[tuple[Shard, Path]]:
+    found: list[tuple[Shard, Path]] = []
+    rebuild(described, lambda value, path: found.append((value, path)) if type(value) is Shard else None)
+    return found
+
+
+def _spares(paths: dict[Shard, Path], out: Any) -> dict[Shard, torch.Tensor]:
+    spares, taken = {}, set()
+    for shard, path in paths.items():
+        tensor = find(out, path)
+        if not is_reusable(tensor, shard.shape, shard.dtype):
+            continue
+        # It may have been tied when it was taken, or be a live tensor from `get_state_dict(model)`.
+        address = tensor.data_ptr()
+        is_live = shard.is_whole and (view := shard.views[0]).is_cpu and view.data_ptr() == address
+        if address not in taken and not is_live:
+            taken.add(address)
+            spares[shard] = tensor
+    return spares

@@ -1,0 +1,163 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The pipeline of `Accelerator.load_from_state_dict`: read, check, allocate, and only then write."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..api import LoadResult
+from ..engines import engine_class
+from ..errors import Misfit, ProcessLost
+from ..format.layout import show
+from ..geometry.shard import CPU
+from ..objects.base import Target
+from ..objects.context import LoadContext
+from ..targets import Targets
+from ..transport.call import Call, undisturbed
+from ..transport.rendezvous import name_processes
+from .deliver import check_own_pieces, plan_deliveries
+from .reconcile import ONE_STATE, reconcile
+from .source import Outline, Source, check_arguments, is_empty
+
+
+if TYPE_CHECKING:
+    from ...accelerator import Accelerator
+
+
+@undisturbed()
+def load_state(
+    accelerator: Accelerator, state: Any, into: Any, *, strict: bool, map_location: Any, trainable_only: bool
+) -> tuple[LoadResult, list[str]]:
+    """Load `state` into `into`. Also returns the warnings to give."""
+    call = Call(engine_class(accelerator).comm(accelerator), "load_from_state_dict")
+    strict, trainable_only = bool(strict), bool(trainable_only)
+    with call.opening():
+        device = default_device(map_location, accelerator.device, accelerator.num_processes)
+        check_arguments(state, into)
+        targets = Targets(into, accelerator)
+        call.signature = f"{targets.signature()}, {strict=}, {map_location=}, {trainable_only=}"
+        given, is_hub = not is_empty(state), call.comm.rank == 0
+        call.flags = [given and is_hub, given and not is_hub, not given, state is None]
+    from_hub = _hub_is_source(call, given)
+
+    with call.step():
+        ctx = LoadContext(
+            accelerator, call, targets.models, trainable_only, strict=strict, device=device, from_hub=from_hub
+        )
+        source = None if from_hub and ctx.rank else Source(state, targets, ctx)
+        blob = pickle.dumps(source.outline) if source and from_hub else b""
+    if from_hub:
+        blob = call.comm.broadcast(blob)
+    elif source:
+        reconcile(source, targets, ctx)
+
+    with call.step():
+        loading = _check(source.outline if source else pickle.loads(blob), targets, ctx)
+    with call.step():
+        ctx.engine.before_load()
+        mover = ctx.engine.mover(call.comm, sends=from_hub)
+        wants = {target: target.allocate(ctx) for target in loading}
+        for target in () if from_hub else loading:
+            check_own_pieces(wants[target], target.path)
+    if call.differs(repr([[target.path for target in loading], sorted(ctx.report.result.missing_keys)])):
+        raise Misfit(f"The processes do not agree on what the state has, and nothing was loaded. {ONE_STATE}")
+
+    deliveries = plan_deliveries(list(wants.values()), source.tensors if source else (), from_hub, call, mover)
+    _write(dict(zip(loading, deliveries)), ctx)
+    if ctx.engine.overrides("after_load"):
+        with call.step("Every target had been written by then."):
+            ctx.engine.after_load()
+    call.comm.leave()
+    ctx.report.result.values = targets.values()
+    return ctx.report.result, ctx.warnings
+
+
+def default_device(map_location: Any, device: torch.device, num_processes: int) -> torch.device:
+    """Where tensors with no live counterpart go."""
+    if map_location is None:
+        return device if num_processes > 1 else CPU
+    if not isinstance(map_location, str) or map_location not in ("cpu", "on_device"):
+        raise TypeError(f"`map_location` must be `None`, `'cpu'` or `'on_device'`, not {map_location!r}.")
+    return device if map_location == "on_device" else CPU
+
+
+def _hub_is_source(call: Call, given: bool) -> bool:
+    hub_has, others_have, some_lack, some_none = call.flags
+    if hub_has and not others_have:
+        return call.comm.size > 1
+    if others_have and some_lack:
+        lacking = [rank for rank, blob in enumerate(call.comm.all_gather(bytes([given]))) if not blob[0]]
+        raise ValueError(
+            f"No state was passed on {name_processes(lacking)}, but on others. Pass it on the main process alone, with "
+            "`None` on all others, or pass it on every process."
+        )
+    if some_none:
+        raise TypeError("`state_dict` is `None` on the main process, which needs the state to load.")
+    return False
+
+
+def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> list[Target]:
+    """The targets that have something to load, in their order."""
+    report = ctx.report
+    by_path = {target.path: target for target in targets.all}
+    for path, header in outline.absent.items():
+        if path in by_path:
+            by_path[path].check_absent(header, ctx)
+        elif any(inner[: len(path)] == path for inner in by_path):
+            report.missing(path)
+    for path in outline.unexpected:
+        report.unexpected(path)
+    if outline.absent and not outline.sections:
+        report.hint("If this is the state of one object, pass that object as the second argument.")
+
+    loading = []
+    for path, section in outline.sections.items():
+        try:
+            if by_path[path].check(section, ctx):
+                loading.append(by_path[path])
+        except Misfit as error:
+            report.misfit((), str(error))
+    report.raise_if_any()
+    return sorted(loading, key=lambda target: target.turn)
+
+
+def _write(deliveries: dict[Target, Callable[[], None]], ctx: LoadContext) -> None:
+    call = ctx.call
+    done: list[str] = []
+    for target, deliver in deliveries.items():
+        name = show(target.path) or f"the {target.kind}"
+        note = (
+            f"This happened while loading {name}, which may be partly written. "
+            f"Loaded by then: {', '.join(done) or 'nothing'}. The other targets are unchanged."
+        )
+        try:
+            with call.step(note):
+                deliver()
+            with call.step(note):
+                target.commit(ctx)
+        except ProcessLost:
+            raise
+        except RuntimeError:
+            # The engine's copies must follow what was written, also if that is only a part.
+            target.refresh(ctx)
+            raise
+        if target.needs_refresh(ctx):
+            with call.step(note):
+                target.refresh(ctx)
+        done.append(name)

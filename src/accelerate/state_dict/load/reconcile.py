@@ -1,0 +1,84 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Where each process reads for itself: making sure that they read the same save."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import Misfit
+from ..format.sample import sample
+from ..format.tree import find
+from ..objects.context import LoadContext
+from ..objects.custom import ValueTarget
+from ..objects.model import ModelTarget
+from ..objects.optimizer import OptimizerTarget
+from ..targets import Targets
+from ..transport.call import Call
+from .source import Source
+
+
+ONE_STATE = "Pass the state on the main process alone, with `None` on all others, or the same state on every process."
+
+
+def reconcile(source: Source, targets: Targets, ctx: LoadContext) -> None:
+    call, sections = ctx.call, source.outline.sections
+    if ctx.size == 1:
+        return
+    if call.differs(repr([list(sections), source.hollow])):
+        raise Misfit(f"The processes were given states with different entries, and nothing was loaded. {ONE_STATE}")
+    if call.differs(repr(source.save_ids)):
+        raise Misfit("The processes were given sharded dicts from different saves, and nothing was loaded.")
+    states = {target: sections[target.path].state for target in targets.all if target.path in sections}
+    if source.save_ids:
+        for target, state in states.items() if call.comm.maximum([source.is_partial])[0] else ():
+            _share_entries(target.split_entries(state), call)
+        return
+
+    steps = [_latest_step(state) for target, state in states.items() if isinstance(target, OptimizerTarget)]
+    if call.differs(repr(steps)):
+        raise Misfit(
+            "The processes were given optimizer states from different steps, and nothing was loaded. Check that each "
+            f"read the same file. {ONE_STATE}"
+        )
+    weights = [state for target, state in states.items() if isinstance(target, (ModelTarget, OptimizerTarget))]
+    values = [getattr(state, "number", state) for target, state in states.items() if isinstance(target, ValueTarget)]
+    if call.differs(sample(weights) + repr(values)):
+        ctx.warnings.append(
+            "The processes were given states with different values, and each has loaded its own. If they should "
+            "agree, check that each read the same file, or pass the state on the main process alone."
+        )
+
+
+def _latest_step(state: Any) -> float:
+    slots = find(state, ("state",))
+    steps = [find(entry, ("step",)) for entry in slots.values()] if isinstance(slots, Mapping) else []
+    numbers = (getattr(step, "number", step) for step in steps)
+    return max((float(number) for number in numbers if isinstance(number, (int, float))), default=0.0)
+
+
+def _share_entries(entries: Any, call: Call) -> None:
+    """Add the entries that only other processes have. Their large tensors come as descriptions, with no data."""
+    entries = entries if isinstance(entries, dict) else {}
+    if not call.differs(repr(list(entries))):
+        return
+    with call.step():
+        blob = pickle.dumps(dict(entries))
+    blobs = call.comm.all_gather(blob)
+    with call.step():
+        for blob in blobs:
+            for key, value in pickle.loads(blob).items():
+                entries.setdefault(key, value)

@@ -1,0 +1,147 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Reads the state that a process was given into one section for each target."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..errors import Misfit
+from ..format.layout import HEADER, Path, at, read_header
+from ..format.sharded import is_sharded, refuse_bare_part, unpack
+from ..format.tree import copy_to_cpu, is_dense, rebuild
+from ..geometry.boxes import whole
+from ..geometry.shard import CPU, Saved, Shard
+from ..objects.base import Section, Target
+from ..objects.context import LoadContext
+from ..objects.optimizer import OptimizerTarget, refuse_raw_state
+from ..objects.report import RETAKE, describe, wrong_slice
+from ..targets import Targets, kind_of
+
+
+def check_arguments(state: Any, into: Any) -> None:
+    if isinstance(state, (str, bytes, os.PathLike)):
+        raise TypeError(
+            "`load_from_state_dict` takes a dict, not a path. Read the file first, with "
+            "`torch.load(path, weights_only=True)`. For a directory from `save_state`, use `load_state`."
+        )
+    named = (
+        [state[key] for key in into if key in state]
+        if isinstance(state, Mapping) and isinstance(into, Mapping)
+        else []
+    )
+    if any(kind_of(obj) for obj in [state, *named]):
+        raise TypeError(
+            "The first argument holds live objects, where their state should be. The order of the arguments is "
+            "`load_from_state_dict(state_dict, into)`."
+        )
+
+
+def is_empty(state: Any) -> bool:
+    return state is None or (isinstance(state, Mapping) and not state)
+
+
+class Outline:
+    """A state without its tensors' data, which is all that the checks need."""
+
+    def __init__(self) -> None:
+        self.sections: dict[Path, Section] = {}
+        # For each target with no section: the nearest header.
+        self.absent: dict[Path, dict[str, Any]] = {}
+        self.unexpected: list[Path] = []
+
+
+class Source:
+    def __init__(self, state: Any, targets: Targets, ctx: LoadContext) -> None:
+        self.ctx = ctx
+        self.outline = Outline()
+        self.tensors: list[Saved] = []
+        # The sharded saves that it is from, and whether this process has only its own dict of any.
+        self.save_ids: list[str] = []
+        self.is_partial = False
+        # The targets for which it has `{}`, as a full state leaves on all but the main process.
+        self.hollow: list[Path] = []
+        self._seen: dict[int, tuple[Saved, Any]] = {}
+        # A dict of targets may be part of a larger checkpoint.
+        self._open_ended = not targets.is_everything
+        self._split(targets.tree, state, (), {}, (), in_sharded=False)
+
+    def _split(self, node: Any, state: Any, path: Path, header: dict[str, Any], route: Path, in_sharded: bool) -> None:
+        # Here a list with a sharded dict for each target is not the list of all processes' dicts for one.
+        if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
+            state, save_id, is_own = unpack(state, path, None if self.ctx.from_hub else (self.ctx.rank, self.ctx.size))
+            self.save_ids.append(save_id)
+            self.is_partial |= is_own
+            in_sharded = True
+        if isinstance(state, Mapping) and HEADER in state:
+            refuse_bare_part(state, path)
+            header, route = read_header(state, path), ()
+        if isinstance(node, Target):
+            if isinstance(node, OptimizerTarget):
+                refuse_raw_state(state, path)
+            if is_empty(state) and not in_sharded:
+                self.hollow.append(path)
+            leaf = self._tensor if node.small else self._saved
+            self.outline.sections[path] = Section(rebuild(state, leaf, path), header, route)
+            return
+        is_list = isinstance(node, list)
+        if not isinstance(state, (list, tuple) if is_list else Mapping):
+            raise Misfit(at(path, f"The state should be a {type(node).__name__} here, and is {describe(state)}."))
+        children, saved = (dict(enumerate(node)), dict(enumerate(state))) if is_list else (node, state)
+        for key, child in children.items():
+            if child is not None and key in saved:
+                self._split(child, saved[key], (*path, key), header, (*route, key), in_sharded)
+            elif child is not None:
+                self.outline.absent[(*path, key)] = header
+        if path or not self._open_ended:
+            self.outline.unexpected += [(*path, key) for key in saved if key not in children and key != HEADER]
+
+    def _saved(self, value: Any, path: Path) -> Any:
+        seen = self._seen.get(id(value))
+        if seen is not None:
+            return seen[0]
+        if type(value) is not Shard and not is_dense(value):
+            return copy_to_cpu(value, path)
+        if type(value) is torch.Tensor and value.is_cpu:
+            # Nearly every tensor of a state, and no engine has anything to say about it.
+            boxes = whole(value.shape)
+            saved = Saved(boxes[0][1], value.dtype, len(self.tensors), None, boxes, (value,))
+        else:
+            shard = value if type(value) is Shard else self._shard(value, path)
+            saved = Saved(shard.shape, shard.dtype, len(self.tensors), None, shard.boxes, shard.views)
+        if math.prod(saved.shape) == 1 and saved.is_whole:
+            saved.number = saved.views[0].item()
+        self.tensors.append(saved)
+        self._seen[id(value)] = saved, value
+        return saved
+
+    def _shard(self, tensor: torch.Tensor, path: Path) -> Shard:
+        if tensor.is_meta:
+            raise Misfit(at(path, "is a meta tensor in the state, and has no data."))
+        shard = self.ctx.shard(tensor, path, incoming=True)
+        if self.ctx.from_hub and not shard.is_complete:
+            raise Misfit(at(path, f"is a DTensor, so this process has only its own slice. {RETAKE}"))
+        return shard
+
+    def _tensor(self, value: Any, path: Path) -> Any:
+        if type(value) is not Shard:
+            return copy_to_cpu(value, path)
+        if not value.is_complete:
+            raise wrong_slice(value, path)
+        return value.view(whole(value.shape)[0]).to(CPU, copy=True, memory_format=torch.contiguous_format)

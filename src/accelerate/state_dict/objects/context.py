@@ -1,0 +1,140 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""What the targets of one call share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..engines import engine_class
+from ..format.layout import Path, at
+from ..format.tree import copy_to_cpu, find, from_numpy, is_dense, rebuild
+from ..geometry.shard import CPU, Saved, Shard, whole_shard
+from ..transport.call import Call
+from .names import ModelIndex
+from .report import Report, wrong_slice
+
+
+if TYPE_CHECKING:
+    from ...accelerator import Accelerator
+
+# A saved tensor, and the live shard that is to get its part of it.
+Want = tuple[Saved, Shard]
+
+
+class Context:
+    def __init__(
+        self, accelerator: Accelerator, call: Call, models: Sequence[nn.Module], trainable_only: bool
+    ) -> None:
+        self.accelerator = accelerator
+        self.call = call
+        self.rank, self.size = call.comm.rank, call.comm.size
+        # The models in this call.
+        self.models = models
+        known = list({id(model): model for model in [*accelerator._models, *models]}.values())
+        self.engine = engine_class(accelerator, known)(accelerator, known)
+        self.trainable_only = trainable_only
+        # Given at the very end, so that a filter that turns them into errors cannot interrupt the call.
+        self.warnings: list[str] = []
+        self._indexes: dict[int, ModelIndex] = {}
+
+    def index(self, model: nn.Module) -> ModelIndex:
+        if id(model) not in self._indexes:
+            self._indexes[id(model)] = ModelIndex(model, self.engine)
+        return self._indexes[id(model)]
+
+    def shard(self, tensor: torch.Tensor, path: Path, *keys: Any, incoming: bool = False) -> Shard:
+        try:
+            return self.engine.incoming_shard(tensor) if incoming else self.engine.shard(tensor)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise type(error)(at((*path, *keys), str(error))) from None
+
+
+class GetContext(Context):
+    def __init__(self, *args: Any, dtype: torch.dtype | None) -> None:
+        super().__init__(*args)
+        self.dtype = dtype
+        # Additions to the header of the result.
+        self.header: dict[str, Any] = {}
+        # The dicts of which each process has only some keys.
+        self.scattered: list[Path] = []
+
+    def describe(self, state: Any, path: Path, plain: bool) -> Any:
+        """`state` with a shard for each tensor and a copy of all else. `plain` also converts NumPy values."""
+        shards: dict[int, tuple[Shard, Any]] = {}
+
+        def leaf(value: Any, where: Path) -> Any:
+            value = from_numpy(value) if plain else value
+            if not is_dense(value):
+                return copy_to_cpu(value, where)
+            if id(value) not in shards:
+                shards[id(value)] = self.shard(value, where), value
+            return shards[id(value)][0]
+
+        return rebuild(state, leaf, path)
+
+
+class LoadContext(Context):
+    def __init__(self, *args: Any, strict: bool, device: torch.device, from_hub: bool) -> None:
+        super().__init__(*args)
+        self.report = Report(strict)
+        # Where tensors with no live counterpart go.
+        self.device = device
+        # Whether the hub reads for all, so that its state must be complete.
+        self.from_hub = from_hub
+
+    def check_counterparts(self, saved: Any, live: Any, path: Path) -> None:
+        """Check what `place` needs. An ordinary tensor may have grown or shrunk: its owner is the judge of that."""
+
+        def leaf(value: Any, where: Path) -> None:
+            counterpart = find(live, where[len(path) :])
+            if isinstance(value, Saved) and is_dense(counterpart):
+                self.shard(counterpart, where)
+                if self.engine.is_distributed(counterpart):
+                    self.report.fits(value, counterpart.shape, counterpart.dtype, where)
+
+        rebuild(saved, leaf, path)
+
+    def place(self, saved: Any, live: Any, wants: list[Want], device: torch.device | None = None) -> Any:
+        """`saved` with new tensors where their counterparts in `live` are, to be filled by way of `wants`."""
+        placed: dict[tuple[int, Any], Any] = {}
+
+        def leaf(value: Any, where: Path) -> Any:
+            if not isinstance(value, (Saved, torch.Tensor)):
+                return value
+            counterpart = find(live, where)
+            is_tensor, is_array = isinstance(counterpart, torch.Tensor), isinstance(counterpart, np.ndarray)
+            home = counterpart.device if is_tensor else CPU if is_array else device or self.device
+            if isinstance(value, torch.Tensor):
+                return value.to(home)
+            distributed = is_tensor and self.engine.lends_layout(counterpart, value.shape)
+            key = (id(value), id(counterpart) if distributed else home)
+            if key not in placed:
+                if distributed:
+                    placed[key] = self.engine.empty_like(counterpart, value.dtype)
+                    wants.append((value, self.engine.shard(placed[key])))
+                elif not (self.from_hub or value.is_complete):
+                    # Before allocating, since nothing but the file vouches for this shape.
+                    raise wrong_slice(value, ())
+                else:
+                    placed[key] = torch.empty(value.shape, dtype=value.dtype, device=home)
+                    wants.append((value, whole_shard(placed[key])))
+            return placed[key].numpy() if is_array else placed[key]
+
+        return rebuild(saved, leaf)

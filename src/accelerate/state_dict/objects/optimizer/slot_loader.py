@@ -1,0 +1,229 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Fits saved per-parameter slots into the tensors that an optimizer steps, flat partitions included."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...engines.optimizer import OptimizerLayout, Unit
+from ...format.layout import Path
+from ...format.tree import ATOMS, can_hold
+from ...geometry.ranges import FlatTensor
+from ...geometry.shard import CPU, Saved
+from ..context import LoadContext, Want
+from ..report import describe
+from .slots import COUNTERS, PER_ELEMENT, factored_shape, recipe_for
+
+
+class SlotLoader:
+    """Slots that exist are overwritten in place, so a load needs memory only for those that do not."""
+
+    def __init__(
+        self,
+        layout: OptimizerLayout,
+        names: Sequence[Sequence[str]],
+        live: Sequence[Mapping[str, Any]],
+        options: Sequence[Mapping[str, Any]],
+        path: Path,
+        ctx: LoadContext,
+    ) -> None:
+        self.units = layout.units
+        self.names = names
+        self.live = live
+        self.options = options
+        self.path = path
+        self.ctx = ctx
+        self.recipe = recipe_for(layout.optimizer)
+        self.optimizer_name = type(layout.optimizer).__name__
+        # For each parameter that is loaded: its saved slots, which are empty if it never had a gradient.
+        self.saved: dict[str, Mapping[str, Any]] = {}
+        self.slots: list[dict[str, Any]] = []
+        # Writes to live tensors, which have to wait until every process has allocated.
+        self.fills: list[tuple[torch.Tensor, Any]] = []
+
+    def check(self, state: Mapping[Any, Any], listed: set[str], irregular: set[str]) -> None:
+        per_element = PER_ELEMENT - irregular
+        required = [self.recipe.required(group) if self.recipe else frozenset() for group in self.options]
+        allowed = self.recipe and self.recipe.allowed()
+        for unit, names, live in zip(self.units, self.names, self.live):
+            shapes = [unit.tensor.shape] if unit.members is None else [member.shape for member in unit.members]
+            sliced = unit.members is not None or self.ctx.engine.is_distributed(unit.tensor)
+            own_dtype = unit.like.dtype
+            for name, shape in zip(names, shapes):
+                if name not in listed:
+                    continue
+                slots = self._known_slots(name, state.get(name, {}), required[unit.group], allowed)
+                if slots is None:
+                    continue
+                self.saved[name] = slots
+                for slot, value in slots.items():
+                    if not sliced and isinstance(value, torch.Tensor) and value.shape == shape:
+                        # Sparse, as SGD's momentum is for sparse gradients. A dense one would be a `Saved`.
+                        continue
+                    if slot in per_element and value is not None:
+                        # Third-party optimizers also keep low-bit state under the usual names.
+                        dtype = own_dtype if self.recipe or sliced else getattr(value, "dtype", own_dtype)
+                        self.ctx.report.fits(value, shape, dtype, (*self.path, name, slot))
+                    else:
+                        self._check_other(value, shape, sliced, live.get(slot), name, slot)
+            if unit.members is not None and len(names) > 1:
+                self._check_shared_counters(names)
+
+    def _known_slots(
+        self, name: str, slots: Any, required: frozenset[str], allowed: frozenset[str] | None
+    ) -> Mapping[str, Any] | None:
+        report = self.ctx.report
+        if type(slots) is not dict and not isinstance(slots, Mapping):
+            report.misfit((*self.path, name), f"should be a dict of slots, and is {describe(slots)}.")
+            return None
+        if not slots or allowed is None or required <= slots.keys() <= allowed:
+            return slots
+        for slot in sorted(slots.keys() - allowed, key=str):
+            report.unexpected((*self.path, name, slot))
+        for slot in sorted(required - slots.keys()):
+            report.missing((*self.path, name, slot))
+        return {slot: slots[slot] for slot in slots if slot in allowed} if required <= slots.keys() else None
+
+    def _check_other(self, value: Any, shape: Sequence[int], sliced: bool, live: Any, name: str, slot: str) -> None:
+        report = self.ctx.report
+        if slot == "step" or (slot in COUNTERS and self.recipe):
+            if _number(value) is None:
+                report.misfit((*self.path, name, slot), f"should be one number, and is {describe(value)}.")
+        elif type(value) is Saved:
+            factored = self.recipe and factored_shape(slot, tuple(shape))
+            if factored or (sliced and value.shape):
+                report.fits(value, tuple(shape if sliced else factored or ()), value.dtype, (*self.path, name, slot))
+            elif isinstance(live, torch.Tensor) and live.shape == shape and not sliced:
+                report.fits(value, tuple(shape), value.dtype, (*self.path, name, slot))
+        elif sliced and type(value) not in ATOMS:
+            report.misfit(
+                (*self.path, name, slot), f"is {describe(value)}, which cannot be split between the processes."
+            )
+
+    def _check_shared_counters(self, names: Sequence[str]) -> None:
+        """A flat partition has one step count for all of its parameters."""
+        present = [name for name in names if self.saved.get(name)]
+        if not present:
+            return
+        first = self.saved[present[0]]
+        counters = {slot: _number(value) for slot, value in first.items() if not _is_per_element(slot, value)}
+        for name in present[1:]:
+            slots = self.saved[name]
+            if slots.keys() != first.keys() or any(_number(slots[k]) != v for k, v in counters.items()):
+                self.ctx.report.misfit(
+                    (*self.path, name),
+                    f"has other slots or counts than {present[0]!r} ({counters}), but this engine steps the two as one "
+                    "flat tensor. Load it under DDP or FSDP2, which keep parameters apart, or make the counts equal.",
+                )
+                return
+        blank = [name for name in names if name in self.saved and not self.saved[name]]
+        if blank:
+            self.ctx.warnings.append(
+                f"{len(blank)} parameters, such as {blank[0]!r}, have no saved optimizer state, but this engine steps "
+                "them in one flat tensor with others that have. Their slots start at zero, with the others' step count."
+            )
+
+    def allocate(self) -> list[Want]:
+        wants: list[Want] = []
+        for unit, names, live in zip(self.units, self.names, self.live):
+            if unit.idle or self.saved.keys().isdisjoint(names):
+                self.slots.append(dict(live))
+            elif unit.members is None:
+                self.slots.append(self._allocate_own(unit, self.saved[names[0]], live, wants))
+            else:
+                self.slots.append(self._allocate_flat(unit, names, live, wants))
+        return wants
+
+    def _allocate_own(
+        self, unit: Unit, saved: Mapping[str, Any], live: Mapping[str, Any], wants: list[Want]
+    ) -> dict[str, Any]:
+        engine, shape = self.ctx.engine, unit.tensor.shape
+        slots = {}
+        for slot, value in saved.items():
+            current: Any = live.get(slot)
+            if type(value) is Saved and value.shape == shape and (shape or slot not in COUNTERS):
+                # A distributed tensor is slow to tell its shape and dtype, and its shard has them.
+                shard = engine.shard(current) if engine.is_distributed(current) else None
+                if shard is None or shard.shape != value.shape or shard.dtype != value.dtype:
+                    if not (
+                        isinstance(current, torch.Tensor) and current.shape == shape and can_hold(current, value.dtype)
+                    ):
+                        current = engine.empty_like(unit.like, unit.like.dtype if self.recipe else value.dtype)
+                    shard = engine.shard(current)
+                slots[slot] = current
+                wants.append((value, shard))
+            elif slot in COUNTERS and _number(value) is not None:
+                slots[slot] = self._counter(unit, slot, value, current)
+            else:
+                slots[slot] = self.ctx.place(value, current, wants, unit.like.device)
+        return slots
+
+    def _allocate_flat(
+        self, unit: Unit, names: Sequence[str], live: Mapping[str, Any], wants: list[Want]
+    ) -> dict[str, Any]:
+        loaded = [(self.saved[name], member) for name, member in zip(names, unit.members or ()) if name in self.saved]
+        first = next((saved for saved, _ in loaded if saved), {})
+        slots = {}
+        for slot, value in first.items():
+            current = live.get(slot)
+            if not _is_per_element(slot, value):
+                slots[slot] = value if _number(value) is None else self._counter(unit, slot, value, current)
+                continue
+            reused = isinstance(current, torch.Tensor) and current.shape == unit.like.shape
+            # Zeros, because the optimizer also steps the padding.
+            slots[slot] = current if reused else self.ctx.engine.empty_like(unit.like, unit.like.dtype).zero_()
+            flat = FlatTensor(slots[slot].view(-1))
+            for saved, member in loaded:
+                if saved:
+                    wants.append((saved[slot], member.shard(flat)))
+                elif reused:
+                    self.fills += [(view, 0) for view in member.shard(flat).views]
+        # With nothing saved for the parameters that are loaded, the others still need their state.
+        return slots if first or len(loaded) == len(names) else dict(live)
+
+    def _counter(self, unit: Unit, slot: str, saved: Any, live: Any) -> Any:
+        number = _number(saved)
+        if isinstance(live, torch.Tensor) and live.numel() == 1:
+            self.fills.append((live, number))
+            return live
+        if isinstance(live, (int, float)):
+            return type(live)(number)
+        if type(saved) is not Saved and (unit.members is None or slot != "step" or not self.recipe):
+            return saved
+        # torch counts on the host, unless the step must not wait for it. ASGD always counts on the device.
+        options = self.options[unit.group]
+        on_device = options.get("fused") or options.get("capturable") or self.optimizer_name == "ASGD"
+        shape, dtype = (saved.shape, saved.dtype) if type(saved) is Saved else ((), torch.float32)
+        # In a state that was cast to bfloat16 the count would stop at 256.
+        if self.recipe and (dtype != torch.float64 or options.get("fused")):
+            dtype = torch.float32
+        return torch.full(shape, number, dtype=dtype, device=unit.like.device if on_device else CPU)
+
+    def finish(self) -> list[dict[str, Any]]:
+        """Each unit's new slots."""
+        for tensor, number in self.fills:
+            tensor.fill_(number)
+        return self.slots
+
+
+def _number(value: Any) -> Any:
+    return value.number if type(value) is Saved else value if type(value) in (int, float) else None
+
+
+def _is_per_element(slot: str, value: Any) -> bool:
+    return type(value) is Saved and slot not in COUNTERS and (bool(value.shape) or slot in PER_ELEMENT)

@@ -1,0 +1,124 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Collects everything that is wrong with a state, so that one error can list it all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..api import LoadResult
+from ..errors import Misfit
+from ..format.layout import Path, at, show
+from ..geometry.boxes import Shape, intersect, split
+from ..geometry.shard import Saved, Shard
+from ..transport.comm import BUCKET_BYTES
+
+
+RETAKE = "Load it with the code that saved it, then take it again with `accelerator.get_state_dict`."
+_LISTED = 20
+
+
+class Report:
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self.result = LoadResult()
+        self.problems: list[str] = []
+        self.hints: list[str] = []
+
+    def missing(self, path: Path) -> None:
+        self.result.missing_keys.append(show(path))
+
+    def unexpected(self, path: Path) -> None:
+        self.result.unexpected_keys.append(show(path))
+
+    def skipped(self, path: Path) -> None:
+        self.result.skipped_keys.append(show(path))
+
+    def misfit(self, path: Path, message: str) -> None:
+        """A problem that `strict=False` does not excuse."""
+        self.problems.append(at(path, message))
+
+    def hint(self, text: str) -> None:
+        """A likely cause, shown if the load fails."""
+        if text not in self.hints:
+            self.hints.append(text)
+
+    def fits(self, saved: Any, shape: Shape, dtype: torch.dtype, path: Path) -> bool:
+        """Whether `saved` can be copied into a tensor of `shape` and `dtype`. If not, says why."""
+        if not isinstance(saved, Saved):
+            self.misfit(path, f"should be a tensor, and is {describe(saved)}.")
+        elif saved.shape != shape:
+            self.misfit(path, f"has shape {saved.shape} in the state, and {tuple(shape)} here.")
+        elif saved.dtype != dtype and _family(saved.dtype) != _family(dtype):
+            self.misfit(path, f"is {saved.dtype} in the state, which cannot stand in for {dtype}.")
+        else:
+            return True
+        return False
+
+    def raise_if_any(self) -> None:
+        lines = _shortened(self.problems)
+        if self.strict:
+            lines += _shortened([f"{key}: is missing from the state." for key in self.result.missing_keys])
+            lines += _shortened([f"{key}: is in the state, but not here." for key in self.result.unexpected_keys])
+        if not lines:
+            return
+        advice = self.hints if self.problems else [*self.hints, "Pass `strict=False` to load the rest without these."]
+        raise Misfit("\n".join(["The state does not fit, and nothing was loaded:", *lines, *advice]))
+
+
+def _shortened(problems: list[str]) -> list[str]:
+    rest = [f"... and {len(problems) - _LISTED} more like these."] if len(problems) > _LISTED else []
+    return [f"  - {line}" for line in problems[:_LISTED] + rest]
+
+
+def _family(dtype: torch.dtype) -> tuple[bool, bool]:
+    return dtype.is_floating_point, dtype.is_complex
+
+
+def describe(value: Any) -> str:
+    """What a saved value is, for a message."""
+    if isinstance(value, Shard):
+        return f"a tensor of shape {value.shape}"
+    if isinstance(value, Mapping):
+        keys = [repr(key) for key in value]
+        return f"a dict with the keys {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}" if keys else "an empty dict"
+    return "None" if value is None else f"a `{type(value).__name__}`"
+
+
+def wrong_slice(saved: Shard, path: Path) -> Misfit:
+    return Misfit(
+        at(
+            path,
+            f"This process was given only a slice of a tensor of shape {saved.shape}, and not the one that it needs. "
+            "For sharded dicts, pass the list of all processes' dicts. A raw `state_dict()` with DTensors fits only "
+            "the process that saved it: take the state with `accelerator.get_state_dict`.",
+        )
+    )
+
+
+def same_values(a: Saved, b: Saved) -> bool:
+    """Whether two saved tensors of one shape agree, as far as this process has their data."""
+    for ours in a.boxes:
+        for common in filter(None, (intersect(ours, theirs) for theirs in b.boxes)):
+            for box in split(common, BUCKET_BYTES // 8):
+                x, y = a.view(box), b.view(box)
+                if math.prod(box[1]) and (x.data_ptr(), x.stride(), x.dtype) != (y.data_ptr(), y.stride(), y.dtype):
+                    x, y = x.cpu(), y.to("cpu", x.dtype)
+                    if not ((x == y) | ((x != x) & (y != y))).all():
+                        return False
+    return True

@@ -1,0 +1,153 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Keeps the processes in step, so that a failure on one is the same error on all and never a hang."""
+
+from __future__ import annotations
+
+import gc
+import pickle
+import secrets
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import torch
+
+from ..errors import Misfit, ProcessLost
+from .comm import Comm
+from .rendezvous import name_job, name_processes
+
+
+# Errors of these types explain themselves. Any other is reported as a `RuntimeError` that names it.
+_PLAIN_ERRORS = (Misfit, TypeError, ValueError, NotImplementedError, RuntimeError)
+_SHOWN = 4
+# The same for both methods, so that the collectives of two different calls still match.
+_FLAGS = 4
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """
+    No autograd. No inference mode either, whose tensors an optimizer could not update later. And no cycle collection:
+    the records made for each tensor would set off a scan of the whole heap, for which every process would wait.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+class Call:
+    """One call of a public method, on every process."""
+
+    def __init__(self, comm: Comm, method: str) -> None:
+        self.comm = comm
+        self.method = method
+        # The targets and options in words, to be set during `opening`.
+        self.signature = ""
+        # Also to be set then. Afterwards, each is whether any process set it.
+        self.flags = [False] * _FLAGS
+        # The same on every process, and on no other call.
+        self.id = ""
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """The first `step`, after which the processes meet, compare `signature`s, join `flags` and agree on an `id`."""
+        errors: list[Exception] = []
+        with _collecting(errors):
+            yield
+        signature = f"{self.method}({self.signature})"
+        self.id = self.comm.arrive(self.method, None if errors else _digest(f"{signature}{self.flags}"))
+        if self.id:
+            # All came with the same, so a collective would have nothing to tell.
+            return
+        digest = _digest(signature)
+        # From the system, so that none of the user's generators is drawn from.
+        words = [0 if self.comm.rank else secrets.randbits(31) for _ in range(4)]
+        failed, highest, negated_lowest, *rest = self.comm.maximum(
+            [bool(errors), digest, -digest, *self.flags, *words]
+        )
+        if failed:
+            self._raise_shared(errors, "")
+        if highest != -negated_lowest:
+            calls = _by_process([blob.decode() for blob in self.comm.all_gather(signature.encode(errors="replace"))])
+            raise ValueError(
+                "The processes made different calls. Each must pass the same targets, in the same order, and the same "
+                f"options.\n{calls}"
+            )
+        self.flags = [bool(flag) for flag in rest[:_FLAGS]]
+        self.id = "".join(f"{word:08x}" for word in rest[_FLAGS:])
+        if self.comm.size > 1:
+            name_job(self.id)
+
+    @contextmanager
+    def step(self, note: str = "") -> Iterator[None]:
+        """
+        Run the block, then raise everywhere if it raised anywhere. Nothing that can fail on one process alone may come
+        before a collective in the block. `note` says how far the call got, and makes any error a `RuntimeError`.
+        """
+        errors: list[Exception] = []
+        with _collecting(errors):
+            yield
+        if self.comm.maximum([bool(errors)])[0]:
+            self._raise_shared(errors, note)
+
+    def differs(self, text: str) -> bool:
+        """Whether `text` is not the same on every process."""
+        digest = _digest(text)
+        highest, negated_lowest = self.comm.maximum([digest, -digest])
+        return highest != -negated_lowest
+
+    def _raise_shared(self, errors: list[Exception], note: str) -> NoReturn:
+        error = errors.pop() if errors else None
+        kind, message = RuntimeError, ""
+        if error is not None:
+            if type(error) in _PLAIN_ERRORS and not note and str(error):
+                kind, message = type(error), str(error)  # type: ignore[assignment]
+            else:
+                message = f"{type(error).__name__}: {error}"
+        outcomes = [pickle.loads(blob) for blob in self.comm.all_gather(pickle.dumps((kind, message)))]
+        self.comm.leave()
+        kind = next(kind for kind, message in outcomes if message)
+        messages = [message for _, message in outcomes]
+        text = messages[0] if len(set(messages)) == 1 else _by_process(messages)
+        raise kind(f"{text}\n{note}" if note else text) from error
+
+
+@contextmanager
+def _collecting(errors: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except ProcessLost:
+        raise
+    except Exception as error:
+        errors.append(error)
+
+
+def _digest(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace")) >> 1
+
+
+def _by_process(messages: list[str]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for rank, message in enumerate(messages):
+        if message:
+            ranks.setdefault(message, []).append(rank)
+    lines = [f"On {name_processes(group)}: {message}" for message, group in ranks.items()]
+    return "\n".join(lines[:_SHOWN] + ([f"... and {len(lines) - _SHOWN} more."] if len(lines) > _SHOWN else []))

@@ -1,0 +1,206 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Moves boxes between shards, within a process or across two, a bounded bucket at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..errors import ProcessLost
+from ..geometry.boxes import Boxes
+from ..geometry.shard import Shard, whole_shard
+from .comm import BUCKET_BYTES, Comm, Wait
+from .plan import Message, Run, batched, cut
+from .stacks import rounds_for
+from .staging import Stage, has_pinned_memory, takes_direct_copy
+
+
+# Boxes of a shard, and the dtype that they travel as.
+Part = tuple[Shard, Boxes, torch.dtype]
+# Boxes to copy into the first shard from the second.
+Copy = tuple[tuple[Shard, Shard], Boxes, torch.dtype]
+# The handling of one bucket. It pauses wherever it would wait, and ends within `_IN_FLIGHT` turns.
+Job = Callable[[Stage], Iterator[None]]
+
+_IN_FLIGHT = 4
+# On the host, messages of this much together are posted at once, or the link would stand idle between small ones.
+_HOST_TURN_BYTES = BUCKET_BYTES // 2
+
+
+class Postponed:
+    """Holds back an error. The peers are waiting for the remaining messages, and can only be told afterwards."""
+
+    _first: Exception | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, ProcessLost):
+            return False
+        self._first = self._first or error
+        return True
+
+    def raise_first(self) -> None:
+        error, self._first = self._first, None
+        if error is not None:
+            raise error
+
+
+class Mover:
+    """Holds the buckets of a transfer, so that a process finds out that it lacks the memory before any is sent."""
+
+    def __init__(self, comm: Comm, device: torch.device, sends: bool = True) -> None:
+        self.comm = comm
+        self.pinned = has_pinned_memory(device)
+        if self.pinned and device.index is None:
+            device = torch.device(device.type, torch.get_device_module(device).current_device())
+        remote = sends and comm.size > 1
+        wire = comm.device if remote else device if self.pinned else torch.device("cpu")
+        self.stages = [Stage(wire, device, BUCKET_BYTES if remote or self.pinned else 0) for _ in range(_IN_FLIGHT)]
+        self._errors = Postponed()
+
+    def rounds(self, groups: Iterable[tuple[list[int], int]]) -> list[list[Run]]:
+        """Which tensors move in stacks, and when. See `in_rounds`."""
+        return rounds_for(groups, self.comm.size)
+
+    def broadcast(self, parts: Iterable[Part]) -> Iterator[Job]:
+        """From the hub's `parts` to everyone else's."""
+        return self._jobs(self._receive if self.comm.rank else self._send, self.comm.post_broadcast, parts)
+
+    def send(self, parts: Iterable[Part], peer: int) -> Iterator[Job]:
+        return self._jobs(self._send, partial(self.comm.post_send, peer=peer), parts)
+
+    def receive(self, parts: Iterable[Part], peer: int) -> Iterator[Job]:
+        return self._jobs(self._receive, partial(self.comm.post_receive, peer=peer), parts)
+
+    def _jobs(self, handler: Callable[..., Any], post: Callable[..., Wait], parts: Iterable[Part]) -> Iterator[Job]:
+        return (partial(handler, post, together) for together in self._turns(parts))
+
+    def _turns(self, parts: Iterable[Part | Copy]) -> Iterator[list[Message]]:
+        room = _HOST_TURN_BYTES if self.comm.device.type == "cpu" else 0
+        return batched(cut(parts, BUCKET_BYTES, self.comm.alone_bytes), room)
+
+    def run(self, streams: Iterable[Iterable[Job]] = (), copies: Iterable[Copy] = ()) -> None:
+        """Work through `streams` in order, and do the `copies` while messages are under way."""
+        # Local work is cut like messages, so that the two take turns evenly.
+        local = (partial(self._copy, together) for together in self._turns(copies))
+        turns = itertools.zip_longest(itertools.chain.from_iterable(streams), local)
+        jobs = filter(None, itertools.chain.from_iterable(turns))
+        running: deque[Iterator[None]] = deque(maxlen=_IN_FLIGHT)
+        for job, stage in zip(jobs, itertools.cycle(self.stages)):
+            running.appendleft(job(stage))
+            for steps in running:
+                next(steps, None)
+        for steps in reversed(running):
+            deque(steps, maxlen=0)
+        self._errors.raise_first()
+
+    def fill(self, tensors: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        """Copy each of `sources` into its one of `tensors`, which are on the host."""
+        if sources and all(source.is_cpu for source in sources):
+            torch._foreach_copy_(tensors, sources)
+        else:
+            pairs = zip(map(whole_shard, tensors), map(whole_shard, sources))
+            self.run(copies=((pair, pair[0].boxes, pair[0].dtype) for pair in pairs))
+
+    def _send(self, post: Callable[..., Wait], messages: list[Message], stage: Stage) -> Iterator[None]:
+        waits = []
+        for (_, _, boxes), flat in zip(messages, stage.flats(messages)):
+            with self._errors:
+                tensors = [shard.view(box) for shard, box in boxes]
+                if _is_message(tensors, flat):
+                    flat = tensors[0].detach().view(-1)
+                else:
+                    stage.pack(flat, tensors)
+            waits.append(post(_as_bytes(flat)))
+        for _ in range(_IN_FLIGHT - 1):
+            yield
+        for wait in waits:
+            wait()
+        with self._errors:
+            stage.finish()
+
+    def _receive(self, post: Callable[..., Wait], messages: list[Message], stage: Stage) -> Iterator[None]:
+        posted, written = [], []
+        for (_, _, boxes), flat in zip(messages, stage.flats(messages)):
+            tensors: Sequence[torch.Tensor] = ()
+            with self._errors:
+                tensors = [shard.view(box) if shard.write is None else flat.new_empty(box[1]) for shard, box in boxes]
+                written += [(shard.write, box, tensor) for (shard, box), tensor in zip(boxes, tensors) if shard.write]
+            if _is_message(tensors, flat):
+                flat, tensors = tensors[0].detach().view(-1), ()
+            posted.append((post(_as_bytes(flat)), flat, tensors))
+        for _ in range(_IN_FLIGHT - 2):
+            yield
+        for wait, flat, tensors in posted:
+            wait()
+            if tensors:
+                with self._errors:
+                    stage.unpack(flat, tensors)
+        yield
+        with self._errors:
+            stage.finish()
+            for write, box, tensor in written:
+                write(box, tensor)
+
+    def _copy(self, messages: list[Message], stage: Stage) -> Iterator[None]:
+        dtype = messages[0][0]
+        with self._errors:
+            pairs = []
+            for (destination, source), box in itertools.chain.from_iterable(boxes for _, _, boxes in messages):
+                if destination.write is None:
+                    pairs.append((destination.view(box), source.view(box)))
+                else:
+                    destination.write(box, source.view(box).to(dtype))
+            if self.pinned:
+                staged = [_needs_stage(*pair) for pair in pairs]
+                if any(staged):
+                    destinations, sources = zip(*itertools.compress(pairs, staged))
+                    flat = stage.flat(dtype, sum(source.numel() for source in sources))
+                    stage.pack(flat, sources)
+                    stage.unpack(flat, destinations)
+                    pairs = [pair for pair, done in zip(pairs, staged) if not done]
+            stage.copy(pairs)
+        for _ in range(_IN_FLIGHT - 1):
+            yield
+        with self._errors:
+            stage.finish()
+
+
+def _is_message(tensors: Sequence[torch.Tensor], flat: torch.Tensor) -> bool:
+    """Whether the one tensor in `tensors` can go over the wire as it is, in place of `flat`."""
+    if len(tensors) != 1:
+        return False
+    tensor = tensors[0]
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.device == flat.device and tensor.dtype == flat.dtype and tensor.is_contiguous() and not lazy
+
+
+def _as_bytes(flat: torch.Tensor) -> torch.Tensor:
+    # Each backend lacks some dtypes, and all have this one. A lone element may have any stride, which `view` refuses.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def _needs_stage(destination: torch.Tensor, source: torch.Tensor) -> bool:
+    if destination.is_cpu == source.is_cpu:
+        return False
+    host, other = (destination, source) if destination.is_cpu else (source, destination)
+    return not takes_direct_copy(host, other.dtype)

@@ -1,0 +1,149 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Who sends what, and in which message. No tensors and no communication."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import pickle
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ..geometry.boxes import Box, Boxes, Shape, covers, split, whole
+
+
+# A dtype, a number of elements, and the boxes in order, each with what it is a box of.
+Message = tuple[torch.dtype, int, list[tuple[Any, Box]]]
+# The number of a group of tensors that are alike, and the positions of some of them.
+Run = tuple[int, list[int]]
+Layout = TypeVar("Layout", bound=Hashable)
+
+
+class Uncovered(Exception):
+    """The processes' boxes of the tensor at `position` leave a gap or overlap."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+def nbytes(shape: Shape, dtype: torch.dtype) -> int:
+    return math.prod(shape) * dtype.itemsize
+
+
+def alike(layouts: Iterable[Layout], positions: Iterable[int] | None = None) -> dict[Layout, list[int]]:
+    """The positions of each distinct layout. A model has many tensors but few layouts, so all planning is by layout."""
+    groups: dict[Layout, list[int]] = defaultdict(list)
+    for position, layout in zip(itertools.count() if positions is None else positions, layouts):
+        groups[layout].append(position)
+    return groups
+
+
+def choose_senders(shape: Shape, held: Sequence[Boxes]) -> list[Boxes] | None:
+    """
+    Given what each process has of a tensor: what each is to contribute so that every element arrives once, or `None` if
+    the boxes leave a gap or overlap. Of several replicas the first is taken, so the hub's own if it has one.
+    """
+    taken: dict[Box, int] = {}
+    choice = [tuple(box for box in boxes if taken.setdefault(box, rank) == rank) for rank, boxes in enumerate(held)]
+    return choice if covers(tuple(taken), whole(shape)[0]) else None
+
+
+def plan_gather(
+    shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], offers: Sequence[bytes]
+) -> tuple[list[list[int]], list[list[Boxes]]]:
+    """Given each process's pickled boxes: the groups of tensors that are alike, and who contributes what to each."""
+    groups = alike(zip(shapes, dtypes, *map(pickle.loads, offers)))
+    choices = []
+    for layout, positions in groups.items():
+        choice = choose_senders(layout[0], layout[2:])
+        if choice is None:
+            raise Uncovered(positions[0])
+        choices.append(choice)
+    return list(groups.values()), choices
+
+
+def orders_for(groups: list[list[int]], choices: Sequence[Sequence[Boxes]], size: int) -> list[bytes]:
+    """What each process is told: the groups, and its own boxes of each."""
+    listed = pickle.dumps(groups)
+    return [pickle.dumps((listed, [choice[rank] for choice in choices])) for rank in range(size)]
+
+
+def in_rounds(groups: Iterable[tuple[list[int], int]], small_bytes: int, room: int) -> list[list[Run]]:
+    """
+    Given each group's positions, and the bytes of one of its tensors: the runs of positions that move as one stack.
+
+    A round's stacks exist at the same time, and fit in `room` together. A tensor that is alone in its run takes no room.
+    """
+    rounds: list[list[Run]] = [[]]
+    left = room
+    for group, (positions, each) in enumerate(groups):
+        if len(positions) == 1 or not 0 < each <= min(small_bytes, room // 2):
+            rounds[0] += [(group, [position]) for position in positions]
+            continue
+        start = 0
+        while start < len(positions):
+            if left < 2 * each:
+                rounds.append([])
+                left = room
+            run = positions[start : start + left // each]
+            rounds[-1].append((group, run))
+            start, left = start + len(run), left - len(run) * each
+    return rounds
+
+
+def cut(parts: Iterable[tuple[Any, Boxes, torch.dtype]], bucket_bytes: int, alone_bytes: int) -> Iterator[Message]:
+    """
+    Pack `parts` into messages of at most `bucket_bytes`. A box of `alone_bytes` or more shares none with others.
+
+    Sender and receiver each cut their own list, and get the same messages. One dtype a message keeps every box aligned.
+    """
+    filling: dict[torch.dtype, list[Any]] = {}
+    for owner, boxes, dtype in parts:
+        message = filling.get(dtype)
+        if message is None:
+            message = filling[dtype] = [0, [], bucket_bytes // dtype.itemsize, alone_bytes / dtype.itemsize]
+        _, _, most, alone = message
+        for box in boxes:
+            count = math.prod(box[1])
+            if count >= alone:
+                for piece in split(box, most):
+                    yield dtype, math.prod(piece[1]), [(owner, piece)]
+            elif count:
+                if message[0] + count > most:
+                    yield dtype, message[0], message[1]
+                    message[:2] = 0, []
+                message[0] += count
+                message[1].append((owner, box))
+    for dtype, (count, contents, _, _) in filling.items():
+        if count:
+            yield dtype, count, contents
+
+
+def batched(messages: Iterable[Message], room: int) -> Iterator[list[Message]]:
+    """Runs of `messages` that have one dtype and together fit in `room` bytes, or else are alone."""
+    batch: list[Message] = []
+    used = 0
+    for message in messages:
+        size = message[1] * message[0].itemsize
+        if batch and (used + size > room or message[0] != batch[0][0]):
+            yield batch
+            batch, used = [], 0
+        batch.append(message)
+        used += size
+    if batch:
+        yield batch

@@ -1,0 +1,137 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+Small tensors that are laid out alike move as one, with a leading dimension added. Slicing a tensor costs more than
+copying a few kilobytes, and a stack is sliced once for each process, however many tensors it has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+
+import torch
+
+from ..geometry.boxes import Box, Boxes, Shape, whole
+from ..geometry.ranges import select
+from ..geometry.shard import Shard, host_tensor
+from .comm import BUCKET_BYTES
+from .plan import Run, in_rounds
+
+
+# For each process. Small rounds reuse memory that is still in the cache.
+_ROUND_BYTES = 1 << 20
+# A tensor is small if this many fit in a round. With fewer, the round's messages and copies cost more than they save.
+_TENSORS_IN_A_ROUND = 64
+# On a GPU, `_foreach_copy_` lacks kernels for some of the others.
+_COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class _OnDemand(Shard):
+    """Gets its memory when a transfer comes to it, where a failure does not leave the other processes waiting."""
+
+    __slots__ = ("_make",)
+
+    def __init__(
+        self, shape: Shape, dtype: torch.dtype, boxes: Boxes, make: Callable[[], Sequence[torch.Tensor]]
+    ) -> None:
+        super().__init__(shape, dtype, boxes)
+        self._make = make
+
+    def view(self, box: Box) -> torch.Tensor:
+        self.views = self.views or self._make()
+        return super().view(box)
+
+
+def rounds_for(groups: Iterable[tuple[list[int], int]], processes: int) -> list[list[Run]]:
+    # No stack exceeds a bucket, so none of its boxes is ever cut.
+    room = min(_ROUND_BYTES * processes, BUCKET_BYTES)
+    return in_rounds(groups, room // _TENSORS_IN_A_ROUND, room)
+
+
+def stacked(boxes: Boxes, count: int) -> Boxes:
+    """Where `boxes` of each of `count` tensors lie in their stack. A lone tensor is its own stack."""
+    return boxes if count == 1 else tuple(((0, *offset), (count, *size)) for offset, size in boxes)
+
+
+def source(members: Sequence[Shard]) -> Shard:
+    """A stack to read from. Its `members` have one shape, one dtype and the same boxes."""
+    first, count = members[0], len(members)
+    if count == 1:
+        return first
+
+    def make() -> list[torch.Tensor]:
+        return [_stack([member.views for member in members], i, first.dtype) for i in range(len(first.boxes))]
+
+    return _OnDemand((count, *first.shape), first.dtype, stacked(first.boxes, count), make)
+
+
+def destination(members: Sequence[Shard]) -> Shard:
+    """A stack to write to, a whole box at a time. Its `members` have one dtype and the same boxes."""
+    first, count = members[0], len(members)
+    if count == 1:
+        return first
+    boxes = stacked(first.boxes, count)
+
+    def write(box: Box, data: torch.Tensor) -> None:
+        i = boxes.index(box)
+        if not any(member.write for member in members):
+            unstack([member.views[i] for member in members], data)
+            return
+        for member, row in zip(members, data):
+            if member.write:
+                member.write(first.boxes[i], row)
+            else:
+                member.views[i].copy_(row)
+
+    return Shard((count, *first.shape), first.dtype, boxes, (), write)
+
+
+def room_for(members: Sequence[Shard]) -> Shard:
+    """A whole stack on the host, to put `members` together in."""
+    shape, dtype = (len(members), *members[0].shape), members[0].dtype
+    return _OnDemand(shape, dtype, whole(shape), lambda: [host_tensor(shape, dtype)])
+
+
+def unstack(tensors: Sequence[torch.Tensor], stack: torch.Tensor) -> None:
+    # One copy between devices, and not one for each tensor.
+    rows = stack.to(tensors[0].device).unbind()
+    if stack.dtype in _COMMON_DTYPES:
+        torch._foreach_copy_(tensors, rows)  # type: ignore[arg-type]
+    else:
+        for tensor, row in zip(tensors, rows):
+            tensor.copy_(row)
+
+
+def fill_on_host(stack: torch.Tensor, views: Sequence[Sequence[torch.Tensor]], i: int) -> list[torch.Tensor]:
+    """Copy item `i` of each of `views` to its row of `stack`. If that takes a cast or a device, return them instead."""
+    if select(views, i, stack):
+        return []
+    tensors = [each[i] for each in views]
+    if set(map(attrgetter("dtype", "is_cpu"), tensors)) != {(stack.dtype, True)}:
+        return tensors
+    torch.stack(tensors, out=stack)
+    return []
+
+
+def _stack(views: Sequence[Sequence[torch.Tensor]], i: int, dtype: torch.dtype) -> torch.Tensor:
+    first = views[0][i]
+    stack = first.new_empty(len(views), *first.shape)
+    tensors = fill_on_host(stack, views, i) if first.is_cpu else [each[i] for each in views]
+    if not tensors:
+        return stack
+    if len(set(map(attrgetter("dtype", "device"), tensors))) > 1:
+        tensors, stack = [tensor.to(first.device, dtype) for tensor in tensors], torch.empty_like(stack, dtype=dtype)
+    # With `out`, autocast leaves it alone.
+    return torch.stack(tensors, out=stack)
