@@ -35,7 +35,7 @@ from accelerate.data_loader import DataLoaderShard
 from accelerate.data_loader_state.checkpoint import capture, is_dataloader, plan_restore
 from accelerate.data_loader_state.rng import watch
 from accelerate.data_loader_state.setup import datasets
-from accelerate.state_dict.errors import Misfit, OtherProcessCount
+from accelerate.state_dict.errors import ProcessCountError, StateMismatchError
 from accelerate.test_utils.testing import require_torchdata_stateful_dataloader
 
 from .dataloader_cases import (
@@ -345,7 +345,7 @@ class LoopTest(unittest.TestCase):
             with pytest.raises(ValueError, match="already resumes at batch 4"):
                 skip_first_batches(dataloader, 4)
             assert run(dataloader, epochs=1) == steps[2:], name
-            with pytest.raises(Misfit, match="comes from `skip_first_batches`"):
+            with pytest.raises(StateMismatchError, match="comes from `skip_first_batches`"):
                 plan_restore(skipping, [capture(dataloader)], 0, 1)
 
     @in_a_process
@@ -472,10 +472,10 @@ class FitTest(unittest.TestCase):
             entry = entry_after(saved, 2)
             _, dataloader = case.prepare(seed=1)
             before = capture(dataloader)
-            with pytest.raises(Misfit, match=re.escape(message)):
+            with pytest.raises(StateMismatchError, match=re.escape(message)):
                 plan_restore(dataloader, [entry], 0, 1)
             assert_same(capture(dataloader), before)
-        with pytest.raises(OtherProcessCount):
+        with pytest.raises(ProcessCountError):
             plan_restore(stream.prepare(seed=1)[1], [entry_after(stream, 2)] * 2, 0, 1)
 
     @in_a_process
@@ -506,7 +506,7 @@ class FitTest(unittest.TestCase):
             for key in path[:-1]:
                 parent = parent[key]
             parent[path[-1]] = value
-            with pytest.raises(Misfit, match=re.escape(message)):
+            with pytest.raises(StateMismatchError, match=re.escape(message)):
                 plan_restore(dataloader, [damaged], 0, 1)
 
     def test_an_unprepared_dataloader(self):

@@ -76,11 +76,11 @@ def restarted():
     """The store is as an attempt leaves it that died in each of its first calls."""
     job = trained("ddp")
     accelerator = job.accelerator
-    tidy, rendezvous.Meeting.tidy = rendezvous.Meeting.tidy, lambda self: None
+    tidy, rendezvous.Rendezvous.tidy = rendezvous.Rendezvous.tidy, lambda self: None
     for _ in range(4):
         state = snapshot(job)
     expected = job.train(1)
-    rendezvous.Meeting.tidy, rendezvous._calls, rendezvous._job_name = tidy, itertools.count(), ""
+    rendezvous.Rendezvous.tidy, rendezvous._calls, rendezvous._job_name = tidy, itertools.count(), ""
 
     for _ in range(2):
         accelerator.load_from_state_dict(on_main(accelerator, state), job.targets)

@@ -23,7 +23,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .. import data_loader
-from ..state_dict.errors import Misfit, OtherProcessCount
+from ..state_dict.errors import ProcessCountError, StateMismatchError
 from . import position as tracking
 from . import replay, rng
 from .entry import Entry, Progress, checksum, from_dict, to_dict
@@ -97,12 +97,12 @@ def plan_restore(
     loader = _unwrap(dataloader)
     base = loader.base_dataloader
     if tracking.is_skipping(loader):
-        raise Misfit(
+        raise StateMismatchError(
             "this dataloader comes from `skip_first_batches`. Load into the one that `prepare` returned, which skips "
             "to the saved position by itself"
         )
     if not entries:
-        raise Misfit("the dataloader's state has no entry for any process")
+        raise StateMismatchError("the dataloader's state has no entry for any process")
     setup = describe(loader)
     first = _parse(entries, 0)
     entry = _parse(entries, process_index) if len(entries) == num_processes else first
@@ -121,7 +121,7 @@ def plan_restore(
     if (entry.setup.num_workers, entry.setup.prefetch_factor) != (setup.num_workers, setup.prefetch_factor):
         entry = _for_other_workers(entry, setup)
     if entry.torchdata and not loader.use_stateful_dataloader:
-        raise Misfit(
+        raise StateMismatchError(
             "the state was taken with `use_stateful_dataloader=True`, and holds state of the dataset or the sampler "
             "that only such a dataloader can load"
         )
@@ -247,7 +247,7 @@ def _parse(entries: list[dict[str, Any]], index: int) -> Entry:
         if 0 in (entry.setup.batch_size, entry.setup.batches_per_step):
             raise ValueError("`entry.setup` has empty batches")
     except ValueError as error:
-        raise Misfit(f"the dataloader's state of process {index} is damaged: {error}") from error
+        raise StateMismatchError(f"the dataloader's state of process {index} is damaged: {error}") from error
     return entry
 
 
@@ -262,13 +262,15 @@ def _division(setup: Setup) -> tuple[Any, ...]:
 def _check_same_data(saved: Setup, setup: Setup) -> None:
     kinds = {True: "an indexed", False: "an iterable"}
     if saved.indexed != setup.indexed:
-        raise Misfit(f"the state is of {kinds[saved.indexed]} dataset, and this is {kinds[setup.indexed]} one")
+        raise StateMismatchError(
+            f"the state is of {kinds[saved.indexed]} dataset, and this is {kinds[setup.indexed]} one"
+        )
     if saved.dataset_length != setup.dataset_length:
-        raise Misfit(
+        raise StateMismatchError(
             f"the state is of a dataset of {saved.dataset_length} samples, and this one has {setup.dataset_length}"
         )
     if saved.samplers != setup.samplers:
-        raise Misfit(
+        raise StateMismatchError(
             f"the state is of a dataloader that samples with {saved.samplers}, and this one uses {setup.samplers}"
         )
 
@@ -281,19 +283,19 @@ def _check_divisible(entry: Entry, setup: Setup, saved_processes: int, num_proce
     elif replay.holds_dataset_state(entry.torchdata):
         what = "a dataset with state of its own"
     elif entry.progress is not None and saved.batch_size != setup.batch_size and not _batches_in_order(saved, setup):
-        raise Misfit(
+        raise StateMismatchError(
             f"the position counts batches of {setup.samplers[0]}, whose size has changed from {saved.batch_size} to "
             f"{setup.batch_size}. Resume with the same batch size, or from a state taken between two epochs"
         )
     else:
         return
     if saved_processes != num_processes:
-        raise OtherProcessCount(
+        raise ProcessCountError(
             f"the position in {what} was saved on {saved_processes} process(es) and cannot be carried over to "
             f"{num_processes}"
         )
     if entry.progress is not None or entry.torchdata is not None or "datasets[0]" in entry.parts:
-        raise Misfit(
+        raise StateMismatchError(
             f"the position in {what} needs the batch size, `split_batches`, `dispatch_batches` and device mesh of "
             f"the saved run, which took {saved.batches_per_step} batch(es) of {saved.batch_size} a step"
         )
@@ -342,7 +344,7 @@ def _for_other_workers(entry: Entry, setup: Setup) -> Entry:
     if entry.setup.num_workers != setup.num_workers:
         has_state = replay.holds_dataset_state(entry.torchdata) or "datasets[0]" in entry.parts
         if has_state or (entry.progress is not None and not setup.indexed):
-            raise Misfit(
+            raise StateMismatchError(
                 f"the position in this dataset depends on `num_workers`, which has changed from "
                 f"{entry.setup.num_workers} to {setup.num_workers}"
             )
@@ -361,7 +363,9 @@ def _check_generators(base: Any, entry: Entry) -> None:
         try:
             rng.check(base, snapshot)
         except (IndexError, KeyError, OverflowError, RuntimeError, TypeError, ValueError) as error:
-            raise Misfit(f"the state of one of the dataloader's generators cannot be loaded: {error}") from error
+            raise StateMismatchError(
+                f"the state of one of the dataloader's generators cannot be loaded: {error}"
+            ) from error
 
 
 def _check_parts(base: Any, entry: Entry) -> None:
@@ -370,11 +374,11 @@ def _check_parts(base: Any, entry: Entry) -> None:
     for parts in (entry.parts, *(opening.parts or {} for opening in openings)):
         for path, saved in parts.items():
             if path not in live:
-                raise Misfit(
+                raise StateMismatchError(
                     f"the state is of a dataloader whose `{path}` has a `state_dict`, and this one's has none"
                 )
             if not (isinstance(saved, dict) and "state" in saved and isinstance(saved.get("scalars"), dict)):
-                raise Misfit(f"the dataloader's state of `{path}` is damaged")
+                raise StateMismatchError(f"the dataloader's state of `{path}` is damaged")
 
 
 def _caveats(loader: Any, entry: Entry, progress: Progress) -> list[str]:

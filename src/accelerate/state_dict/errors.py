@@ -14,13 +14,13 @@
 """The errors that the pipelines tell apart."""
 
 
-class Misfit(ValueError):
+class StateMismatchError(ValueError):
     """The saved state does not fit its target."""
 
 
-class OtherProcessCount(Misfit):
+class ProcessCountError(StateMismatchError):
     """The saved state belongs to another number of processes. `strict=False` skips it."""
 
 
-class ProcessLost(RuntimeError):
+class ProcessLostError(RuntimeError):
     """A process is absent or has died, so the others cannot even agree on an error."""

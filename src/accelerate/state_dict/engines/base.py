@@ -27,7 +27,7 @@ from ..geometry.boxes import Shape, cached
 from ..geometry.shard import Shard, whole_shard
 from ..transport.comm import Comm, comm_for
 from ..transport.mover import Mover
-from .optimizer import OptimizerLayout, Unit
+from .optimizer import LocalOptimizer, Unit
 
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class Engine:
         """Whether `tensor` is one, and itself knows that it spans processes."""
         return False
 
-    def lends_layout(self, tensor: torch.Tensor, shape: Shape) -> bool:
+    def needs_same_sharding(self, tensor: torch.Tensor, shape: Shape) -> bool:
         """Whether a saved tensor of `shape` that takes the place of `tensor` must be made by `empty_like`."""
         return self.is_distributed(tensor)
 
@@ -153,10 +153,10 @@ class Engine:
         """Whether the master weights of `model` came from `master_weights`, with no step taken since."""
         return False
 
-    def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         """The layout of `optimizer`, which is what an `AcceleratedOptimizer` wraps."""
         units = [Unit(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
-        return OptimizerLayout(optimizer, units)
+        return LocalOptimizer(optimizer, units)
 
     def steps_scheduler(self, scheduler: object) -> bool:
         """Whether the engine itself steps this prepared scheduler, once for each optimizer step."""

@@ -34,7 +34,7 @@ from ...utils import DistributedType, get_model_tp_size
 from ..geometry.boxes import Boxes, Shape, cached, index_of, whole
 from ..geometry.shard import Shard
 from .base import Engine, modules_of
-from .optimizer import OptimizerLayout
+from .optimizer import LocalOptimizer
 
 
 # The `(start, length)` runs of one dimension that a process holds, in the order that it holds them.
@@ -79,7 +79,7 @@ class DTensorEngine(Engine):
                     "that model too."
                 )
 
-    def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         layout = super().optimizer(optimizer)
         self._refuse_slices(unit.tensor for unit in layout.units)
         return layout

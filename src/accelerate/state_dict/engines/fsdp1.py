@@ -30,7 +30,7 @@ from torch.distributed.utils import _replace_by_prefix
 from ..geometry.ranges import FlatTensor
 from .base import Partitioned, modules_of, stand_in, swapped
 from .dtensor import DTensorEngine
-from .optimizer import Member, OptimizerLayout, Unit
+from .optimizer import LocalOptimizer, Member, Unit
 
 
 _INNER = "_fsdp_wrapped_module."
@@ -109,7 +109,7 @@ class FSDP1Engine(DTensorEngine):
             if any(info.module in modules for info in (*flat._param_infos, *flat._shared_param_infos)):
                 handle._use_sharded_flat_param()
 
-    def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         known: dict[int, tuple[torch.Tensor, list[Member], bool]] = {}
         for handle, members in self._members.items():
             flat = handle.flat_param
@@ -128,7 +128,7 @@ class FSDP1Engine(DTensorEngine):
                 like, members, idle = known.get(id(tensor), (tensor, None, False))  # type: ignore[assignment]
                 units.append(Unit(tensor, position, like, members, idle))
         self._refuse_slices(unit.tensor for unit in units if unit.members is None)
-        layout = OptimizerLayout(optimizer, units)
+        layout = LocalOptimizer(optimizer, units)
         layout.scattered = any(handle._use_orig_params for handle in self._members)
         layout.ordered = layout.scattered or all(unit.members is None for unit in units)
         return layout

@@ -74,7 +74,7 @@ class OptimizerState(NamedTuple):
     other: dict[str, Any]
 
 
-class OptimizerLayout:
+class LocalOptimizer:
     """The layout of an optimizer whose own `state_dict` lists `units`, in their order."""
 
     # Whether some units are idle on some processes, so that no process has the slots of all.
@@ -152,7 +152,7 @@ class OptimizerLayout:
         return {}
 
     def check_extras(self, header: dict[str, Any]) -> None:
-        """Raise `Misfit` if `load_extras` could not use `header`, which may be empty or from another engine."""
+        """Raise `StateMismatchError` if `load_extras` could not use `header`, which may be empty or from another engine."""
 
     def load_extras(self, header: dict[str, Any], masters_loaded: bool) -> None:
         """Runs after `write`. `masters_loaded` says whether the state had `master_weights` that were all used."""

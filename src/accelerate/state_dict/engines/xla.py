@@ -34,7 +34,7 @@ from ..transport.xla import device as xla_device
 from ..transport.xla.comm import XLAComm
 from ..transport.xla.mover import XLAMover
 from .base import Engine
-from .optimizer import OptimizerLayout
+from .optimizer import LocalOptimizer
 
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class XLAEngine(Engine):
             )
         return shard
 
-    def lends_layout(self, tensor: torch.Tensor, shape: Shape) -> bool:
+    def needs_same_sharding(self, tensor: torch.Tensor, shape: Shape) -> bool:
         return tensor.shape == shape and xla_device.is_tiled(_unwrapped(tensor))
 
     def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -93,7 +93,7 @@ class XLAEngine(Engine):
                 raise NotImplementedError(_FSDP)
         yield
 
-    def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         if isinstance(optimizer, ZeroRedundancyOptimizer):
             raise NotImplementedError(
                 "torch_xla's `ZeroRedundancyOptimizer` keeps each process's slice of the state and of the weights, "

@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import Misfit
+from ..errors import StateMismatchError
 
 
 FORMAT_VERSION = 1
@@ -52,9 +52,9 @@ def read_header(state: Mapping[Any, Any], path: Path, newest: int = FORMAT_VERSI
     """The header of `state`, or `{}` if it has none."""
     header = state.get(HEADER, {})
     if not isinstance(header, Mapping) or type(header.get("version", FORMAT_VERSION)) is not int:
-        raise Misfit(at((*path, HEADER), "is damaged: it should be a dict with an integer `version`."))
+        raise StateMismatchError(at((*path, HEADER), "is damaged: it should be a dict with an integer `version`."))
     if header.get("version", FORMAT_VERSION) > newest:
-        raise Misfit(
+        raise StateMismatchError(
             at(
                 path,
                 f"The state is in format version {header['version']}, and this release reads up to version "

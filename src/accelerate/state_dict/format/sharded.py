@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import Misfit
+from ..errors import StateMismatchError
 from ..geometry.boxes import Boxes, volume
 from ..geometry.ranges import FlatViews
 from ..geometry.shard import Shard, host_tensor
@@ -138,7 +138,7 @@ def _is_part(value: Any) -> bool:
 
 def refuse_bare_part(state: Mapping[Any, Any], path: Path) -> None:
     if _is_part(state):
-        raise Misfit(
+        raise StateMismatchError(
             at(path, "This is the inside of a sharded dict. Pass the whole dict, with its `process_<i>` key.")
         )
 
@@ -150,11 +150,15 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> Unpacked:
     """
     dicts = [state] if isinstance(state, Mapping) else list(state)
     if not all(isinstance(item, Mapping) and _parts(item) for item in dicts):
-        raise Misfit(at(path, "The list has items that are not sharded dicts. It needs one from each process."))
+        raise StateMismatchError(
+            at(path, "The list has items that are not sharded dicts. It needs one from each process.")
+        )
     parts = [part for item in dicts for part in _parts(item).values()]
     headers = [read_header(part, path, SHARDED_VERSION) for part in parts]
     if len({str(header["save_id"]) for header in headers}) > 1:
-        raise Misfit(at(path, "The sharded dicts are from different saves. Pass all of one save, and no others."))
+        raise StateMismatchError(
+            at(path, "The sharded dicts are from different saves. Pass all of one save, and no others.")
+        )
     count, ranks = headers[0].get("num_processes"), [header.get("process_index") for header in headers]
     if type(count) is not int or not all(type(rank) is int and 0 <= rank < count for rank in ranks):
         raise _damaged(path, "its header has no valid process index and count")
@@ -162,7 +166,7 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> Unpacked:
     is_own = own is not None and ranks == [own[0]] and count == own[1] > 1
     if len(by_rank) < count and not is_own:
         absent = [rank for rank in range(min(count, len(by_rank) + 1024)) if rank not in by_rank]
-        raise Misfit(
+        raise StateMismatchError(
             at(
                 path,
                 f"The sharded state was saved by {count} processes, and lacks the dict of {name_processes(absent)}. "
@@ -184,8 +188,8 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> Unpacked:
     return Unpacked(merged, str(headers[0]["save_id"]), is_own)
 
 
-def _damaged(path: Path, why: str) -> Misfit:
-    return Misfit(at(path, f"The sharded dict is damaged: {why}."))
+def _damaged(path: Path, why: str) -> StateMismatchError:
+    return StateMismatchError(at(path, f"The sharded dict is damaged: {why}."))
 
 
 def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:

@@ -23,13 +23,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import Misfit
-from ..geometry.shard import CPU, Saved, Shard
+from ..errors import StateMismatchError
+from ..geometry.shard import CPU, SavedTensor, Shard
 from .layout import MAX_DEPTH, Path, at, show
 
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
-_LEAVES = frozenset({Shard, Saved, torch.Tensor})
+_LEAVES = frozenset({Shard, SavedTensor, torch.Tensor})
 
 
 def rebuild(
@@ -45,7 +45,7 @@ def rebuild(
     if kind in ATOMS:
         return value
     if len(path) > MAX_DEPTH:
-        raise Misfit(f"{show(path[:6])}/...: is nested more than {MAX_DEPTH} deep, or contains itself.")
+        raise StateMismatchError(f"{show(path[:6])}/...: is nested more than {MAX_DEPTH} deep, or contains itself.")
     if kind is dict or isinstance(value, Mapping):
         items = {}
         for key, item in value.items():

@@ -81,7 +81,7 @@ class Shard:
         return joined
 
 
-class Saved(Shard):
+class SavedTensor(Shard):
     """A tensor in the state being loaded. Only a process that was given that state has its data."""
 
     __slots__ = ("index", "number")
@@ -106,7 +106,7 @@ class Saved(Shard):
         self.number = number
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Saved, (self.shape, self.dtype, self.index, self.number)
+        return SavedTensor, (self.shape, self.dtype, self.index, self.number)
 
 
 def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:

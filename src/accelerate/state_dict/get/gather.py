@@ -11,7 +11,7 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Turns what each process described into the full form: whole tensors on the hub, or on everyone."""
+"""Turns what each process described into the full form: whole tensors on the main process, or on everyone."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ from ..transport.plan import Run, Uncovered, alike, nbytes, orders_for, plan_gat
 from .result import Result, shards_of
 
 
-# The hub's shards for one run, and the boxes of one of them that each process contributes.
+# The main process's shards for one run, and the boxes of one of them that each process contributes.
 _Pieces = tuple[list[Shard], Sequence[Boxes]]
 
 
 def gather(described: Any, ctx: GetContext, all_processes: bool, out: Any) -> Any:
-    """The hub and the others take the same steps, with the same collectives between them."""
+    """The main process and the others take the same steps, with the same collectives between them."""
     shares = all_processes and ctx.size > 1
     _join_scattered(described, ctx)
     return (_contribute if ctx.rank else _collect)(described, ctx, shares, out)
@@ -140,7 +140,7 @@ def _divide(shards: Iterable[Shard], test: Callable[[Shard], bool]) -> tuple[lis
 def _prepare(
     shards: Sequence[Shard], groups: list[list[int]], choices: Sequence[Sequence[Boxes]], result: Result, mover: Mover
 ) -> list[list[_Pieces]]:
-    """The hub's rounds. Tensors that are in no stack get their memory now, before anything is sent."""
+    """The main process's rounds. Tensors that are in no stack get their memory now, before anything is sent."""
     sizes = [nbytes(shards[group[0]].shape, shards[group[0]].dtype) for group in groups]
     rounds = [
         [([shards[i] for i in run], choices[group]) for group, run in runs]
@@ -154,7 +154,7 @@ def _prepare(
 
 
 def _assemble(remote: list[_Pieces], local: list[_Pieces], result: Result, mover: Mover) -> None:
-    """One round on the hub. Other processes have pieces of `remote`, and none of `local`."""
+    """One round on the main process. Other processes have pieces of `remote`, and none of `local`."""
     pieces = remote + local
     wholes = [stacks.room_for(m) if len(m) > 1 else whole_shard(result.tensor(m[0])) for m, _ in pieces]
 
@@ -176,7 +176,7 @@ def _share(result: Result, ctx: GetContext, mover: Mover) -> None:
 
 
 def _join_scattered(described: Any, ctx: GetContext) -> None:
-    """Give the hub the keys that only other processes have, with their tensors as shards that hold nothing."""
+    """Give the main process the keys that only other processes have, with their tensors as shards that hold nothing."""
     call, comm = ctx.call, ctx.call.comm
     if comm.size == 1 or not comm.maximum([bool(ctx.scattered)])[0]:
         return

@@ -23,7 +23,7 @@ import torch
 
 from ..api import LoadResult
 from ..engines import engine_class
-from ..errors import Misfit, ProcessLost
+from ..errors import ProcessLostError, StateMismatchError
 from ..format.layout import show
 from ..geometry.shard import CPU
 from ..objects.base import Target
@@ -52,17 +52,17 @@ def load_state(
         check_arguments(state, into)
         targets = Targets(into, accelerator)
         call.signature = f"{targets.signature()}, {strict=}, {map_location=}, {trainable_only=}"
-        given, is_hub = not is_empty(state), call.comm.rank == 0
-        call.flags = [given and is_hub, given and not is_hub, not given, state is None]
-    from_hub = _hub_is_source(call, given)
+        given, is_main = not is_empty(state), call.comm.rank == 0
+        call.flags = [given and is_main, given and not is_main, not given, state is None]
+    from_main = _main_is_source(call, given)
 
     with call.step():
         ctx = LoadContext(
-            accelerator, call, targets.models, trainable_only, strict=strict, device=device, from_hub=from_hub
+            accelerator, call, targets.models, trainable_only, strict=strict, device=device, from_main=from_main
         )
-        source = None if from_hub and ctx.rank else Source(state, targets, ctx)
-        blob = pickle.dumps(source.outline) if source and from_hub else b""
-    if from_hub:
+        source = None if from_main and ctx.rank else Source(state, targets, ctx)
+        blob = pickle.dumps(source.outline) if source and from_main else b""
+    if from_main:
         blob = call.comm.broadcast(blob)
     elif source:
         reconcile(source, targets, ctx)
@@ -71,14 +71,16 @@ def load_state(
         loading = _check(source.outline if source else pickle.loads(blob), targets, ctx)
     with call.step():
         ctx.engine.before_load()
-        mover = ctx.engine.mover(call.comm, sends=from_hub)
-        wants = {target: target.allocate(ctx) for target in loading}
-        for target in () if from_hub else loading:
-            check_own_pieces(wants[target], target.path)
+        mover = ctx.engine.mover(call.comm, sends=from_main)
+        reads = {target: target.allocate(ctx) for target in loading}
+        for target in () if from_main else loading:
+            check_own_pieces(reads[target], target.path)
     if call.differs(repr([[target.path for target in loading], sorted(ctx.report.result.missing_keys)])):
-        raise Misfit(f"The processes do not agree on what the state has, and nothing was loaded. {ONE_STATE}")
+        raise StateMismatchError(
+            f"The processes do not agree on what the state has, and nothing was loaded. {ONE_STATE}"
+        )
 
-    deliveries = plan_deliveries(list(wants.values()), source.tensors if source else (), from_hub, call, mover)
+    deliveries = plan_deliveries(list(reads.values()), source.tensors if source else (), from_main, call, mover)
     _write(dict(zip(loading, deliveries)), ctx)
     if ctx.engine.overrides("after_load"):
         with call.step("Every target had been written by then."):
@@ -97,9 +99,9 @@ def default_device(map_location: Any, device: torch.device, num_processes: int) 
     return device if map_location == "on_device" else CPU
 
 
-def _hub_is_source(call: Call, given: bool) -> bool:
-    hub_has, others_have, some_lack, some_none = call.flags
-    if hub_has and not others_have:
+def _main_is_source(call: Call, given: bool) -> bool:
+    main_has, others_have, some_lack, some_none = call.flags
+    if main_has and not others_have:
         return call.comm.size > 1
     if others_have and some_lack:
         lacking = [rank for rank, blob in enumerate(call.comm.all_gather(bytes([given]))) if not blob[0]]
@@ -131,10 +133,10 @@ def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> list[Target]
         try:
             if by_path[path].check(section, ctx):
                 loading.append(by_path[path])
-        except Misfit as error:
-            report.misfit((), str(error))
+        except StateMismatchError as error:
+            report.mismatch((), str(error))
     report.raise_if_any()
-    return sorted(loading, key=lambda target: target.turn)
+    return sorted(loading, key=lambda target: target.load_order)
 
 
 def _write(deliveries: dict[Target, Callable[[], None]], ctx: LoadContext) -> None:
@@ -151,7 +153,7 @@ def _write(deliveries: dict[Target, Callable[[], None]], ctx: LoadContext) -> No
                 deliver()
             with call.step(note):
                 target.commit(ctx)
-        except ProcessLost:
+        except ProcessLostError:
             raise
         except RuntimeError:
             # The engine's copies must follow what was written, also if that is only a part.

@@ -11,7 +11,7 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Brings saved tensors to the shards that want them, from this process's own state or from the hub's."""
+"""Brings saved tensors to the shards that want them, from this process's own state or from the main process's."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ import torch
 
 from ..format.layout import Path
 from ..geometry.boxes import Boxes, covers
-from ..geometry.shard import Saved, Shard
-from ..objects.context import Want
+from ..geometry.shard import SavedTensor, Shard
+from ..objects.context import ReadItem
 from ..objects.report import wrong_slice
 from ..transport import stacks
 from ..transport.call import Call
@@ -35,15 +35,15 @@ from ..transport.mover import Copy, Mover, Part, Postponed
 from ..transport.plan import Run, alike, nbytes
 
 
-def check_own_pieces(wants: Sequence[Want], path: Path) -> None:
+def check_own_pieces(reads: Sequence[ReadItem], path: Path) -> None:
     """A process that reads for itself may have been given only pieces."""
-    for saved, shard in wants:
+    for saved, shard in reads:
         if not (saved.is_whole or saved.boxes == shard.boxes or all(covers(saved.boxes, box) for box in shard.boxes)):
             raise wrong_slice(saved, path)
 
 
 class _Request(NamedTuple):
-    """What a process asks the hub for, in columns, which stay small when the hub holds everyone's."""
+    """What a process asks the main process for, in columns, which stay small when the main process holds everyone's."""
 
     boxes: list[Boxes]
     indexes: array[int]
@@ -54,7 +54,7 @@ class _Plan(NamedTuple):
     """For the positions at which every process asks for the same saved tensor."""
 
     rounds: list[list[Run]]
-    # For each group: whether all want the same of it, as under DDP, so that it leaves the hub once.
+    # For each group: whether all want the same of it, as under DDP, so that it leaves the main process once.
     to_all: list[bool]
 
     def others(self, total: int) -> list[int]:
@@ -64,45 +64,45 @@ class _Plan(NamedTuple):
 
 
 def plan_deliveries(
-    wants: Sequence[Sequence[Want]], tensors: Sequence[Saved], from_hub: bool, call: Call, mover: Mover
+    reads: Sequence[Sequence[ReadItem]], tensors: Sequence[SavedTensor], from_main: bool, call: Call, mover: Mover
 ) -> list[Callable[[], None]]:
-    """For each target's `wants`, the function that fills them. `tensors` are those of this process's state."""
+    """For each target's `reads`, the function that fills them. `tensors` are those of this process's state."""
     comm = call.comm
-    if not from_hub:
-        return [partial(mover.run, copies=_copies(wanted)) for wanted in wants]
-    asked = comm.gather(pickle.dumps([_request(wanted) for wanted in wants]))
+    if not from_main:
+        return [partial(mover.run, copies=_copies(wanted)) for wanted in reads]
+    asked = comm.gather(pickle.dumps([_request(wanted) for wanted in reads]))
     with call.step():
         requests = list(zip(*map(pickle.loads, asked)))
-        blob = pickle.dumps([_plan(*each, mover) for each in zip(wants, requests)])
+        blob = pickle.dumps([_plan(*each, mover) for each in zip(reads, requests)])
     plans = pickle.loads(comm.broadcast(blob))
     if comm.rank:
-        return [partial(_receive, plan, wanted, mover) for plan, wanted in zip(plans, wants)]
-    return [partial(_send, *each, tensors, mover) for each in zip(plans, wants, requests)]
+        return [partial(_receive, plan, wanted, mover) for plan, wanted in zip(plans, reads)]
+    return [partial(_send, *each, tensors, mover) for each in zip(plans, reads, requests)]
 
 
-def _copies(wants: Iterable[Want]) -> Iterator[Copy]:
-    return (((shard, saved), shard.boxes, shard.dtype) for saved, shard in wants)
+def _copies(reads: Iterable[ReadItem]) -> Iterator[Copy]:
+    return (((shard, saved), shard.boxes, shard.dtype) for saved, shard in reads)
 
 
-def _request(wants: Sequence[Want]) -> _Request:
-    indexes = array("q", [saved.index for saved, _ in wants])
-    return _Request([shard.boxes for _, shard in wants], indexes, [shard.dtype for _, shard in wants])
+def _request(reads: Sequence[ReadItem]) -> _Request:
+    indexes = array("q", [saved.index for saved, _ in reads])
+    return _Request([shard.boxes for _, shard in reads], indexes, [shard.dtype for _, shard in reads])
 
 
-def _plan(wants: Sequence[Want], requests: Sequence[_Request], mover: Mover) -> _Plan:
+def _plan(reads: Sequence[ReadItem], requests: Sequence[_Request], mover: Mover) -> _Plan:
     boxes, indexes, dtypes = zip(*requests)
-    held, saved_dtypes = [saved.boxes for saved, _ in wants], [saved.dtype for saved, _ in wants]
+    held, saved_dtypes = [saved.boxes for saved, _ in reads], [saved.dtype for saved, _ in reads]
     shared = [asked.count(asked[0]) == len(asked) for asked in zip(*indexes)]
     layouts = zip(held, saved_dtypes, *boxes, *dtypes)
     groups = alike(compress(layouts, shared), compress(count(), shared)).values()
     firsts = [group[0] for group in groups]
-    sizes = [max(nbytes(wants[i][0].shape, column[i]) for column in (saved_dtypes, *dtypes)) for i in firsts]
+    sizes = [max(nbytes(reads[i][0].shape, column[i]) for column in (saved_dtypes, *dtypes)) for i in firsts]
     to_all = [len({(request.boxes[i], request.dtypes[i]) for request in requests}) == 1 for i in firsts]
     return _Plan(mover.rounds(zip(groups, sizes)), to_all)
 
 
 def _send(
-    plan: _Plan, wants: Sequence[Want], requests: Sequence[_Request], tensors: Sequence[Saved], mover: Mover
+    plan: _Plan, reads: Sequence[ReadItem], requests: Sequence[_Request], tensors: Sequence[SavedTensor], mover: Mover
 ) -> None:
     peers = range(1, len(requests))
 
@@ -120,31 +120,31 @@ def _send(
     errors = Postponed()
     for runs in plan.rounds:
         with errors:
-            sources = [stacks.source([wants[i][0] for i in run]) for _, run in runs]
+            sources = [stacks.source([reads[i][0] for i in run]) for _, run in runs]
             sends = [mover.send(parts(runs, sources, rank, False), rank) for rank in peers]
             copies = (
-                ((own, source), own.boxes, own.dtype) for own, source in zip(_destinations(runs, wants), sources)
+                ((own, source), own.boxes, own.dtype) for own, source in zip(_destinations(runs, reads), sources)
             )
             mover.run([mover.broadcast(parts(runs, sources, 0, True)), *sends], copies)
     with errors:
-        others = (wants[i] for i in plan.others(len(wants)))
+        others = (reads[i] for i in plan.others(len(reads)))
         mover.run([mover.send(other_parts(rank), rank) for rank in peers], _copies(others))
     errors.raise_first()
 
 
-def _receive(plan: _Plan, wants: Sequence[Want], mover: Mover) -> None:
+def _receive(plan: _Plan, reads: Sequence[ReadItem], mover: Mover) -> None:
     errors = Postponed()
     for runs in plan.rounds:
         with errors:
             parts: dict[bool, list[Part]] = {True: [], False: []}
-            for own, (group, _) in zip(_destinations(runs, wants), runs):
+            for own, (group, _) in zip(_destinations(runs, reads), runs):
                 parts[plan.to_all[group]].append((own, own.boxes, own.dtype))
             mover.run([mover.broadcast(parts[True]), mover.receive(parts[False], 0)])
     with errors:
-        others = (wants[i][1] for i in plan.others(len(wants)))
+        others = (reads[i][1] for i in plan.others(len(reads)))
         mover.run([mover.receive(((own, own.boxes, own.dtype) for own in others), 0)])
     errors.raise_first()
 
 
-def _destinations(runs: Sequence[Run], wants: Sequence[Want]) -> Iterator[Shard]:
-    return (stacks.destination([wants[i][1] for i in run]) for _, run in runs)
+def _destinations(runs: Sequence[Run], reads: Sequence[ReadItem]) -> Iterator[Shard]:
+    return (stacks.destination([reads[i][1] for i in run]) for _, run in runs)

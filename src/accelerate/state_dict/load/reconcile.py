@@ -19,7 +19,7 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import Misfit
+from ..errors import StateMismatchError
 from ..format.sample import sample
 from ..format.tree import find
 from ..objects.context import LoadContext
@@ -39,9 +39,13 @@ def reconcile(source: Source, targets: Targets, ctx: LoadContext) -> None:
     if ctx.size == 1:
         return
     if call.differs(repr([list(sections), source.hollow])):
-        raise Misfit(f"The processes were given states with different entries, and nothing was loaded. {ONE_STATE}")
+        raise StateMismatchError(
+            f"The processes were given states with different entries, and nothing was loaded. {ONE_STATE}"
+        )
     if call.differs(repr(source.save_ids)):
-        raise Misfit("The processes were given sharded dicts from different saves, and nothing was loaded.")
+        raise StateMismatchError(
+            "The processes were given sharded dicts from different saves, and nothing was loaded."
+        )
     states = {target: sections[target.path].state for target in targets.all if target.path in sections}
     if source.save_ids:
         for target, state in states.items() if call.comm.maximum([source.is_partial])[0] else ():
@@ -50,7 +54,7 @@ def reconcile(source: Source, targets: Targets, ctx: LoadContext) -> None:
 
     steps = [_latest_step(state) for target, state in states.items() if isinstance(target, OptimizerTarget)]
     if call.differs(repr(steps)):
-        raise Misfit(
+        raise StateMismatchError(
             "The processes were given optimizer states from different steps, and nothing was loaded. Check that each "
             f"read the same file. {ONE_STATE}"
         )

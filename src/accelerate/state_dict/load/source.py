@@ -22,12 +22,12 @@ from typing import Any
 
 import torch
 
-from ..errors import Misfit
+from ..errors import StateMismatchError
 from ..format.layout import HEADER, Path, at, read_header
 from ..format.sharded import is_sharded, refuse_bare_part, unpack
 from ..format.tree import copy_to_cpu, is_dense, rebuild
 from ..geometry.boxes import whole
-from ..geometry.shard import CPU, Saved, Shard
+from ..geometry.shard import CPU, SavedTensor, Shard
 from ..objects.base import Section, Target
 from ..objects.context import LoadContext
 from ..objects.optimizer import OptimizerTarget, refuse_raw_state
@@ -71,13 +71,13 @@ class Source:
     def __init__(self, state: Any, targets: Targets, ctx: LoadContext) -> None:
         self.ctx = ctx
         self.outline = Outline()
-        self.tensors: list[Saved] = []
+        self.tensors: list[SavedTensor] = []
         # The sharded saves that it is from, and whether this process has only its own dict of any.
         self.save_ids: list[str] = []
         self.is_partial = False
         # The targets for which it has `{}`, as a full state leaves on all but the main process.
         self.hollow: list[Path] = []
-        self._seen: dict[int, tuple[Saved, Any]] = {}
+        self._seen: dict[int, tuple[SavedTensor, Any]] = {}
         # A dict of targets may be part of a larger checkpoint.
         self._open_ended = not targets.is_everything
         self._split(targets.tree, state, (), {}, (), in_sharded=False)
@@ -85,7 +85,9 @@ class Source:
     def _split(self, node: Any, state: Any, path: Path, header: dict[str, Any], route: Path, in_sharded: bool) -> None:
         # Here a list with a sharded dict for each target is not the list of all processes' dicts for one.
         if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
-            state, save_id, is_own = unpack(state, path, None if self.ctx.from_hub else (self.ctx.rank, self.ctx.size))
+            state, save_id, is_own = unpack(
+                state, path, None if self.ctx.from_main else (self.ctx.rank, self.ctx.size)
+            )
             self.save_ids.append(save_id)
             self.is_partial |= is_own
             in_sharded = True
@@ -102,7 +104,9 @@ class Source:
             return
         is_list = isinstance(node, list)
         if not isinstance(state, (list, tuple) if is_list else Mapping):
-            raise Misfit(at(path, f"The state should be a {type(node).__name__} here, and is {describe(state)}."))
+            raise StateMismatchError(
+                at(path, f"The state should be a {type(node).__name__} here, and is {describe(state)}.")
+            )
         children, saved = (dict(enumerate(node)), dict(enumerate(state))) if is_list else (node, state)
         for key, child in children.items():
             if child is not None and key in saved:
@@ -121,10 +125,10 @@ class Source:
         if type(value) is torch.Tensor and value.is_cpu:
             # Nearly every tensor of a state, and no engine has anything to say about it.
             boxes = whole(value.shape)
-            saved = Saved(boxes[0][1], value.dtype, len(self.tensors), None, boxes, (value,))
+            saved = SavedTensor(boxes[0][1], value.dtype, len(self.tensors), None, boxes, (value,))
         else:
             shard = value if type(value) is Shard else self._shard(value, path)
-            saved = Saved(shard.shape, shard.dtype, len(self.tensors), None, shard.boxes, shard.views)
+            saved = SavedTensor(shard.shape, shard.dtype, len(self.tensors), None, shard.boxes, shard.views)
         if math.prod(saved.shape) == 1 and saved.is_whole:
             saved.number = saved.views[0].item()
         self.tensors.append(saved)
@@ -133,10 +137,10 @@ class Source:
 
     def _shard(self, tensor: torch.Tensor, path: Path) -> Shard:
         if tensor.is_meta:
-            raise Misfit(at(path, "is a meta tensor in the state, and has no data."))
+            raise StateMismatchError(at(path, "is a meta tensor in the state, and has no data."))
         shard = self.ctx.shard(tensor, path, incoming=True)
-        if self.ctx.from_hub and not shard.is_complete:
-            raise Misfit(at(path, f"is a DTensor, so this process has only its own slice. {RETAKE}"))
+        if self.ctx.from_main and not shard.is_complete:
+            raise StateMismatchError(at(path, f"is a DTensor, so this process has only its own slice. {RETAKE}"))
         return shard
 
     def _tensor(self, value: Any, path: Path) -> Any:

@@ -18,14 +18,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..errors import Misfit
+from ..errors import StateMismatchError
 from ..format.layout import HEADER, Path, at
-from .context import GetContext, LoadContext, Want
+from .context import GetContext, LoadContext, ReadItem
 from .report import describe
 
 
 class Section(NamedTuple):
-    """A target's part of the state being loaded, with a `Saved` for each tensor."""
+    """A target's part of the state being loaded, with a `SavedTensor` for each tensor."""
 
     state: Any
     # The nearest header at or above it, and the way from there.
@@ -38,10 +38,10 @@ class Target:
 
     kind = ""
     # Targets load in this order.
-    turn = 0
+    load_order = 0
     # Whether its state may carry the header when it is the only target.
     has_header = True
-    # Whether its state is small, and `check` needs the tensors themselves in place of a `Saved`.
+    # Whether its state is small, and `check` needs the tensors themselves in place of a `SavedTensor`.
     small = False
 
     def __init__(self, obj: Any, path: Path) -> None:
@@ -63,7 +63,7 @@ class Target:
         """Stands in for `check` if the state has nothing for this target."""
         ctx.report.missing(self.path)
 
-    def allocate(self, ctx: LoadContext) -> list[Want]:
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         """Make room, still changing nothing, and say where each saved tensor is to go."""
         return []
 
@@ -83,8 +83,8 @@ class Target:
             raise self.wrong_section(section)
         return {key: value for key, value in section.state.items() if key != HEADER}
 
-    def wrong_section(self, section: Section) -> Misfit:
-        return Misfit(
+    def wrong_section(self, section: Section) -> StateMismatchError:
+        return StateMismatchError(
             at(
                 self.path,
                 f"This is not the state of one {self.kind}, but {describe(section.state)}. If it is a whole "

@@ -25,7 +25,7 @@ from torch import nn
 from ..engines import engine_class
 from ..format.layout import Path, at
 from ..format.tree import copy_to_cpu, find, from_numpy, is_dense, rebuild
-from ..geometry.shard import CPU, Saved, Shard, whole_shard
+from ..geometry.shard import CPU, SavedTensor, Shard, whole_shard
 from ..transport.call import Call
 from .names import ModelIndex
 from .report import Report, wrong_slice
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from ...accelerator import Accelerator
 
 # A saved tensor, and the live shard that is to get its part of it.
-Want = tuple[Saved, Shard]
+ReadItem = tuple[SavedTensor, Shard]
 
 
 class Context:
@@ -91,50 +91,50 @@ class GetContext(Context):
 
 
 class LoadContext(Context):
-    def __init__(self, *args: Any, strict: bool, device: torch.device, from_hub: bool) -> None:
+    def __init__(self, *args: Any, strict: bool, device: torch.device, from_main: bool) -> None:
         super().__init__(*args)
         self.report = Report(strict)
         # Where tensors with no live counterpart go.
         self.device = device
-        # Whether the hub reads for all, so that its state must be complete.
-        self.from_hub = from_hub
+        # Whether the main process reads for all, so that its state must be complete.
+        self.from_main = from_main
 
     def check_counterparts(self, saved: Any, live: Any, path: Path) -> None:
         """Check what `place` needs. An ordinary tensor may have grown or shrunk: its owner is the judge of that."""
 
         def leaf(value: Any, where: Path) -> None:
             counterpart = find(live, where[len(path) :])
-            if isinstance(value, Saved) and is_dense(counterpart):
+            if isinstance(value, SavedTensor) and is_dense(counterpart):
                 self.shard(counterpart, where)
                 if self.engine.is_distributed(counterpart):
                     self.report.fits(value, counterpart.shape, counterpart.dtype, where)
 
         rebuild(saved, leaf, path)
 
-    def place(self, saved: Any, live: Any, wants: list[Want], device: torch.device | None = None) -> Any:
-        """`saved` with new tensors where their counterparts in `live` are, to be filled by way of `wants`."""
+    def place(self, saved: Any, live: Any, reads: list[ReadItem], device: torch.device | None = None) -> Any:
+        """`saved` with new tensors where their counterparts in `live` are, to be filled by way of `reads`."""
         placed: dict[tuple[int, Any], Any] = {}
 
         def leaf(value: Any, where: Path) -> Any:
-            if not isinstance(value, (Saved, torch.Tensor)):
+            if not isinstance(value, (SavedTensor, torch.Tensor)):
                 return value
             counterpart = find(live, where)
             is_tensor, is_array = isinstance(counterpart, torch.Tensor), isinstance(counterpart, np.ndarray)
             home = counterpart.device if is_tensor else CPU if is_array else device or self.device
             if isinstance(value, torch.Tensor):
                 return value.to(home)
-            distributed = is_tensor and self.engine.lends_layout(counterpart, value.shape)
+            distributed = is_tensor and self.engine.needs_same_sharding(counterpart, value.shape)
             key = (id(value), id(counterpart) if distributed else home)
             if key not in placed:
                 if distributed:
                     placed[key] = self.engine.empty_like(counterpart, value.dtype)
-                    wants.append((value, self.engine.shard(placed[key])))
-                elif not (self.from_hub or value.is_complete):
+                    reads.append((value, self.engine.shard(placed[key])))
+                elif not (self.from_main or value.is_complete):
                     # Before allocating, since nothing but the file vouches for this shape.
                     raise wrong_slice(value, ())
                 else:
                     placed[key] = torch.empty(value.shape, dtype=value.dtype, device=home)
-                    wants.append((value, whole_shard(placed[key])))
+                    reads.append((value, whole_shard(placed[key])))
             return placed[key].numpy() if is_array else placed[key]
 
         return rebuild(saved, leaf)

@@ -18,12 +18,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import Misfit
+from ..errors import StateMismatchError
 from ..format.layout import HEADER, at, process_key
 from ..format.tree import from_numpy, rebuild
-from ..geometry.shard import Saved, Shard
+from ..geometry.shard import SavedTensor, Shard
 from .base import Section, Target
-from .context import GetContext, LoadContext, Want
+from .context import GetContext, LoadContext, ReadItem
 from .per_process import PerProcessTarget
 from .report import describe
 
@@ -33,7 +33,7 @@ PLAIN_VALUES = (bool, int, float, complex, str)
 
 class CustomTarget(Target):
     kind = "custom object"
-    turn = 4
+    load_order = 4
     has_header = False
 
     def describe(self, ctx: GetContext) -> Any:
@@ -51,10 +51,10 @@ class CustomTarget(Target):
         ctx.check_counterparts(state, self.live, self.path)
         return True
 
-    def allocate(self, ctx: LoadContext) -> list[Want]:
-        wants: list[Want] = []
-        self.state = ctx.place(self.state, self.live, wants)
-        return wants
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+        reads: list[ReadItem] = []
+        self.state = ctx.place(self.state, self.live, reads)
+        return reads
 
     def commit(self, ctx: LoadContext) -> None:
         self.obj.load_state_dict(self.state)
@@ -91,9 +91,11 @@ class ValueTarget(Target):
         return from_numpy(self.obj)
 
     def check(self, section: Section, ctx: LoadContext) -> bool:
-        value = section.state.number if isinstance(section.state, Saved) else from_numpy(section.state)
+        value = section.state.number if isinstance(section.state, SavedTensor) else from_numpy(section.state)
         if not isinstance(value, PLAIN_VALUES):
-            raise Misfit(at(self.path, f"should be a bool, number or string, and is {describe(section.state)}."))
+            raise StateMismatchError(
+                at(self.path, f"should be a bool, number or string, and is {describe(section.state)}.")
+            )
         self.obj = value
         return False
 
@@ -102,14 +104,14 @@ class StepTarget(Target):
     """The accelerator's count of batches within gradient accumulation."""
 
     kind = "step"
-    turn = 2
+    load_order = 2
 
     def describe(self, ctx: GetContext) -> int:
         return self.obj.step
 
     def check(self, section: Section, ctx: LoadContext) -> bool:
         if type(section.state) is not int:
-            raise Misfit(at(self.path, f"should be an integer, and is {describe(section.state)}."))
+            raise StateMismatchError(at(self.path, f"should be an integer, and is {describe(section.state)}."))
         self.step = section.state
         return True
 

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from ...data_loader_state.checkpoint import capture, plan_restore
-from ..errors import Misfit, OtherProcessCount
+from ..errors import ProcessCountError, StateMismatchError
 from ..format.layout import Path, at
 from ..format.tree import rebuild
 from .base import Section
@@ -35,7 +35,7 @@ _NUMPY = "_accelerate.numpy"
 
 class DataLoaderTarget(PerProcessTarget):
     kind = "dataloader"
-    turn = 3
+    load_order = 3
     small = True
 
     def entry(self, ctx: GetContext) -> Any:
@@ -49,11 +49,11 @@ class DataLoaderTarget(PerProcessTarget):
         entries = rebuild(entries, _unpack, self.path, stop=_is_packed)
         try:
             self.restore = plan_restore(self.obj, entries, ctx.rank, ctx.size)
-        except OtherProcessCount as error:
+        except ProcessCountError as error:
             self.refuse_count(str(error), ctx)
             return False
-        except Misfit as error:
-            raise Misfit(at(self.path, str(error))) from error
+        except StateMismatchError as error:
+            raise StateMismatchError(at(self.path, str(error))) from error
         return True
 
     def commit(self, ctx: LoadContext) -> None:
@@ -86,4 +86,4 @@ def _unpack(value: Any, path: Path) -> Any:
             array = np.frombuffer(data.cpu().numpy().tobytes(), np.lib.format.descr_to_dtype(dtype)).copy()
         return array.reshape(shape)[()] if is_scalar else array.reshape(shape)
     except (AttributeError, TypeError, ValueError) as error:
-        raise Misfit(at(path, f"is a damaged NumPy array: {error}")) from error
+        raise StateMismatchError(at(path, f"is a damaged NumPy array: {error}")) from error

@@ -26,9 +26,9 @@ from torch import nn
 from ..engines.base import Partitioned, swapped
 from ..format.layout import HEADER, at
 from ..format.tree import is_dense
-from ..geometry.shard import CPU, Saved, Shard, whole_shard
+from ..geometry.shard import CPU, SavedTensor, Shard, whole_shard
 from .base import Section, Target
-from .context import Context, GetContext, LoadContext, Want
+from .context import Context, GetContext, LoadContext, ReadItem
 from .masters import unless_they_round
 from .names import match_names
 from .report import same_values
@@ -110,7 +110,7 @@ class ModelTarget(Target):
         saved = self._by_bare_name(section)
         report = ctx.report
 
-        first: dict[int, tuple[str, Saved]] = {}
+        first: dict[int, tuple[str, SavedTensor]] = {}
         self.saved = {}
         for name, value in saved.items():
             path = (*self.path, name)
@@ -122,7 +122,7 @@ class ModelTarget(Target):
             elif report.fits(value, self.shards[name].shape, self.shards[name].dtype, path):
                 twin, chosen = first.setdefault(id(self.shards[name]), (name, value))
                 if chosen is not value and not same_values(chosen, value):
-                    report.misfit(
+                    report.mismatch(
                         path,
                         f"is tied to {twin!r} here, but the state has different values for the two. Untie them in the "
                         "model, or remove the one that is not meant.",
@@ -155,7 +155,7 @@ class ModelTarget(Target):
             raise self.wrong_section(section)
         return saved
 
-    def allocate(self, ctx: LoadContext) -> list[Want]:
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         before = tuple(prefix for prefix, module in self.index.modules if _sees_incoming(module))
         after = tuple(prefix for prefix, module in self.index.modules if _foreign(module._load_state_dict_post_hooks))
         if _overrides(self.obj, "load_state_dict"):
@@ -172,14 +172,14 @@ class ModelTarget(Target):
             hooked.update(key for key in unlisted if key in partitioned and not partitioned[key].stand_in.is_meta)
         keeps_masters = ctx.engine.keeps_masters(self.obj)
 
-        wants: list[Want] = []
+        reads: list[ReadItem] = []
         incoming: dict[int, Any] = {}
         self.incoming = {}
         for name, saved in self.saved.items():
             value = self.entries[name]
             key = id(value)
             if name not in self.shards:
-                self.incoming[name] = ctx.place(saved, value, wants)
+                self.incoming[name] = ctx.place(saved, value, reads)
                 continue
             if key not in incoming:
                 incoming[key], shard = value, self.shards[name]
@@ -192,13 +192,13 @@ class ModelTarget(Target):
                     shard = ctx.engine.shard(incoming[key])
                 elif keeps_masters and entry and entry.rounded and entry.rounded.dtype == saved.dtype:
                     shard = unless_they_round(shard, saved.dtype)
-                wants.append((saved, shard))
+                reads.append((saved, shard))
             self.incoming[name] = incoming[key]
         self.wholes = [(partitioned[key], _as_whole(partitioned[key])) for key in hooked if key in partitioned]
         self.needs_own_load = bool(before or after) or any(
             name not in self.shards or value is not self.entries[name] for name, value in self.incoming.items()
         )
-        return wants
+        return reads
 
     def commit(self, ctx: LoadContext) -> None:
         if not self.needs_own_load:

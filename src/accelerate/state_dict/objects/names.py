@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 from ..engines.base import WRAPPED, Engine
-from ..errors import Misfit
+from ..errors import StateMismatchError
 from ..format.layout import Path, at
 
 
@@ -115,5 +115,5 @@ def match_names(keys: Collection[Any], known: Collection[str], path: Path) -> di
     if len(set(best)) < len(best):
         twice = next(name for name in best if best.count(name) > 1)
         spellings = " and ".join(repr(key) for key, name in zip(keys, best) if name == twice)
-        raise Misfit(at(path, f"{spellings} both stand for {twice!r}. Remove the one that is not meant."))
+        raise StateMismatchError(at(path, f"{spellings} both stand for {twice!r}. Remove the one that is not meant."))
     return dict(zip(keys, best))

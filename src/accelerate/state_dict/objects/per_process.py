@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..errors import Misfit
+from ..errors import StateMismatchError
 from ..format.layout import at, process_key
 from .base import Section, Target
 from .context import GetContext, LoadContext
@@ -35,17 +35,17 @@ class PerProcessTarget(Target):
     def saved_count(self, section: Section) -> int:
         count = self.own_dict(section, "num_processes")["num_processes"]
         if type(count) is not int or count < 1:
-            raise Misfit(at((*self.path, "num_processes"), "should be a positive integer."))
+            raise StateMismatchError(at((*self.path, "num_processes"), "should be a positive integer."))
         return count
 
     def saved_entry(self, section: Section, rank: int) -> Any:
         if process_key(rank) not in section.state:
-            raise Misfit(at((*self.path, process_key(rank)), "is missing, so the state is damaged."))
+            raise StateMismatchError(at((*self.path, process_key(rank)), "is missing, so the state is damaged."))
         return section.state[process_key(rank)]
 
     def refuse_count(self, reason: str, ctx: LoadContext) -> None:
         """For state that cannot be shared out anew: an error, unless `strict=False` asks to go on without it."""
         if ctx.report.strict:
-            ctx.report.misfit(self.path, f"{reason} Pass `strict=False` to go on without it.")
+            ctx.report.mismatch(self.path, f"{reason} Pass `strict=False` to go on without it.")
         else:
             ctx.report.skipped(self.path)

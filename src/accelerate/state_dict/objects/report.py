@@ -22,10 +22,10 @@ from typing import Any
 import torch
 
 from ..api import LoadResult
-from ..errors import Misfit
+from ..errors import StateMismatchError
 from ..format.layout import Path, at, show
 from ..geometry.boxes import Shape, intersect, split
-from ..geometry.shard import Saved, Shard
+from ..geometry.shard import SavedTensor, Shard
 from ..transport.comm import BUCKET_BYTES
 
 
@@ -49,7 +49,7 @@ class Report:
     def skipped(self, path: Path) -> None:
         self.result.skipped_keys.append(show(path))
 
-    def misfit(self, path: Path, message: str) -> None:
+    def mismatch(self, path: Path, message: str) -> None:
         """A problem that `strict=False` does not excuse."""
         self.problems.append(at(path, message))
 
@@ -60,12 +60,12 @@ class Report:
 
     def fits(self, saved: Any, shape: Shape, dtype: torch.dtype, path: Path) -> bool:
         """Whether `saved` can be copied into a tensor of `shape` and `dtype`. If not, says why."""
-        if not isinstance(saved, Saved):
-            self.misfit(path, f"should be a tensor, and is {describe(saved)}.")
+        if not isinstance(saved, SavedTensor):
+            self.mismatch(path, f"should be a tensor, and is {describe(saved)}.")
         elif saved.shape != shape:
-            self.misfit(path, f"has shape {saved.shape} in the state, and {tuple(shape)} here.")
+            self.mismatch(path, f"has shape {saved.shape} in the state, and {tuple(shape)} here.")
         elif saved.dtype != dtype and _family(saved.dtype) != _family(dtype):
-            self.misfit(path, f"is {saved.dtype} in the state, which cannot stand in for {dtype}.")
+            self.mismatch(path, f"is {saved.dtype} in the state, which cannot stand in for {dtype}.")
         else:
             return True
         return False
@@ -78,7 +78,7 @@ class Report:
         if not lines:
             return
         advice = self.hints if self.problems else [*self.hints, "Pass `strict=False` to load the rest without these."]
-        raise Misfit("\n".join(["The state does not fit, and nothing was loaded:", *lines, *advice]))
+        raise StateMismatchError("\n".join(["The state does not fit, and nothing was loaded:", *lines, *advice]))
 
 
 def _shortened(problems: list[str]) -> list[str]:
@@ -100,8 +100,8 @@ def describe(value: Any) -> str:
     return "None" if value is None else f"a `{type(value).__name__}`"
 
 
-def wrong_slice(saved: Shard, path: Path) -> Misfit:
-    return Misfit(
+def wrong_slice(saved: Shard, path: Path) -> StateMismatchError:
+    return StateMismatchError(
         at(
             path,
             f"This process was given only a slice of a tensor of shape {saved.shape}, and not the one that it needs. "
@@ -111,7 +111,7 @@ def wrong_slice(saved: Shard, path: Path) -> Misfit:
     )
 
 
-def same_values(a: Saved, b: Saved) -> bool:
+def same_values(a: SavedTensor, b: SavedTensor) -> bool:
     """Whether two saved tensors of one shape agree, as far as this process has their data."""
     for ours in a.boxes:
         for common in filter(None, (intersect(ours, theirs) for theirs in b.boxes)):

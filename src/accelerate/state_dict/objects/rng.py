@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import Misfit
+from ..errors import StateMismatchError
 from ..format.layout import at, process_key
 from ..format.tree import rebuild
 from ..geometry.shard import CPU
@@ -34,7 +34,7 @@ from .per_process import PerProcessTarget
 
 class _RandomTarget(PerProcessTarget):
     # Last, since loading the others may draw.
-    turn = 5
+    load_order = 5
     small = True
 
     def try_out(self, entry: Any, ctx: LoadContext) -> Callable[[], Any] | None:
@@ -51,7 +51,9 @@ class _RandomTarget(PerProcessTarget):
             self.restore = self.try_out(entry, ctx)
         except (TypeError, ValueError, LookupError, RuntimeError, OverflowError, AttributeError) as error:
             path = (*self.path, process_key(ctx.rank))
-            raise Misfit(at(path, f"is not valid {self.kind} state ({type(error).__name__}: {error}).")) from error
+            raise StateMismatchError(
+                at(path, f"is not valid {self.kind} state ({type(error).__name__}: {error}).")
+            ) from error
         return True
 
     def skip(self, part: tuple[str, ...], why: str, ctx: LoadContext) -> None:

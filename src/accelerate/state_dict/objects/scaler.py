@@ -19,7 +19,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..format.layout import HEADER, at
-from ..geometry.shard import Saved
+from ..geometry.shard import SavedTensor
 from .base import Section, Target
 from .context import GetContext, LoadContext
 from .report import describe
@@ -33,7 +33,7 @@ class ScalerTarget(Target):
     """Its object is `None` where the state of everything has a place for a scaler, and the job has none."""
 
     kind = "scaler"
-    turn = 2
+    load_order = 2
 
     def describe(self, ctx: GetContext) -> Any:
         return None if self.obj is None else ctx.describe(self.obj.state_dict(), self.path, plain=True)
@@ -56,7 +56,7 @@ class ScalerTarget(Target):
         live = self.obj.state_dict()
         if not isinstance(section.state, Mapping):
             raise self.wrong_section(section)
-        saved = {k: v.number if isinstance(v, Saved) else v for k, v in section.state.items() if k != HEADER}
+        saved = {k: v.number if isinstance(v, SavedTensor) else v for k, v in section.state.items() if k != HEADER}
         if saved and live and not saved.keys() & live.keys():
             raise self.wrong_section(section)
         for key in {**live, **saved}:
@@ -65,7 +65,7 @@ class ScalerTarget(Target):
             elif key not in live:
                 ctx.report.unexpected((*self.path, key))
             elif type(live[key]) in (int, float) and type(saved[key]) not in (int, float):
-                ctx.report.misfit((*self.path, key), f"should be a number, and is {describe(section.state[key])}.")
+                ctx.report.mismatch((*self.path, key), f"should be a number, and is {describe(section.state[key])}.")
         self.state = {key: saved.get(key, value) for key, value in live.items()}
         return True
 

@@ -26,7 +26,7 @@ from ..format.layout import HEADER, Path, at, show
 from ..format.tree import find
 from ..geometry.shard import CPU
 from .base import Section, Target
-from .context import Context, GetContext, LoadContext, Want
+from .context import Context, GetContext, LoadContext, ReadItem
 from .report import Report, describe
 
 
@@ -37,7 +37,7 @@ _FIXED_LENGTH = ("base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "_schedulers")
 
 class SchedulerTarget(Target):
     kind = "scheduler"
-    turn = 2
+    load_order = 2
 
     def _ticks(self, ctx: Context) -> int:
         """How many times it steps for each optimizer step."""
@@ -74,10 +74,10 @@ class SchedulerTarget(Target):
             )
         return True
 
-    def allocate(self, ctx: LoadContext) -> list[Want]:
-        wants: list[Want] = []
-        self.state = ctx.place(self.state, self.live, wants, CPU)
-        return wants
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+        reads: list[ReadItem] = []
+        self.state = ctx.place(self.state, self.live, reads, CPU)
+        return reads
 
     def commit(self, ctx: LoadContext) -> None:
         self.obj.load_state_dict(_with_inner_schedulers(self.state, self.obj.state_dict()))
@@ -134,7 +134,7 @@ def _fit(
             continue
         if not isinstance(theirs, (list, tuple)) or len(theirs) != len(ours):
             found = f"{len(theirs)} items" if isinstance(theirs, (list, tuple)) else describe(theirs)
-            report.misfit((*path, key), f"has {found} in the state, and {len(ours)} items here.")
+            report.mismatch((*path, key), f"has {found} in the state, and {len(ours)} items here.")
         elif key == "_schedulers" and all(isinstance(item, Mapping) for item in theirs):
             state[key] = [_fit(a, b, closed, (*path, key, i), report) for i, (a, b) in enumerate(zip(theirs, ours))]
     return state

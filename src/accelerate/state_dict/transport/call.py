@@ -25,13 +25,13 @@ from typing import NoReturn
 
 import torch
 
-from ..errors import Misfit, ProcessLost
+from ..errors import ProcessLostError, StateMismatchError
 from .comm import Comm
 from .rendezvous import name_job, name_processes
 
 
 # Errors of these types explain themselves. Any other is reported as a `RuntimeError` that names it.
-_PLAIN_ERRORS = (Misfit, TypeError, ValueError, NotImplementedError, RuntimeError)
+_PLAIN_ERRORS = (StateMismatchError, TypeError, ValueError, NotImplementedError, RuntimeError)
 _SHOWN = 4
 # The same for both methods, so that the collectives of two different calls still match.
 _FLAGS = 4
@@ -134,7 +134,7 @@ class Call:
 def _collecting(errors: list[Exception]) -> Iterator[None]:
     try:
         yield
-    except ProcessLost:
+    except ProcessLostError:
         raise
     except Exception as error:
         errors.append(error)

@@ -11,7 +11,7 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Every collective. Process 0 is the hub: data flows to it or from it."""
+"""Every collective. Process 0 is the main process: data flows to it or from it."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from ..errors import ProcessLost
+from ..errors import ProcessLostError
 from ..geometry.shard import CPU
-from .rendezvous import Meeting
+from .rendezvous import Rendezvous
 
 
 if TYPE_CHECKING:
@@ -68,14 +68,14 @@ class Comm:
         return [blob]
 
     def gather(self, blob: bytes) -> list[bytes]:
-        """Every process's `blob` on the hub, and `[]` elsewhere."""
+        """Every process's `blob` on the main process, and `[]` elsewhere."""
         return [blob]
 
     def broadcast(self, blob: bytes) -> bytes:
         return blob
 
     def scatter(self, blobs: Sequence[bytes]) -> bytes:
-        """This process's one of the hub's `blobs`."""
+        """This process's one of the main process's `blobs`."""
         return blobs[0]
 
     def post_broadcast(self, bucket: torch.Tensor) -> Wait:
@@ -98,7 +98,7 @@ class TorchComm(Comm):
         wire = CPU if backends.get(device.type, "gloo") == "gloo" else device
         super().__init__(wire, dist.get_rank(), dist.get_world_size())
         self.backend = backends.get(wire.type)
-        self.meeting: Meeting | None = None
+        self.rendezvous: Rendezvous | None = None
         self.tidy = False
         # Whether a collective other than `maximum` has run. One always comes before any message, on every process.
         self.needs_barrier = False
@@ -110,11 +110,11 @@ class TorchComm(Comm):
             return ""
         options = getattr(self.group._get_backend(self.device), "options", None)
         timeout = getattr(options, "_timeout", dist.default_pg_timeout)
-        self.meeting = Meeting(dist.distributed_c10d._get_default_store(), self.rank, self.size, method)
+        self.rendezvous = Rendezvous(dist.distributed_c10d._get_default_store(), self.rank, self.size, method)
         try:
-            return self.meeting.arrive(timeout.total_seconds(), digest)
+            return self.rendezvous.arrive(timeout.total_seconds(), digest)
         except dist.DistError as error:
-            raise ProcessLost(self.meeting.roll_call()) from error
+            raise ProcessLostError(self.rendezvous.roll_call()) from error
 
     def leave(self) -> None:
         # gloo's thread needs the GIL to release the last collective's tensor. If the script destroyed the group before
@@ -135,8 +135,8 @@ class TorchComm(Comm):
             self.reductions.append(dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True))
             self.reductions[-1].wait()
             values = tensor.tolist()
-            if self.meeting and not self.tidy:
-                self.meeting.tidy()
+            if self.rendezvous and not self.tidy:
+                self.rendezvous.tidy()
                 self.tidy = True
         return values
 
@@ -198,10 +198,10 @@ class TorchComm(Comm):
             with select(self.device) if select else nullcontext():
                 yield
         except RuntimeError as error:
-            if self.meeting is None:
+            if self.rendezvous is None:
                 raise
             self._hang_up()
-            raise ProcessLost(self.meeting.roll_call()) from error
+            raise ProcessLostError(self.rendezvous.roll_call()) from error
 
     def _hang_up(self) -> None:
         """Wake the processes that wait for this one. gloo closes all of its connections when a receive times out."""

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from ..errors import ProcessLost
+from ..errors import ProcessLostError
 from ..geometry.boxes import Boxes
 from ..geometry.shard import Shard, whole_shard
 from .comm import BUCKET_BYTES, Comm, Wait
@@ -53,7 +53,7 @@ class Postponed:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, ProcessLost):
+        if not isinstance(error, Exception) or isinstance(error, ProcessLostError):
             return False
         self._first = self._first or error
         return True
@@ -82,7 +82,7 @@ class Mover:
         return rounds_for(groups, self.comm.size)
 
     def broadcast(self, parts: Iterable[Part]) -> Iterator[Job]:
-        """From the hub's `parts` to everyone else's."""
+        """From the main process's `parts` to everyone else's."""
         return self._jobs(self._receive if self.comm.rank else self._send, self.comm.post_broadcast, parts)
 
     def send(self, parts: Iterable[Part], peer: int) -> Iterator[Job]:

@@ -56,7 +56,7 @@ def alike(layouts: Iterable[Layout], positions: Iterable[int] | None = None) -> 
 def choose_senders(shape: Shape, held: Sequence[Boxes]) -> list[Boxes] | None:
     """
     Given what each process has of a tensor: what each is to contribute so that every element arrives once, or `None` if
-    the boxes leave a gap or overlap. Of several replicas the first is taken, so the hub's own if it has one.
+    the boxes leave a gap or overlap. Of several replicas the first is taken, so the main process's own if it has one.
     """
     taken: dict[Box, int] = {}
     choice = [tuple(box for box in boxes if taken.setdefault(box, rank) == rank) for rank, boxes in enumerate(held)]

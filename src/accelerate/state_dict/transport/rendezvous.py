@@ -12,7 +12,7 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Meeting in the process group's key-value store. Unlike a collective, that can tell who is absent, and cannot pair up
+Rendezvous in the process group's key-value store. Unlike a collective, that can tell who is absent, and cannot pair up
 with whatever collective the absent processes are in.
 """
 
@@ -25,7 +25,7 @@ import time
 
 import torch.distributed as dist
 
-from ..errors import ProcessLost
+from ..errors import ProcessLostError
 
 
 # Seconds until a waiting process says who is absent. It then goes on waiting, as long as a collective would, because
@@ -50,7 +50,7 @@ def name_job(name: str) -> None:
     _job_name = _job_name or name
 
 
-class Meeting:
+class Rendezvous:
     """One call's meeting of all processes."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, method: str) -> None:
@@ -93,7 +93,7 @@ class Meeting:
         # The first verdict stands, so all go on or all raise.
         outcome = self.store.compare_set(verdict, "", outcome).decode()
         if not outcome.startswith(_GO):
-            raise ProcessLost(outcome)
+            raise ProcessLostError(outcome)
         return outcome
 
     def _absence(self) -> str:

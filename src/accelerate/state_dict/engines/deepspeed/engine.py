@@ -27,10 +27,10 @@ from torch import nn
 from ....utils.deepspeed import DeepSpeedSchedulerWrapper
 from ...geometry.shard import Shard
 from ..base import Engine, Partitioned, modules_of
-from ..optimizer import OptimizerLayout
+from ..optimizer import LocalOptimizer
 from . import stage3, support
 from .extras import Extras, has_loaded_masters
-from .optimizer import DeepSpeedLayout
+from .optimizer import DeepSpeedOptimizer
 from .wrapper import Wrapper
 
 
@@ -180,7 +180,7 @@ class DeepSpeedEngine(Engine):
     def keeps_masters(self, model: nn.Module) -> bool:
         return any(has_loaded_masters(wrapper.engine) for wrapper in self._owners(model))
 
-    def optimizer(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         if support.is_placeholder(optimizer):
             raise TypeError("This is not an optimizer: DeepSpeed makes it for a model that is prepared without one.")
         engine = next((engine for engine in self._engines if _drives(engine, optimizer)), None)
@@ -196,9 +196,9 @@ class DeepSpeedEngine(Engine):
             if key in found.owners and any(id(master.parameter) == key for master in wrapper.masters()):
                 raise NotImplementedError(f"A parameter of this optimizer {problem}")
         schedulers = [prepared.scheduler for prepared in self.accelerator._schedulers]
-        return DeepSpeedLayout(wrapper, found.stand_ins, Extras(wrapper, schedulers))
+        return DeepSpeedOptimizer(wrapper, found.stand_ins, Extras(wrapper, schedulers))
 
-    def _unprepared(self, optimizer: torch.optim.Optimizer) -> OptimizerLayout:
+    def _unprepared(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         if support.looks_taken_over(optimizer):
             raise NotImplementedError(f"This optimizer has only a flat partition of {support.NOT_THIS_ACCELERATOR}")
         layout = super().optimizer(optimizer)

@@ -35,7 +35,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ...errors import Misfit
+from ...errors import StateMismatchError
 from .wrapper import Wrapper
 
 
@@ -86,7 +86,7 @@ class Extras:
     def check(self, header: Mapping[str, Any]) -> None:
         # Accelerate sets this before each backward pass, and steps at once if it is true.
         if self.engine._is_gradient_accumulation_boundary is False:
-            raise Misfit(
+            raise StateMismatchError(
                 "DeepSpeed is in the middle of gradient accumulation. It cannot drop the gradients that it holds, and "
                 "would add them to the first step after the load. Load when `accelerator.sync_gradients` is true."
             )
@@ -101,12 +101,14 @@ class Extras:
             if name in saved:
                 _require(saved[name], fields, f"{KEY}/{name}")
                 if not 0 < saved[name][scale] < math.inf:
-                    raise Misfit(f"`{KEY}/{name}` in the header is damaged: its scale is {saved[name][scale]}.")
+                    raise StateMismatchError(
+                        f"`{KEY}/{name}` in the header is damaged: its scale is {saved[name][scale]}."
+                    )
         if "lr_scheduler" in saved:
             _require(saved["lr_scheduler"], {"class": str, "state": Mapping}, f"{KEY}/lr_scheduler")
             was, now = saved["lr_scheduler"]["class"], type(self.engine.lr_scheduler).__name__
             if self.engine.lr_scheduler is not None and was != now:
-                raise Misfit(
+                raise StateMismatchError(
                     f"The DeepSpeed config had the scheduler `{was}` when this was saved, and now has `{now}`."
                 )
 
@@ -139,4 +141,6 @@ def _require(saved: object, fields: Mapping[str, type], name: str) -> None:
     for field, kind in fields.items():
         value = saved.get(field) if isinstance(saved, Mapping) else None
         if not isinstance(value, (int, float) if kind is float else kind):
-            raise Misfit(f"`{name}` in the header is damaged: it should have `{field}`, of type `{kind.__name__}`.")
+            raise StateMismatchError(
+                f"`{name}` in the header is damaged: it should have `{field}`, of type `{kind.__name__}`."
+            )

@@ -21,12 +21,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..optimizer import OptimizerLayout, OptimizerState
+from ..optimizer import LocalOptimizer, OptimizerState
 from .extras import Extras
 from .wrapper import Wrapper
 
 
-class DeepSpeedLayout(OptimizerLayout):
+class DeepSpeedOptimizer(LocalOptimizer):
     drops_frozen = True
 
     def __init__(self, wrapper: Wrapper, stand_ins: Mapping[int, nn.Parameter], extras: Extras) -> None:

@@ -23,7 +23,7 @@ import torch
 from torch import nn
 
 from ...geometry.shard import whole_shard
-from ..optimizer import OptimizerLayout, OptimizerState, Unit
+from ..optimizer import LocalOptimizer, OptimizerState, Unit
 from .wrapper import Flat, Master, Wrapper, back_to_back, members_between
 
 
@@ -67,18 +67,20 @@ class Unfused(_Stage0):
             rounded = whole_shard(parameter.detach()) if master.itemsize > parameter.itemsize else None
             yield Master(parameter, whole_shard(master.detach()), rounded)
 
-    def layout(self, stand_ins: Mapping[int, nn.Parameter]) -> OptimizerLayout:
-        return _MasterKeyedLayout(self.inner, [Unit(parameter, i, master) for i, parameter, master in self._pairs()])
+    def layout(self, stand_ins: Mapping[int, nn.Parameter]) -> LocalOptimizer:
+        return _MasterKeyedOptimizer(
+            self.inner, [Unit(parameter, i, master) for i, parameter, master in self._pairs()]
+        )
 
     def refresh_weights(self) -> None:
         _copy_to_parameters(self.masters())
 
 
-class _MasterKeyedLayout(OptimizerLayout):
+class _MasterKeyedOptimizer(LocalOptimizer):
     """Each unit is a parameter of the model, and the optimizer keeps its slots under the master, which is `like`."""
 
     def write(self, new: OptimizerState) -> None:
-        OptimizerLayout(self.optimizer, [unit._replace(tensor=unit.like) for unit in self.units]).write(new)
+        LocalOptimizer(self.optimizer, [unit._replace(tensor=unit.like) for unit in self.units]).write(new)
 
 
 def _copy_to_parameters(masters: Iterator[Master]) -> None:

@@ -29,7 +29,7 @@ from ...geometry.boxes import Shape, cached
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard
 from ..base import stand_in, swapped
-from ..optimizer import Member, OptimizerLayout, OptimizerState, Unit
+from ..optimizer import LocalOptimizer, Member, OptimizerState, Unit
 from .wrapper import Flat, Wrapper
 
 
@@ -126,12 +126,12 @@ class Stage3(Stage3Frozen):
             flats.append(Flat(outer.sub_group_to_group_id[i], master, weights, members))
         return flats
 
-    def layout(self, stand_ins: Mapping[int, nn.Parameter]) -> OptimizerLayout:
+    def layout(self, stand_ins: Mapping[int, nn.Parameter]) -> LocalOptimizer:
         units = []
         for flat in self.flats:
             members = [Member(stand_ins[id(member.parameter)], *member[1:]) for member in flat.members]
             units.append(Unit(flat.master, flat.group, flat.master, members))
-        layout = _SubGroupLayout(self.inner, units)
+        layout = _SubGroupOptimizer(self.inner, units)
         # Parameters that are kept in fp32 go into sub-groups of their own.
         layout.ordered = len({flat.weights.dtype for flat in self.flats}) == 1
         if getattr(self.outer, "backup_optimizer", None) is not None:
@@ -142,7 +142,7 @@ class Stage3(Stage3Frozen):
         return layout
 
 
-class _SubGroupLayout(OptimizerLayout):
+class _SubGroupOptimizer(LocalOptimizer):
     """The groups of the optimizer are empty, except for the one sub-group that it is stepping."""
 
     # With partial offload, a torch Adam steps the masters that stay on the device and has their slots.

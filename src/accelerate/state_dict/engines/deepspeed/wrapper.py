@@ -25,7 +25,7 @@ from torch import nn
 
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard
-from ..optimizer import Member, OptimizerLayout, Unit
+from ..optimizer import LocalOptimizer, Member, Unit
 
 
 # The most that refreshing the weights holds beside the state itself.
@@ -79,13 +79,13 @@ class Wrapper:
             for member in flat.members:
                 yield Master(member.parameter, member.shard(master), member.shard(weights) if rounds else None)  # type: ignore[arg-type]
 
-    def layout(self, stand_ins: Mapping[int, nn.Parameter]) -> OptimizerLayout:
+    def layout(self, stand_ins: Mapping[int, nn.Parameter]) -> LocalOptimizer:
         """The layout of `inner`. `stand_ins` has those of ZeRO-3 parameters, by the `id` of the parameter."""
         if self.flats:
             units = [Unit(flat.master, flat.group, flat.master, flat.members) for flat in self.flats]
         else:
             units = [Unit(p, i, p) for i, group in enumerate(self.inner.param_groups) for p in group["params"]]
-        return OptimizerLayout(self.inner, units)
+        return LocalOptimizer(self.inner, units)
 
     def refresh_weights(self) -> None:
         """Derive the model's weights from the masters, as the end of a step does. Called on every process."""

@@ -22,13 +22,13 @@ import torch
 
 from ....optimizer import AcceleratedOptimizer
 from ...engines.optimizer import OptimizerState, Unit
-from ...errors import Misfit
+from ...errors import StateMismatchError
 from ...format.layout import FORMAT_VERSION, HEADER, Path, at
 from ...format.tree import ATOMS, find, is_dense
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import CPU, Shard, whole_shard
 from ..base import Section, Target
-from ..context import Context, GetContext, LoadContext, Want
+from ..context import Context, GetContext, LoadContext, ReadItem
 from ..masters import where_they_round
 from ..names import LOOSE, name_parameters
 from ..report import RETAKE
@@ -59,7 +59,7 @@ def refuse_raw_state(state: Any, path: Path) -> None:
         engine = "FSDP"
     else:
         return
-    raise Misfit(
+    raise StateMismatchError(
         at(
             path,
             f"This is one process's own `optimizer.state_dict()` from {engine}, which has only that process's slices "
@@ -71,7 +71,7 @@ def refuse_raw_state(state: Any, path: Path) -> None:
 class OptimizerTarget(Target):
     kind = "optimizer"
     # After the model, whose weights decide which master weights can be used.
-    turn = 1
+    load_order = 1
 
     def _open(self, ctx: Context) -> None:
         inner = self.obj.optimizer if isinstance(self.obj, AcceleratedOptimizer) else self.obj
@@ -251,7 +251,7 @@ class OptimizerTarget(Target):
         }
         recipe = recipe_for(self.layout.optimizer)
         if recipe and any(recipe.option not in options for options in self.options.values()):
-            raise Misfit(
+            raise StateMismatchError(
                 at(self.path, f"The state is another kind of optimizer's: `{self.name}` has `{recipe.option}`.")
             )
         listed_names = self._check_names(saved_groups, state, ctx)
@@ -270,7 +270,7 @@ class OptimizerTarget(Target):
             and all(isinstance(group, Mapping) and isinstance(group.get("params"), (list, tuple)) for group in groups)
             and all(type(key) in (int, str) for group in groups for key in group["params"])
         ):
-            raise Misfit(
+            raise StateMismatchError(
                 at(self.path, "The state is damaged: it needs a dict `state`, and `param_groups` that list `params`.")
             )
         return {**saved, "state": dict(state or {})}
@@ -310,17 +310,17 @@ class OptimizerTarget(Target):
             elif ctx.report.fits(saved, entry.shard.shape, entry.shard.dtype, path):
                 self.masters.append((saved, entry.shard, entry.rounded))
 
-    def allocate(self, ctx: LoadContext) -> list[Want]:
-        wants = self.loader.allocate()
-        self.options = ctx.place(self.options, dict(enumerate(self.live.groups)), wants, CPU)
-        self.shared = ctx.place(self.shared, self.live.shared, wants)
-        self.other = ctx.place(self.other, self.live.other, wants)
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+        reads = self.loader.allocate()
+        self.options = ctx.place(self.options, dict(enumerate(self.live.groups)), reads, CPU)
+        self.shared = ctx.place(self.shared, self.live.shared, reads)
+        self.other = ctx.place(self.other, self.live.other, reads)
         self.skipped_masters = False
 
         def on_skip() -> None:
             self.skipped_masters = True
 
-        return wants + [(saved, where_they_round(master, weights, on_skip)) for saved, master, weights in self.masters]
+        return reads + [(saved, where_they_round(master, weights, on_skip)) for saved, master, weights in self.masters]
 
     def commit(self, ctx: LoadContext) -> None:
         skipped = bool(self.masters) and ctx.call.comm.maximum([self.skipped_masters])[0]

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from ...errors import Misfit
+from ...errors import StateMismatchError
 from ...format.layout import Path, at
 from ..names import LOOSE, match_names
 from ..report import Report
@@ -61,7 +61,7 @@ def rename_saved(
     else:
         if live:
             return names
-    raise Misfit(
+    raise StateMismatchError(
         at(
             path,
             f"The state numbers its parameters, in groups of {[len(group) for group in saved]}, and this optimizer has "
@@ -93,7 +93,7 @@ def pair_groups(
         # Schedulers go by position, so groups may not merge, split or change places.
         if len(found) > 1 or (found and pairs and min(found) <= max(pairs.values())):
             origins = ", ".join(f"{name!r} in group {origin}" for origin, name in found.items())
-            report.misfit(
+            report.mismatch(
                 (*path, "param_groups", position),
                 f"the parameters were grouped differently: the state has {origins}. Build the same groups, in the "
                 "same order.",

@@ -20,12 +20,12 @@ from typing import Any
 
 import torch
 
-from ...engines.optimizer import OptimizerLayout, Unit
+from ...engines.optimizer import LocalOptimizer, Unit
 from ...format.layout import Path
 from ...format.tree import ATOMS, can_hold
 from ...geometry.ranges import FlatTensor
-from ...geometry.shard import CPU, Saved
-from ..context import LoadContext, Want
+from ...geometry.shard import CPU, SavedTensor
+from ..context import LoadContext, ReadItem
 from ..report import describe
 from .slots import COUNTERS, PER_ELEMENT, factored_shape, recipe_for
 
@@ -35,7 +35,7 @@ class SlotLoader:
 
     def __init__(
         self,
-        layout: OptimizerLayout,
+        layout: LocalOptimizer,
         names: Sequence[Sequence[str]],
         live: Sequence[Mapping[str, Any]],
         options: Sequence[Mapping[str, Any]],
@@ -73,7 +73,7 @@ class SlotLoader:
                 self.saved[name] = slots
                 for slot, value in slots.items():
                     if not sliced and isinstance(value, torch.Tensor) and value.shape == shape:
-                        # Sparse, as SGD's momentum is for sparse gradients. A dense one would be a `Saved`.
+                        # Sparse, as SGD's momentum is for sparse gradients. A dense one would be a `SavedTensor`.
                         continue
                     if slot in per_element and value is not None:
                         # Third-party optimizers also keep low-bit state under the usual names.
@@ -89,7 +89,7 @@ class SlotLoader:
     ) -> Mapping[str, Any] | None:
         report = self.ctx.report
         if type(slots) is not dict and not isinstance(slots, Mapping):
-            report.misfit((*self.path, name), f"should be a dict of slots, and is {describe(slots)}.")
+            report.mismatch((*self.path, name), f"should be a dict of slots, and is {describe(slots)}.")
             return None
         if not slots or allowed is None or required <= slots.keys() <= allowed:
             return slots
@@ -103,15 +103,15 @@ class SlotLoader:
         report = self.ctx.report
         if slot == "step" or (slot in COUNTERS and self.recipe):
             if _number(value) is None:
-                report.misfit((*self.path, name, slot), f"should be one number, and is {describe(value)}.")
-        elif type(value) is Saved:
+                report.mismatch((*self.path, name, slot), f"should be one number, and is {describe(value)}.")
+        elif type(value) is SavedTensor:
             factored = self.recipe and factored_shape(slot, tuple(shape))
             if factored or (sliced and value.shape):
                 report.fits(value, tuple(shape if sliced else factored or ()), value.dtype, (*self.path, name, slot))
             elif isinstance(live, torch.Tensor) and live.shape == shape and not sliced:
                 report.fits(value, tuple(shape), value.dtype, (*self.path, name, slot))
         elif sliced and type(value) not in ATOMS:
-            report.misfit(
+            report.mismatch(
                 (*self.path, name, slot), f"is {describe(value)}, which cannot be split between the processes."
             )
 
@@ -125,7 +125,7 @@ class SlotLoader:
         for name in present[1:]:
             slots = self.saved[name]
             if slots.keys() != first.keys() or any(_number(slots[k]) != v for k, v in counters.items()):
-                self.ctx.report.misfit(
+                self.ctx.report.mismatch(
                     (*self.path, name),
                     f"has other slots or counts than {present[0]!r} ({counters}), but this engine steps the two as one "
                     "flat tensor. Load it under DDP or FSDP2, which keep parameters apart, or make the counts equal.",
@@ -138,25 +138,25 @@ class SlotLoader:
                 "them in one flat tensor with others that have. Their slots start at zero, with the others' step count."
             )
 
-    def allocate(self) -> list[Want]:
-        wants: list[Want] = []
+    def allocate(self) -> list[ReadItem]:
+        reads: list[ReadItem] = []
         for unit, names, live in zip(self.units, self.names, self.live):
             if unit.idle or self.saved.keys().isdisjoint(names):
                 self.slots.append(dict(live))
             elif unit.members is None:
-                self.slots.append(self._allocate_own(unit, self.saved[names[0]], live, wants))
+                self.slots.append(self._allocate_own(unit, self.saved[names[0]], live, reads))
             else:
-                self.slots.append(self._allocate_flat(unit, names, live, wants))
-        return wants
+                self.slots.append(self._allocate_flat(unit, names, live, reads))
+        return reads
 
     def _allocate_own(
-        self, unit: Unit, saved: Mapping[str, Any], live: Mapping[str, Any], wants: list[Want]
+        self, unit: Unit, saved: Mapping[str, Any], live: Mapping[str, Any], reads: list[ReadItem]
     ) -> dict[str, Any]:
         engine, shape = self.ctx.engine, unit.tensor.shape
         slots = {}
         for slot, value in saved.items():
             current: Any = live.get(slot)
-            if type(value) is Saved and value.shape == shape and (shape or slot not in COUNTERS):
+            if type(value) is SavedTensor and value.shape == shape and (shape or slot not in COUNTERS):
                 # A distributed tensor is slow to tell its shape and dtype, and its shard has them.
                 shard = engine.shard(current) if engine.is_distributed(current) else None
                 if shard is None or shard.shape != value.shape or shard.dtype != value.dtype:
@@ -166,15 +166,15 @@ class SlotLoader:
                         current = engine.empty_like(unit.like, unit.like.dtype if self.recipe else value.dtype)
                     shard = engine.shard(current)
                 slots[slot] = current
-                wants.append((value, shard))
+                reads.append((value, shard))
             elif slot in COUNTERS and _number(value) is not None:
                 slots[slot] = self._counter(unit, slot, value, current)
             else:
-                slots[slot] = self.ctx.place(value, current, wants, unit.like.device)
+                slots[slot] = self.ctx.place(value, current, reads, unit.like.device)
         return slots
 
     def _allocate_flat(
-        self, unit: Unit, names: Sequence[str], live: Mapping[str, Any], wants: list[Want]
+        self, unit: Unit, names: Sequence[str], live: Mapping[str, Any], reads: list[ReadItem]
     ) -> dict[str, Any]:
         loaded = [(self.saved[name], member) for name, member in zip(names, unit.members or ()) if name in self.saved]
         first = next((saved for saved, _ in loaded if saved), {})
@@ -190,7 +190,7 @@ class SlotLoader:
             flat = FlatTensor(slots[slot].view(-1))
             for saved, member in loaded:
                 if saved:
-                    wants.append((saved[slot], member.shard(flat)))
+                    reads.append((saved[slot], member.shard(flat)))
                 elif reused:
                     self.fills += [(view, 0) for view in member.shard(flat).views]
         # With nothing saved for the parameters that are loaded, the others still need their state.
@@ -203,12 +203,12 @@ class SlotLoader:
             return live
         if isinstance(live, (int, float)):
             return type(live)(number)
-        if type(saved) is not Saved and (unit.members is None or slot != "step" or not self.recipe):
+        if type(saved) is not SavedTensor and (unit.members is None or slot != "step" or not self.recipe):
             return saved
         # torch counts on the host, unless the step must not wait for it. ASGD always counts on the device.
         options = self.options[unit.group]
         on_device = options.get("fused") or options.get("capturable") or self.optimizer_name == "ASGD"
-        shape, dtype = (saved.shape, saved.dtype) if type(saved) is Saved else ((), torch.float32)
+        shape, dtype = (saved.shape, saved.dtype) if type(saved) is SavedTensor else ((), torch.float32)
         # In a state that was cast to bfloat16 the count would stop at 256.
         if self.recipe and (dtype != torch.float64 or options.get("fused")):
             dtype = torch.float32
@@ -222,8 +222,8 @@ class SlotLoader:
 
 
 def _number(value: Any) -> Any:
-    return value.number if type(value) is Saved else value if type(value) in (int, float) else None
+    return value.number if type(value) is SavedTensor else value if type(value) in (int, float) else None
 
 
 def _is_per_element(slot: str, value: Any) -> bool:
-    return type(value) is Saved and slot not in COUNTERS and (bool(value.shape) or slot in PER_ELEMENT)
+    return type(value) is SavedTensor and slot not in COUNTERS and (bool(value.shape) or slot in PER_ELEMENT)

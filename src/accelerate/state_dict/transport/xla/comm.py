@@ -29,7 +29,7 @@ from typing import NamedTuple
 import torch
 import torch_xla.core.xla_model as xm
 
-from ...errors import ProcessLost
+from ...errors import ProcessLostError
 from ...geometry.shard import CPU
 from .. import rendezvous
 from ..comm import BUCKET_BYTES, Comm
@@ -101,7 +101,7 @@ class XLAComm(Comm):
             try:
                 bucket = self.all_reduce(bucket.view(torch.int32)).view(torch.uint8)
             except RuntimeError as error:
-                raise ProcessLost(
+                raise ProcessLostError(
                     f"`{self.method}` failed in an XLA collective. Targets that were being loaded may be partly "
                     "written. Restart the job from its last checkpoint."
                 ) from error

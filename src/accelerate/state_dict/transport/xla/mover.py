@@ -44,7 +44,7 @@ class _Stream(NamedTuple):
 
 
 class XLAMover(Mover):
-    """Where `run` has streams, it has them on every process, and the hub is at one end of each."""
+    """Where `run` has streams, it has them on every process, and the main process is at one end of each."""
 
     def __init__(self, comm: Comm) -> None:
         super().__init__(comm, CPU, sends=False)
@@ -72,7 +72,7 @@ class XLAMover(Mover):
             _write(piece, value)
 
     def _relay(self, comm: XLAComm, own: dict[tuple[int, int | None], list[_Piece]]) -> None:
-        # The hub tells of every stream, since the processes that are at neither end must join in too.
+        # The main process tells of every stream, since the processes that are at neither end must join in too.
         routes = [Route(*ends, sum(map(_nbytes, pieces))) for ends, pieces in own.items()]
         routes = pickle.loads(comm.broadcast(pickle.dumps(routes)))
         outgoing = [piece for route in routes if route.sender == comm.rank for piece in own[route[:2]]]
