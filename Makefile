@@ -12,7 +12,7 @@ SYSTEM_PYTHON ?= python3
 
 TESTS = tests/state_dict tests/fork
 # The DDP and FSDP2 tests run beside XLA's as the check on an older torch.
-XLA_TESTS = $(wildcard tests/state_dict/test_*xla*.py) $(addprefix tests/state_dict/,test_resume.py test_fsdp2.py)
+XLA_TESTS = $(wildcard tests/state_dict/*/test_*xla*.py) $(addprefix tests/state_dict/engines/,test_resume.py test_fsdp2.py)
 # Those of Accelerate's tests that cover the patched files.
 QUICK_UPSTREAM_TESTS = $(addprefix tests/,test_accelerator.py test_data_loader.py test_imports.py \
 	test_state_checkpointing.py test_utils.py)

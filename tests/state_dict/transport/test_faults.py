@@ -37,8 +37,8 @@ from accelerate.state_dict.engines import engine_class
 from accelerate.state_dict.transport import rendezvous
 from accelerate.utils import DistributedType, gather_object, is_deepspeed_available
 
-from .checks import Box, assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
-from .harness import NUM_GPUS, Job, assert_same, launch, launch_outcomes, make_accelerator
+from ..checks import Box, assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
+from ..harness import NUM_GPUS, Job, assert_same, launch, launch_outcomes, make_accelerator
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero3"] if is_deepspeed_available() else [])]

@@ -28,9 +28,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from accelerate.utils import is_torch_version
 
-from .checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
-from .harness import ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
-from .resuming import CASES, check_follows_plain_torch, check_model_call_is_stock, check_resumes, from_bytes, to_bytes
+from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
+from ..harness import ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
+from ..resuming import CASES, check_follows_plain_torch, check_model_call_is_stock, check_resumes, from_bytes, to_bytes
 
 
 def compare_with_torch():

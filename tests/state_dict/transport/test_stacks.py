@@ -30,8 +30,8 @@ from accelerate.state_dict.geometry import ranges
 from accelerate.state_dict.transport import stacks
 from accelerate.utils import is_deepspeed_available
 
-from .checks import Box, assert_raises_everywhere, on_main, tensors_of
-from .harness import ROUNDING, HostPeak, assert_same, launch, make_accelerator, require_peak_memory
+from ..checks import Box, assert_raises_everywhere, on_main, tensors_of
+from ..harness import ROUNDING, HostPeak, assert_same, launch, make_accelerator, require_peak_memory
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]

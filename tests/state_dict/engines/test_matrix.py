@@ -25,10 +25,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from accelerate.utils import PerProcess, RNGState, is_deepspeed_available
 
-from .checks import assert_refused, on_main, snapshot, trained, warnings_of
-from .harness import NUM_GPUS, ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator
-from .harness.job import Progress
-from .resuming import from_bytes, to_bytes
+from ..checks import assert_refused, on_main, snapshot, trained, warnings_of
+from ..harness import NUM_GPUS, ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator
+from ..harness.job import Progress
+from ..resuming import from_bytes, to_bytes
 
 
 SHARDING = ["fsdp1", "fsdp1_flat", "fsdp2", *(["zero1", "zero2", "zero3"] if is_deepspeed_available() else [])]

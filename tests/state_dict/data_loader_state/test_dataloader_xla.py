@@ -23,12 +23,11 @@ from torch.utils.data import DataLoader
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import set_seed
 
-from .dataloader_cases import Numbers, load, no_warnings, observe, run, run_and_save, save
-from .harness.xla import launch_xla
-from .resuming import from_bytes, to_bytes
-
 # Without torch_xla, this import skips the module.
-from .test_xla import on_xla, xla_accelerator
+from ..engines.test_xla import on_xla, xla_accelerator
+from ..harness.xla import launch_xla
+from ..resuming import from_bytes, to_bytes
+from .dataloader_cases import Numbers, load, no_warnings, observe, run, run_and_save, save
 
 
 def prepare(seed, length):

@@ -32,7 +32,7 @@ from accelerate.state_dict.format.flatten import METADATA_KEY
 from accelerate.state_dict.format.layout import FORMAT_VERSION, MAX_DEPTH
 from accelerate.utils import flatten_state_dict, unflatten_state_dict
 
-from .harness import Model, PlainJob, assert_same
+from ..harness import Model, PlainJob, assert_same
 
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])

@@ -36,7 +36,7 @@ from torch.utils.data import (
 
 from accelerate.utils import DataLoaderConfiguration, RNGState, set_seed
 
-from .harness import make_accelerator
+from ..harness import make_accelerator
 
 
 # Odd, and no multiple of a batch size, so that every last batch is uneven.

@@ -27,8 +27,8 @@ from torch.distributed.checkpoint import state_dict as dcp
 
 from accelerate.utils import flatten_state_dict, is_deepspeed_available, unflatten_state_dict
 
-from .checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
-from .harness import ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, require_transformers
+from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
+from ..harness import ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, require_transformers
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", "fsdp1_flat", *(["zero2", "zero3"] if is_deepspeed_available() else [])]

@@ -27,10 +27,10 @@ from torch import nn
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import LoadResult, PerProcess, RNGState, set_seed
 
-from .checks import Box
-from .harness import ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
-from .harness.xla import launch_xla
-from .resuming import from_bytes, to_bytes
+from ..checks import Box
+from ..harness import ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
+from ..harness.xla import launch_xla
+from ..resuming import from_bytes, to_bytes
 
 
 if importlib.util.find_spec("torch_xla") is None:

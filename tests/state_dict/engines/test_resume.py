@@ -17,7 +17,7 @@ import unittest
 
 from parameterized import parameterized
 
-from .resuming import CASES, check_follows_plain_torch, check_model_call_is_stock, check_resumes
+from ..resuming import CASES, check_follows_plain_torch, check_model_call_is_stock, check_resumes
 
 
 ENGINES = ["single", "ddp"]

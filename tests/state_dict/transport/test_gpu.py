@@ -22,8 +22,8 @@ from torch.utils._pytree import tree_map_only
 
 from accelerate.utils import RNGState, is_deepspeed_available, set_seed
 
-from .checks import Box, on_main, snapshot, tensors_of, trained
-from .harness import NUM_GPUS, Job, assert_same, launch, make_accelerator
+from ..checks import Box, on_main, snapshot, tensors_of, trained
+from ..harness import NUM_GPUS, Job, assert_same, launch, make_accelerator
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]

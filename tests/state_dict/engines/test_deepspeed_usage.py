@@ -25,7 +25,7 @@ from torch import nn
 
 from accelerate.utils import DeepSpeedPlugin, RNGState, set_seed
 
-from .harness import (
+from ..harness import (
     ROUNDING,
     HostPeak,
     Job,

@@ -38,6 +38,7 @@ from accelerate.data_loader_state.setup import datasets
 from accelerate.state_dict.errors import ProcessCountError, StateMismatchError
 from accelerate.test_utils.testing import require_torchdata_stateful_dataloader
 
+from ..harness import assert_same, launch
 from .dataloader_cases import (
     ALL_CASES,
     CASES,
@@ -61,7 +62,6 @@ from .dataloader_cases import (
     samples,
     save,
 )
-from .harness import assert_same, launch
 
 
 class ShuffledInPlace(Custom):

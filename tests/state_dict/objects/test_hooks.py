@@ -21,8 +21,8 @@ from torch import nn
 
 from accelerate.utils import is_deepspeed_available
 
-from .checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
-from .harness import assert_same, launch, make_accelerator
+from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
+from ..harness import assert_same, launch, make_accelerator
 
 
 FLAT = ["fsdp1", "fsdp1_flat", *(["zero3"] if is_deepspeed_available() else [])]

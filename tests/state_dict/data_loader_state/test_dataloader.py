@@ -25,6 +25,7 @@ from accelerate import ParallelismConfig
 from accelerate.test_utils.testing import require_torchdata_stateful_dataloader
 from accelerate.utils import DataLoaderConfiguration, RNGState, set_seed
 
+from ..harness import assert_same, launch, make_accelerator
 from .dataloader_cases import (
     ALL_CASES,
     CASES,
@@ -43,7 +44,6 @@ from .dataloader_cases import (
     run_and_save,
     save,
 )
-from .harness import assert_same, launch, make_accelerator
 
 
 # One process resumes everywhere. Two, with four batches an epoch: before the last batch, before and after the first,

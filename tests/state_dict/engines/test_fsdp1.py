@@ -21,9 +21,9 @@ from parameterized import parameterized
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from .checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
-from .harness import NUM_GPUS, ROUNDING, Job, assert_same, launch, make_accelerator
-from .resuming import CASES, check_follows_plain_torch, check_resumes
+from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
+from ..harness import NUM_GPUS, ROUNDING, Job, assert_same, launch, make_accelerator
+from ..resuming import CASES, check_follows_plain_torch, check_resumes
 
 
 ENGINES = ["fsdp1", "fsdp1_flat"]

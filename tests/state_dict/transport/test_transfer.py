@@ -23,8 +23,8 @@ from torch.profiler import ProfilerActivity, profile
 from accelerate.state_dict.transport.comm import BUCKET_BYTES
 from accelerate.utils import is_deepspeed_available
 
-from .checks import tensors_of
-from .harness import NUM_GPUS, HostPeak, assert_same, launch, make_accelerator, require_peak_memory
+from ..checks import tensors_of
+from ..harness import NUM_GPUS, HostPeak, assert_same, launch, make_accelerator, require_peak_memory
 
 
 ENGINES = ["fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]
