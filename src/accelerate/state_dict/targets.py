@@ -93,9 +93,9 @@ class Targets:
         words = [at(target.path, target.kind + numbers.get(id(target.obj), "")) for target in self.all]
         return words[0] if isinstance(self.tree, Target) else f"{{{', '.join(words)}}}"
 
-    def values(self) -> dict[Any, Any]:
-        """The plain values, where they stand among the targets."""
-        return (_values(self.tree) or {}) if isinstance(self.tree, dict) else {}
+    def values(self, loaded: Mapping[Path, Any]) -> dict[Any, Any]:
+        """The plain values, where they stand among the targets. One that was not `loaded` is as it was passed."""
+        return (_values(self.tree, loaded) or {}) if isinstance(self.tree, dict) else {}
 
 
 def _resolve(obj: Any, path: Path) -> Any:
@@ -134,10 +134,10 @@ def _leaves(node: Any) -> Iterator[Target]:
             yield from _leaves(child)
 
 
-def _values(node: Any) -> Any:
+def _values(node: Any, loaded: Mapping[Path, Any]) -> Any:
     if isinstance(node, dict):
-        return {key: value for key, child in node.items() if (value := _values(child)) is not None} or None
+        return {key: value for key, child in node.items() if (value := _values(child, loaded)) is not None} or None
     if isinstance(node, list):
-        values = [_values(child) for child in node]
+        values = [_values(child, loaded) for child in node]
         return values if any(value is not None for value in values) else None
-    return node.obj if isinstance(node, ValueTarget) else None
+    return loaded.get(node.path, node.obj) if isinstance(node, ValueTarget) else None

@@ -26,7 +26,7 @@ from ..engines import engine_class
 from ..errors import ProcessLostError, StateMismatchError
 from ..format.layout import show
 from ..geometry.shard import CPU
-from ..objects.base import Target
+from ..objects.base import LoadPlan, Target
 from ..objects.context import LoadContext
 from ..targets import Targets
 from ..transport.call import Call, undisturbed
@@ -68,25 +68,25 @@ def load_state(
         reconcile(source, targets, ctx)
 
     with call.step():
-        loading = _check(source.outline if source else pickle.loads(blob), targets, ctx)
+        plans = _check(source.outline if source else pickle.loads(blob), targets, ctx)
     with call.step():
         ctx.engine.before_load()
         mover = ctx.engine.mover(call.comm, sends=from_main)
-        reads = {target: target.allocate(ctx) for target in loading}
-        for target in () if from_main else loading:
+        reads = {target: plan.allocate(ctx) for target, plan in plans.items()}
+        for target in () if from_main else plans:
             check_own_pieces(reads[target], target.path)
-    if call.differs(repr([[target.path for target in loading], sorted(ctx.report.result.missing_keys)])):
+    if call.differs(repr([[target.path for target in plans], sorted(ctx.report.result.missing_keys)])):
         raise StateMismatchError(
             f"The processes do not agree on what the state has, and nothing was loaded. {ONE_STATE}"
         )
 
     deliveries = plan_deliveries(list(reads.values()), source.tensors if source else (), from_main, call, mover)
-    _write(dict(zip(loading, deliveries)), ctx)
+    _write(plans, deliveries, ctx)
     if ctx.engine.overrides("after_load"):
         with call.step("Every target had been written by then."):
             ctx.engine.after_load()
     call.comm.leave()
-    ctx.report.result.values = targets.values()
+    ctx.report.result.values = targets.values(ctx.values)
     return ctx.report.result, ctx.warnings
 
 
@@ -114,8 +114,8 @@ def _main_is_source(call: Call, given: bool) -> bool:
     return False
 
 
-def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> list[Target]:
-    """The targets that have something to load, in their order."""
+def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> dict[Target, LoadPlan]:
+    """A plan for each target that has something to load, in the order of loading."""
     report = ctx.report
     by_path = {target.path: target for target in targets.all}
     for path, header in outline.absent.items():
@@ -128,38 +128,37 @@ def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> list[Target]
     if outline.absent and not outline.sections:
         report.hint("If this is the state of one object, pass that object as the second argument.")
 
-    loading = []
+    plans = {}
     for path, section in outline.sections.items():
         try:
-            if by_path[path].check(section, ctx):
-                loading.append(by_path[path])
+            if plan := by_path[path].check(section, ctx):
+                plans[by_path[path]] = plan
         except StateMismatchError as error:
             report.mismatch((), str(error))
     report.raise_if_any()
-    return sorted(loading, key=lambda target: target.load_order)
+    return {target: plans[target] for target in sorted(plans, key=lambda target: target.load_order)}
 
 
-def _write(deliveries: dict[Target, Callable[[], None]], ctx: LoadContext) -> None:
-    call = ctx.call
+def _write(plans: dict[Target, LoadPlan], deliveries: list[Callable[[], None]], ctx: LoadContext) -> None:
     done: list[str] = []
-    for target, deliver in deliveries.items():
+    for (target, plan), deliver in zip(plans.items(), deliveries):
         name = show(target.path) or f"the {target.kind}"
         note = (
             f"This happened while loading {name}, which may be partly written. "
             f"Loaded by then: {', '.join(done) or 'nothing'}. The other targets are unchanged."
         )
         try:
-            with call.step(note):
+            with ctx.call.step(note):
                 deliver()
-            with call.step(note):
-                target.commit(ctx)
+            with ctx.call.step(note):
+                plan.commit(ctx)
         except ProcessLostError:
             raise
         except RuntimeError:
             # The engine's copies must follow what was written, also if that is only a part.
-            target.refresh(ctx)
+            plan.refresh(ctx)
             raise
-        if target.needs_refresh(ctx):
-            with call.step(note):
-                target.refresh(ctx)
+        if plan.needs_refresh:
+            with ctx.call.step(note):
+                plan.refresh(ctx)
         done.append(name)

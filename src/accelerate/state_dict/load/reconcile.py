@@ -49,7 +49,7 @@ def reconcile(source: Source, targets: Targets, ctx: LoadContext) -> None:
     states = {target: sections[target.path].state for target in targets.all if target.path in sections}
     if source.save_ids:
         for target, state in states.items() if call.comm.maximum([source.is_partial])[0] else ():
-            _share_entries(target.split_entries(state), call)
+            _share_entries(target.scattered_dict(state), call)
         return
 
     steps = [_latest_step(state) for target, state in states.items() if isinstance(target, OptimizerTarget)]

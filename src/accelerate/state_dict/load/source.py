@@ -82,7 +82,9 @@ class Source:
         self._open_ended = not targets.is_everything
         self._split(targets.tree, state, (), {}, (), in_sharded=False)
 
-    def _split(self, node: Any, state: Any, path: Path, header: dict[str, Any], route: Path, in_sharded: bool) -> None:
+    def _split(
+        self, node: Any, state: Any, path: Path, header: dict[str, Any], saved_path: Path, in_sharded: bool
+    ) -> None:
         # Here a list with a sharded dict for each target is not the list of all processes' dicts for one.
         if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
             state, save_id, is_own = unpack(
@@ -93,14 +95,14 @@ class Source:
             in_sharded = True
         if isinstance(state, Mapping) and HEADER in state:
             refuse_bare_part(state, path)
-            header, route = read_header(state, path), ()
+            header, saved_path = read_header(state, path), ()
         if isinstance(node, Target):
             if isinstance(node, OptimizerTarget):
                 refuse_raw_state(state, path)
             if is_empty(state) and not in_sharded:
                 self.hollow.append(path)
-            leaf = self._tensor if node.small else self._saved
-            self.outline.sections[path] = Section(rebuild(state, leaf, path), header, route)
+            leaf = self._tensor if node.needs_values else self._saved
+            self.outline.sections[path] = Section(rebuild(state, leaf, path), header, saved_path)
             return
         is_list = isinstance(node, list)
         if not isinstance(state, (list, tuple) if is_list else Mapping):
@@ -110,7 +112,7 @@ class Source:
         children, saved = (dict(enumerate(node)), dict(enumerate(state))) if is_list else (node, state)
         for key, child in children.items():
             if child is not None and key in saved:
-                self._split(child, saved[key], (*path, key), header, (*route, key), in_sharded)
+                self._split(child, saved[key], (*path, key), header, (*saved_path, key), in_sharded)
             elif child is not None:
                 self.outline.absent[(*path, key)] = header
         if path or not self._open_ended:

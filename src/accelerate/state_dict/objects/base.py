@@ -11,15 +11,18 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""What the two pipelines ask of a target."""
+"""What a get and a load ask of each kind of target."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from ..errors import StateMismatchError
-from ..format.layout import HEADER, Path, at
+from ..format.layout import Path, at, process_key
 from .context import GetContext, LoadContext, ReadItem
 from .report import describe
 
@@ -28,21 +31,69 @@ class Section(NamedTuple):
     """A target's part of the state being loaded, with a `SavedTensor` for each tensor."""
 
     state: Any
-    # The nearest header at or above it, and the way from there.
+    # A header is written once, at the top of what was saved, which may be a larger dict than this section.
     header: dict[str, Any]
-    route: Path
+    # The keys that lead from the dict with that header to this section. They were the target's path when it was saved.
+    saved_path: Path
+
+
+class LoadPlan:
+    """How one target is to be loaded. Every plan of a call is allocated before the first one is committed."""
+
+    # Whether it has a `refresh`. That may communicate, so this is the same on every process.
+    needs_refresh = False
+
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+        """Make room without changing the target, and say where each saved tensor is to go."""
+        return []
+
+    def commit(self, ctx: LoadContext) -> None:
+        """Finish the load, once the tensors have arrived."""
+        raise NotImplementedError
+
+    def refresh(self, ctx: LoadContext) -> None:
+        """Update what the engine derives from the target. Runs on every process, also after a failed write."""
+
+
+@dataclass
+class CallPlan(LoadPlan):
+    """For state with no tensor to move: `function` loads it."""
+
+    function: Callable[[], object]
+
+    def commit(self, ctx: LoadContext) -> None:
+        self.function()
+
+
+@dataclass
+class StatePlan(LoadPlan):
+    """Hands `state` to `load`, with each tensor placed like its counterpart in `live`, or else on `device`."""
+
+    load: Callable[[Any], object]
+    state: Any
+    live: Any
+    device: torch.device | None = None
+
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+        reads: list[ReadItem] = []
+        self.state = ctx.place(self.state, self.live, reads, self.device)
+        return reads
+
+    def commit(self, ctx: LoadContext) -> None:
+        self.load(self.state)
 
 
 class Target:
-    """One object in one call. A load runs `check` on all targets, then `allocate` on all, then fills and commits each."""
+    """One object in one call. It keeps no state: what a load has to remember is in the plan that `check` returns."""
 
+    # What messages call it.
     kind = ""
-    # Targets load in this order.
+    # Lower numbers load first.
     load_order = 0
-    # Whether its state may carry the header when it is the only target.
+    # Whether the format's header may be added to its state when it is the only target.
     has_header = True
-    # Whether its state is small, and `check` needs the tensors themselves in place of a `SavedTensor`.
-    small = False
+    # Whether `check` gets the saved tensors themselves, and not a `SavedTensor` for each. Only for small state.
+    needs_values = False
 
     def __init__(self, obj: Any, path: Path) -> None:
         self.obj = obj
@@ -52,36 +103,22 @@ class Target:
         """The state as this process holds it: a `Shard` for each tensor, and a copy of all else."""
         raise NotImplementedError
 
-    def split_entries(self, state: Any) -> Any:
-        """The dict in `state`, if any, of which `check` needs the keys that only other processes' sharded dicts have."""
-
-    def check(self, section: Section, ctx: LoadContext) -> bool:
-        """Report or raise what does not fit, and change nothing. Returns whether there is anything to load."""
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
+        """Report or raise what does not fit, and change nothing. Returns `None` if there is nothing to write."""
         raise NotImplementedError
 
     def check_absent(self, header: dict[str, Any], ctx: LoadContext) -> None:
-        """Stands in for `check` if the state has nothing for this target."""
+        """Runs in place of `check` if the state has nothing for this target."""
         ctx.report.missing(self.path)
 
-    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
-        """Make room, still changing nothing, and say where each saved tensor is to go."""
-        return []
+    def scattered_dict(self, state: Any) -> Any:
+        """The dict in `state`, if any, of which one sharded dict has only some keys while `check` needs them all."""
 
-    def commit(self, ctx: LoadContext) -> None:
-        """Finish the load, once the tensors have arrived."""
-
-    def needs_refresh(self, ctx: LoadContext) -> bool:
-        """The same on every process."""
-        return False
-
-    def refresh(self, ctx: LoadContext) -> None:
-        """Runs on every process after `commit`, even if that failed somewhere, and so may communicate."""
-
-    def own_dict(self, section: Section, expected: str) -> dict[Any, Any]:
-        """The section without its header, if it is a dict that has the key `expected`."""
+    def dict_with(self, section: Section, expected: str) -> Mapping[Any, Any]:
+        """The section's state, which must be a dict that has the key `expected`."""
         if not isinstance(section.state, Mapping) or expected not in section.state:
             raise self.wrong_section(section)
-        return {key: value for key, value in section.state.items() if key != HEADER}
+        return section.state
 
     def wrong_section(self, section: Section) -> StateMismatchError:
         return StateMismatchError(
@@ -91,3 +128,33 @@ class Target:
                 f"checkpoint, pass only the {self.kind}'s entry, or pass the targets in a dict with the same keys.",
             )
         )
+
+
+class PerProcessTarget(Target):
+    """State with one entry for each process: `{"num_processes": 2, "process_0": ..., "process_1": ...}`."""
+
+    def entry(self, ctx: GetContext) -> Any:
+        """This process's state, described."""
+        raise NotImplementedError
+
+    def describe(self, ctx: GetContext) -> dict[str, Any]:
+        ctx.scattered.append(self.path)
+        return {"num_processes": ctx.size, process_key(ctx.rank): self.entry(ctx)}
+
+    def saved_count(self, section: Section) -> int:
+        count = self.dict_with(section, "num_processes")["num_processes"]
+        if type(count) is not int or count < 1:
+            raise StateMismatchError(at((*self.path, "num_processes"), "should be a positive integer."))
+        return count
+
+    def saved_entry(self, section: Section, rank: int) -> Any:
+        if process_key(rank) not in section.state:
+            raise StateMismatchError(at((*self.path, process_key(rank)), "is missing, so the state is damaged."))
+        return section.state[process_key(rank)]
+
+    def refuse_count(self, reason: str, ctx: LoadContext) -> None:
+        """For state that cannot be shared out anew: an error, unless `strict=False` asks to go on without it."""
+        if ctx.report.strict:
+            ctx.report.mismatch(self.path, f"{reason} Pass `strict=False` to go on without it.")
+        else:
+            ctx.report.skipped(self.path)

@@ -98,6 +98,13 @@ class LoadContext(Context):
         self.device = device
         # Whether the main process reads for all, so that its state must be complete.
         self.from_main = from_main
+        # The saved bools, numbers and strings.
+        self.values: dict[Path, Any] = {}
+
+    def skip(self, path: Path, why: str) -> None:
+        """Go on without the state at `path`, and tell the user so."""
+        self.report.skipped(path)
+        self.warnings.append(at(path, why))
 
     def check_counterparts(self, saved: Any, live: Any, path: Path) -> None:
         """Check what `place` needs. An ordinary tensor may have grown or shrunk: its owner is the judge of that."""

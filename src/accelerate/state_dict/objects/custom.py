@@ -22,9 +22,8 @@ from ..errors import StateMismatchError
 from ..format.layout import HEADER, at, process_key
 from ..format.tree import from_numpy, rebuild
 from ..geometry.shard import SavedTensor, Shard
-from .base import Section, Target
-from .context import GetContext, LoadContext, ReadItem
-from .per_process import PerProcessTarget
+from .base import CallPlan, LoadPlan, PerProcessTarget, Section, StatePlan, Target
+from .context import GetContext, LoadContext
 from .report import describe
 
 
@@ -39,25 +38,16 @@ class CustomTarget(Target):
     def describe(self, ctx: GetContext) -> Any:
         return ctx.describe(self.obj.state_dict(), self.path, plain=False)
 
-    def check(self, section: Section, ctx: LoadContext) -> bool:
-        self.live = self.obj.state_dict()
-        if not section.route and section.header and not (isinstance(self.live, Mapping) and HEADER in self.live):
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
+        live = self.obj.state_dict()
+        if not section.saved_path and section.header and not (isinstance(live, Mapping) and HEADER in live):
             raise self.wrong_section(section)
-        return self._check_state(section.state, ctx)
+        return self._plan(section.state, live, ctx)
 
-    def _check_state(self, state: Any, ctx: LoadContext) -> bool:
-        # Its keys are its own business: a history may grow, and an average may not have begun.
-        self.state = state
-        ctx.check_counterparts(state, self.live, self.path)
-        return True
-
-    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
-        reads: list[ReadItem] = []
-        self.state = ctx.place(self.state, self.live, reads)
-        return reads
-
-    def commit(self, ctx: LoadContext) -> None:
-        self.obj.load_state_dict(self.state)
+    def _plan(self, state: Any, live: Any, ctx: LoadContext) -> LoadPlan:
+        # Its keys are not compared with the live ones: a history may grow, and an average may not have begun.
+        ctx.check_counterparts(state, live, self.path)
+        return StatePlan(self.obj.load_state_dict, state, live)
 
 
 class PerProcessCustomTarget(PerProcessTarget, CustomTarget):
@@ -73,31 +63,30 @@ class PerProcessCustomTarget(PerProcessTarget, CustomTarget):
         path = (*self.path, process_key(ctx.rank))
         return rebuild(ctx.describe(self.obj.state_dict(), path, plain=False), whole_only, path)
 
-    def check(self, section: Section, ctx: LoadContext) -> bool:
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         count = self.saved_count(section)
         if count != ctx.size:
             self.refuse_count(f"has state for each of {count} processes, and there are {ctx.size} now.", ctx)
-            return False
-        self.live = self.obj.state_dict()
-        return self._check_state(self.saved_entry(section, ctx.rank), ctx)
+            return None
+        return self._plan(self.saved_entry(section, ctx.rank), self.obj.state_dict(), ctx)
 
 
 class ValueTarget(Target):
-    """A bool, number or string. A load puts the saved one in its place, from where it goes into `LoadResult.values`."""
+    """A bool, number or string. A load returns the saved one in `LoadResult.values`."""
 
     kind = "value"
 
     def describe(self, ctx: GetContext) -> Any:
         return from_numpy(self.obj)
 
-    def check(self, section: Section, ctx: LoadContext) -> bool:
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         value = section.state.number if isinstance(section.state, SavedTensor) else from_numpy(section.state)
         if not isinstance(value, PLAIN_VALUES):
             raise StateMismatchError(
                 at(self.path, f"should be a bool, number or string, and is {describe(section.state)}.")
             )
-        self.obj = value
-        return False
+        ctx.values[self.path] = value
+        return None
 
 
 class StepTarget(Target):
@@ -109,12 +98,11 @@ class StepTarget(Target):
     def describe(self, ctx: GetContext) -> int:
         return self.obj.step
 
-    def check(self, section: Section, ctx: LoadContext) -> bool:
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         if type(section.state) is not int:
             raise StateMismatchError(at(self.path, f"should be an integer, and is {describe(section.state)}."))
-        self.step = section.state
-        return True
+        return CallPlan(lambda: self._set(section.state))
 
-    def commit(self, ctx: LoadContext) -> None:
-        self.obj.step = self.step
-        self.obj.gradient_state._set_sync_gradients(self.step % self.obj.gradient_accumulation_steps == 0)
+    def _set(self, step: int) -> None:
+        self.obj.step = step
+        self.obj.gradient_state._set_sync_gradients(step % self.obj.gradient_accumulation_steps == 0)

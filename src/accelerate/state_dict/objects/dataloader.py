@@ -24,9 +24,8 @@ from ...data_loader_state.checkpoint import capture, plan_restore
 from ..errors import ProcessCountError, StateMismatchError
 from ..format.layout import Path, at
 from ..format.tree import rebuild
-from .base import Section
+from .base import CallPlan, LoadPlan, PerProcessTarget, Section
 from .context import GetContext, LoadContext
-from .per_process import PerProcessTarget
 
 
 # Starts the tuple that stands for a NumPy value: a dataset must get an array back, and `weights_only` refuses one.
@@ -36,28 +35,24 @@ _NUMPY = "_accelerate.numpy"
 class DataLoaderTarget(PerProcessTarget):
     kind = "dataloader"
     load_order = 3
-    small = True
+    needs_values = True
 
     def entry(self, ctx: GetContext) -> Any:
         return ctx.describe(rebuild(capture(self.obj), _pack, self.path), self.path, plain=False)
 
-    def split_entries(self, state: Any) -> Any:
+    def scattered_dict(self, state: Any) -> Any:
         return state
 
-    def check(self, section: Section, ctx: LoadContext) -> bool:
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         entries = [self.saved_entry(section, rank) for rank in range(self.saved_count(section))]
         entries = rebuild(entries, _unpack, self.path, stop=_is_packed)
         try:
-            self.restore = plan_restore(self.obj, entries, ctx.rank, ctx.size)
+            return CallPlan(plan_restore(self.obj, entries, ctx.rank, ctx.size))
         except ProcessCountError as error:
             self.refuse_count(str(error), ctx)
-            return False
+            return None
         except StateMismatchError as error:
             raise StateMismatchError(at(self.path, str(error))) from error
-        return True
-
-    def commit(self, ctx: LoadContext) -> None:
-        self.restore()
 
 
 def _pack(value: Any, path: Path) -> Any:

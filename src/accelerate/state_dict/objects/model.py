@@ -24,10 +24,10 @@ import torch
 from torch import nn
 
 from ..engines.base import Partitioned, swapped
-from ..format.layout import HEADER, at
+from ..format.layout import HEADER, Path, at
 from ..format.tree import is_dense
 from ..geometry.shard import CPU, SavedTensor, Shard, whole_shard
-from .base import Section, Target
+from .base import LoadPlan, Section, Target
 from .context import Context, GetContext, LoadContext, ReadItem
 from .masters import unless_they_round
 from .names import match_names
@@ -37,90 +37,90 @@ from .report import same_values
 _EXTRA_STATE = "_extra_state"
 
 
-class ModelTarget(Target):
-    """
-    Tensors are read and written in place. Only what a user's load hook is to see, or what a state-dict hook made, is
-    loaded into a tensor of its own first, and handed to the model's `load_state_dict`.
-    """
+class LiveModel:
+    """A model's own `state_dict` by bare name, uncopied, and where its tensors' data is."""
 
-    kind = "model"
-    has_header = False
-
-    def _read(self, ctx: Context) -> dict[str, Any]:
-        """The model's own `state_dict` by bare name, uncopied."""
-        inner = ctx.engine.unwrapped(self.obj)
-        if _overrides(inner, "state_dict") or _overrides(inner, "load_state_dict"):
-            # A wrapper would drop what the first returns, and never call the second.
-            self.obj = inner
-        self.index = index = ctx.index(self.obj)
-        with ctx.engine.exposed(self.obj):
-            own = self.obj.state_dict(**_if_accepted(self.obj.state_dict, keep_vars=True))
+    def __init__(self, model: nn.Module, path: Path, ctx: Context) -> None:
+        inner = ctx.engine.unwrapped(model)
+        # A wrapper would drop what an overridden `state_dict` returns, and never call such a `load_state_dict`.
+        self.module = inner if _overrides(inner, "state_dict") or _overrides(inner, "load_state_dict") else model
+        self.index = index = ctx.index(self.module)
+        with ctx.engine.exposed(self.module):
+            own = self.module.state_dict(**_if_accepted(self.module.state_dict, keep_vars=True))
         self.metadata = getattr(own, "_metadata", None)
+        # The model's own key for each bare name.
         self.keys = {index.bare(key): key for key in own}
-        entries = {name: own[key] for name, key in self.keys.items()}
-        self.live = set(map(id, [*index.parameters.values(), *index.buffers.values()]))
-        if not ctx.trainable_only:
-            return entries
+        # The ids of its parameters and buffers. Any other tensor among the entries was made by a state-dict hook.
+        self.own_tensors = set(map(id, [*index.parameters.values(), *index.buffers.values()]))
+        self.entries = {name: own[key] for name, key in self.keys.items()}
+        if ctx.trainable_only:
+            self.entries = {name: value for name, value in self.entries.items() if self._is_trained(name, value)}
+        self.shards = self._shards(path, ctx)
 
-        def is_kept(name: str, value: Any) -> bool:
-            tensor = value if id(value) in self.live else index.parameters.get(name, index.buffers.get(name))
-            return tensor.requires_grad if isinstance(tensor, nn.Parameter) else tensor is not None
+    def _is_trained(self, name: str, value: Any) -> bool:
+        if name.endswith(_EXTRA_STATE):
+            return True
+        if id(value) not in self.own_tensors:
+            value = self.index.parameters.get(name, self.index.buffers.get(name))
+        return value.requires_grad if isinstance(value, nn.Parameter) else value is not None
 
-        return {name: v for name, v in entries.items() if is_kept(name, v) or name.endswith(_EXTRA_STATE)}
-
-    def _shards(self, entries: dict[str, Any], ctx: Context) -> dict[str, Shard]:
+    def _shards(self, path: Path, ctx: Context) -> dict[str, Shard]:
         """A shard for each weight and buffer. Tied names share one."""
         partitioned, is_distributed = ctx.engine.partitioned, ctx.engine.is_distributed
         by_tensor: dict[int, Shard] = {}
         shards = {}
-        for name, value in entries.items():
+        for name, value in self.entries.items():
             key = id(value)
             if key not in by_tensor:
                 if key in partitioned:
                     by_tensor[key] = partitioned[key].shard
                 elif not (is_distributed(value) or is_dense(value)) or name.endswith(_EXTRA_STATE):
                     continue
-                elif partitioned and key not in self.live and value.is_meta:
+                elif partitioned and key not in self.own_tensors and value.is_meta:
                     raise NotImplementedError(
                         at(
-                            (*self.path, name),
+                            (*path, name),
                             "a state-dict hook computes this from a parameter that the engine keeps in flat slices. "
                             "Hooks may rename or drop such parameters. Convert their values in the result instead.",
                         )
                     )
                 else:
-                    by_tensor[key] = ctx.shard(value, self.path, name)
+                    by_tensor[key] = ctx.shard(value, path, name)
             shards[name] = by_tensor[key]
         return shards
 
+
+class ModelTarget(Target):
+    kind = "model"
+    has_header = False
+
     def describe(self, ctx: GetContext) -> dict[str, Any]:
-        entries = self._read(ctx)
-        shards = self._shards(entries, ctx)
+        live = LiveModel(self.obj, self.path, ctx)
+        shards = live.shards
         if ctx.dtype is not None:
             cast = {id(shard): shard.astype(ctx.dtype) for shard in shards.values() if shard.dtype.is_floating_point}
             shards = {name: cast.get(id(shard), shard) for name, shard in shards.items()}
         return {
             name: shards[name] if name in shards else ctx.describe(value, (*self.path, name), plain=False)
-            for name, value in entries.items()
+            for name, value in live.entries.items()
         }
 
-    def check(self, section: Section, ctx: LoadContext) -> bool:
-        self.entries = self._read(ctx)
-        self.shards = self._shards(self.entries, ctx)
-        saved = self._by_bare_name(section)
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
+        live = LiveModel(self.obj, self.path, ctx)
+        saved = self._by_bare_name(section, live)
         report = ctx.report
 
         first: dict[int, tuple[str, SavedTensor]] = {}
-        self.saved = {}
+        accepted = {}
         for name, value in saved.items():
             path = (*self.path, name)
-            if name not in self.entries:
+            if name not in live.entries:
                 report.unexpected(path)
-            elif name not in self.shards:
-                ctx.check_counterparts(value, self.entries[name], path)
-                self.saved[name] = value
-            elif report.fits(value, self.shards[name].shape, self.shards[name].dtype, path):
-                twin, chosen = first.setdefault(id(self.shards[name]), (name, value))
+            elif name not in live.shards:
+                ctx.check_counterparts(value, live.entries[name], path)
+                accepted[name] = value
+            elif report.fits(value, live.shards[name].shape, live.shards[name].dtype, path):
+                twin, chosen = first.setdefault(id(live.shards[name]), (name, value))
                 if chosen is not value and not same_values(chosen, value):
                     report.mismatch(
                         path,
@@ -128,104 +128,126 @@ class ModelTarget(Target):
                         "model, or remove the one that is not meant.",
                     )
         # A tied weight needs only one of its names, which is all that safetensors files have.
-        for name, shard in self.shards.items():
+        for name, shard in live.shards.items():
             if id(shard) in first:
-                self.saved[name] = first[id(shard)][1]
-        missing = [name for name in self.entries if name not in self.saved and name not in saved]
+                accepted[name] = first[id(shard)][1]
+        missing = [name for name in live.entries if name not in accepted and name not in saved]
         for name in missing:
             report.missing((*self.path, name))
-        if missing and not any(getattr(self.entries[name], "requires_grad", True) for name in missing):
-            if any(name in self.index.parameters for name in missing):
+        if missing and not any(getattr(live.entries[name], "requires_grad", True) for name in missing):
+            if any(name in live.index.parameters for name in missing):
                 report.hint("If the state was taken with `trainable_only=True`, load it with the same option.")
-        return True
+        return ModelPlan(live, accepted)
 
-    def _by_bare_name(self, section: Section) -> dict[Any, Any]:
+    def _by_bare_name(self, section: Section, live: LiveModel) -> dict[Any, Any]:
         state = section.state
         if not isinstance(state, Mapping):
             raise self.wrong_section(section)
         keys = [key for key in state if key != HEADER]
         # The model's own keys also have the prefixes of wrappers further inside.
-        own = {key: name for name, key in self.keys.items()}
-        if all(key in own for key in keys) and not all(key in self.keys for key in keys):
+        own = {key: name for name, key in live.keys.items()}
+        if all(key in own for key in keys) and not all(key in live.keys for key in keys):
             return {own[key]: state[key] for key in keys}
-        saved = {name: state[key] for key, name in match_names(keys, self.keys, self.path).items()}
-        if not any(name in self.keys for name in saved) and any(
+        saved = {name: state[key] for key, name in match_names(keys, live.keys, self.path).items()}
+        if not any(name in live.keys for name in saved) and any(
             isinstance(v, (Mapping, list)) for v in saved.values()
         ):
             raise self.wrong_section(section)
         return saved
 
-    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
-        before = tuple(prefix for prefix, module in self.index.modules if _sees_incoming(module))
-        after = tuple(prefix for prefix, module in self.index.modules if _foreign(module._load_state_dict_post_hooks))
-        if _overrides(self.obj, "load_state_dict"):
-            before = ("",)
-        partitioned = ctx.engine.partitioned
-        hooked = {
-            id(value)
-            for name, value in (self.entries.items() if before or after else ())
-            if name.startswith(before) or (name.startswith(after) and id(value) in partitioned)
-        }
-        if partitioned and any(id(self.entries[name]) not in self.live for name in self.saved):
-            # A load hook would write a parameter that a state-dict hook has converted to its working copy alone.
-            unlisted = self.live.difference(map(id, self.entries.values()))
-            hooked.update(key for key in unlisted if key in partitioned and not partitioned[key].stand_in.is_meta)
-        keeps_masters = ctx.engine.keeps_masters(self.obj)
 
+class ModelPlan(LoadPlan):
+    """
+    Tensors are written in place. Only what a user's load hook is to see, or what a state-dict hook made, is staged in
+    a tensor of its own, and handed to the model's `load_state_dict`.
+    """
+
+    needs_refresh = True
+
+    def __init__(self, live: LiveModel, saved: dict[str, Any]) -> None:
+        self.live = live
+        self.saved = saved
+        # What the model's `load_state_dict` is given, by bare name, or `None` if it need not run.
+        self.incoming: dict[str, Any] | None = None
+        # For each partitioned parameter that a hook will see: a whole one to show in its place.
+        self.wholes: list[tuple[Partitioned, nn.Parameter]] = []
+
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+        live, partitioned = self.live, ctx.engine.partitioned
+        has_hooks, hooked = self._hooked(partitioned)
+        keeps_masters = ctx.engine.keeps_masters(live.module)
         reads: list[ReadItem] = []
-        incoming: dict[int, Any] = {}
-        self.incoming = {}
+        by_tensor: dict[int, Any] = {}
+        incoming = {}
         for name, saved in self.saved.items():
-            value = self.entries[name]
+            value = live.entries[name]
             key = id(value)
-            if name not in self.shards:
-                self.incoming[name] = ctx.place(saved, value, reads)
+            if name not in live.shards:
+                incoming[name] = ctx.place(saved, value, reads)
                 continue
-            if key not in incoming:
-                incoming[key], shard = value, self.shards[name]
+            if key not in by_tensor:
+                by_tensor[key], shard = value, live.shards[name]
                 entry = partitioned.get(key)
                 if entry and key in hooked:
-                    incoming[key] = torch.empty(saved.shape, dtype=saved.dtype, device=CPU)
-                    shard = whole_shard(incoming[key])
-                elif key in hooked or key not in self.live:
-                    incoming[key] = ctx.engine.empty_like(value, saved.dtype)
-                    shard = ctx.engine.shard(incoming[key])
+                    by_tensor[key] = torch.empty(saved.shape, dtype=saved.dtype, device=CPU)
+                    shard = whole_shard(by_tensor[key])
+                elif key in hooked or key not in live.own_tensors:
+                    by_tensor[key] = ctx.engine.empty_like(value, saved.dtype)
+                    shard = ctx.engine.shard(by_tensor[key])
                 elif keeps_masters and entry and entry.rounded and entry.rounded.dtype == saved.dtype:
                     shard = unless_they_round(shard, saved.dtype)
                 reads.append((saved, shard))
-            self.incoming[name] = incoming[key]
+            incoming[name] = by_tensor[key]
         self.wholes = [(partitioned[key], _as_whole(partitioned[key])) for key in hooked if key in partitioned]
-        self.needs_own_load = bool(before or after) or any(
-            name not in self.shards or value is not self.entries[name] for name, value in self.incoming.items()
-        )
+        if has_hooks or any(
+            name not in live.shards or new is not live.entries[name] for name, new in incoming.items()
+        ):
+            self.incoming = incoming
         return reads
 
+    def _hooked(self, partitioned: Mapping[int, Partitioned]) -> tuple[bool, set[int]]:
+        """Whether the user has code that runs in a load, and the ids of the tensors that must be staged for it."""
+        live = self.live
+        before = tuple(prefix for prefix, module in live.index.modules if _sees_incoming(module))
+        after = tuple(prefix for prefix, module in live.index.modules if _foreign(module._load_state_dict_post_hooks))
+        if _overrides(live.module, "load_state_dict"):
+            before = ("",)
+        hooked = {
+            id(value)
+            for name, value in (live.entries.items() if before or after else ())
+            if name.startswith(before) or (name.startswith(after) and id(value) in partitioned)
+        }
+        if partitioned and any(id(live.entries[name]) not in live.own_tensors for name in self.saved):
+            # A state-dict hook has converted a parameter. The load hook that converts it back would write only the
+            # model's working copy, and the next step would restore that from the old master weights.
+            unlisted = live.own_tensors.difference(map(id, live.entries.values()))
+            hooked.update(key for key in unlisted if key in partitioned and not partitioned[key].stand_in.is_meta)
+        return bool(before or after), hooked
+
     def commit(self, ctx: LoadContext) -> None:
-        if not self.needs_own_load:
+        if self.incoming is None:
             return
-        state = OrderedDict((self.keys[name], value) for name, value in self.incoming.items())
-        state._metadata = self.metadata  # type: ignore[attr-defined]
+        live, model = self.live, self.live.module
+        state = OrderedDict((live.keys[name], value) for name, value in self.incoming.items())
+        state._metadata = live.metadata  # type: ignore[attr-defined]
         swaps = [(module._parameters, name, whole) for entry, whole in self.wholes for module, name in entry.holders]
-        with ctx.engine.exposed(self.obj), swapped(swaps):
-            outcome = self.obj.load_state_dict(state, **_if_accepted(self.obj.load_state_dict, strict=False))
+        with ctx.engine.exposed(model), swapped(swaps):
+            outcome = model.load_state_dict(state, **_if_accepted(model.load_state_dict, strict=False))
         for entry, whole in self.wholes:
             for box, view in zip(entry.shard.boxes, entry.shard.views):
                 view.copy_(whole_shard(whole).view(box))
 
         # An entry that a hook renamed and copied can only get back to its parameter through a load hook.
-        copied = {self.keys[name] for name, value in self.incoming.items() if value is not self.entries[name]}
+        copied = {live.keys[name] for name, value in self.incoming.items() if value is not live.entries[name]}
         unused = [key for key in getattr(outcome, "unexpected_keys", ()) if key in copied]
-        if unused and any(self.index.bare(key) not in self.keys for key in outcome.missing_keys):
+        if unused and any(live.index.bare(key) not in live.keys for key in outcome.missing_keys):
             raise RuntimeError(
                 f"The model's `load_state_dict` does not take back {unused[:8]}, which its `state_dict` gives. A hook "
                 "that renames entries needs a load hook that undoes it."
             )
 
-    def needs_refresh(self, ctx: LoadContext) -> bool:
-        return ctx.engine.overrides("after_model_load")
-
     def refresh(self, ctx: LoadContext) -> None:
-        ctx.engine.after_model_load(self.obj)
+        ctx.engine.after_model_load(self.live.module)
 
 
 def _overrides(model: nn.Module, method: str) -> bool:

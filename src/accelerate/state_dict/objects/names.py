@@ -78,11 +78,8 @@ class ModelIndex:
 
 def name_parameters(
     parameters: Sequence[torch.Tensor], indexes: Iterable[ModelIndex]
-) -> tuple[list[str], dict[str, torch.Tensor], list[ModelIndex]]:
-    """
-    Names for an optimizer's `parameters`. Also returns every parameter of their owners under each name that it has, and
-    those owners.
-    """
+) -> tuple[list[str], dict[str, torch.Tensor]]:
+    """Names for an optimizer's `parameters`, and every parameter of their models under each name that it has."""
     owner_of: dict[int, tuple[ModelIndex, str]] = {}
     for index in indexes:
         for name, parameter in index.parameters.items():
@@ -99,7 +96,7 @@ def name_parameters(
             names.append(f"{LOOSE}{loose}")
             known[names[-1]] = parameter
             loose += 1
-    return names, known, owners
+    return names, known
 
 
 def match_names(keys: Collection[Any], known: Collection[str], path: Path) -> dict[Any, Any]:

@@ -27,43 +27,36 @@ from ..errors import StateMismatchError
 from ..format.layout import at, process_key
 from ..format.tree import rebuild
 from ..geometry.shard import CPU
-from .base import Section
+from .base import CallPlan, LoadPlan, PerProcessTarget, Section
 from .context import GetContext, LoadContext
-from .per_process import PerProcessTarget
 
 
 class _RandomTarget(PerProcessTarget):
     # Last, since loading the others may draw.
     load_order = 5
-    small = True
+    needs_values = True
 
     def try_out(self, entry: Any, ctx: LoadContext) -> Callable[[], Any] | None:
         """Load `entry` into spare generators, and return what loads it into the real ones."""
         raise NotImplementedError
 
-    def check(self, section: Section, ctx: LoadContext) -> bool:
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         count = self.saved_count(section)
         if count != ctx.size:
             self.skip((), f"It was saved on {count} processes, and there are {ctx.size} now.", ctx)
-            return False
+            return None
         entry = self.saved_entry(section, ctx.rank)
         try:
-            self.restore = self.try_out(entry, ctx)
+            restore = self.try_out(entry, ctx)
         except (TypeError, ValueError, LookupError, RuntimeError, OverflowError, AttributeError) as error:
             path = (*self.path, process_key(ctx.rank))
             raise StateMismatchError(
                 at(path, f"is not valid {self.kind} state ({type(error).__name__}: {error}).")
             ) from error
-        return True
+        return CallPlan(restore) if restore else None
 
     def skip(self, part: tuple[str, ...], why: str, ctx: LoadContext) -> None:
-        path = (*self.path, *part)
-        ctx.report.skipped(path)
-        ctx.warnings.append(at(path, f"The {self.kind} state was skipped, so random draws will differ. {why}"))
-
-    def commit(self, ctx: LoadContext) -> None:
-        if self.restore is not None:
-            self.restore()
+        ctx.skip((*self.path, *part), f"The {self.kind} state was skipped, so random draws will differ. {why}")
 
 
 class RNGTarget(_RandomTarget):

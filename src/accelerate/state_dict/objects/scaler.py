@@ -18,9 +18,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..format.layout import HEADER, at
+from ..format.layout import HEADER
 from ..geometry.shard import SavedTensor
-from .base import Section, Target
+from .base import CallPlan, LoadPlan, Section, Target
 from .context import GetContext, LoadContext
 from .report import describe
 
@@ -42,17 +42,17 @@ class ScalerTarget(Target):
         if self.obj is None:
             return
         if header.get(ENGINE_SCALES_LOSS):
-            self._skip("The state is from DeepSpeed, which has its own loss scaler. This one starts afresh.", ctx)
+            ctx.skip(self.path, "The state is from DeepSpeed, which has its own loss scaler. This one starts afresh.")
         else:
             ctx.report.missing(self.path)
 
-    def check(self, section: Section, ctx: LoadContext) -> bool:
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         if section.state is None:
             self.check_absent(section.header, ctx)
-            return False
+            return None
         if self.obj is None:
-            self._skip("The saved scaler was skipped, since this job has no `GradScaler`.", ctx)
-            return False
+            ctx.skip(self.path, "The saved scaler was skipped, since this job has no `GradScaler`.")
+            return None
         live = self.obj.state_dict()
         if not isinstance(section.state, Mapping):
             raise self.wrong_section(section)
@@ -66,12 +66,4 @@ class ScalerTarget(Target):
                 ctx.report.unexpected((*self.path, key))
             elif type(live[key]) in (int, float) and type(saved[key]) not in (int, float):
                 ctx.report.mismatch((*self.path, key), f"should be a number, and is {describe(section.state[key])}.")
-        self.state = {key: saved.get(key, value) for key, value in live.items()}
-        return True
-
-    def _skip(self, why: str, ctx: LoadContext) -> None:
-        ctx.report.skipped(self.path)
-        ctx.warnings.append(at(self.path, why))
-
-    def commit(self, ctx: LoadContext) -> None:
-        self.obj.load_state_dict(self.state)
+        return CallPlan(lambda: self.obj.load_state_dict({key: saved.get(key, value) for key, value in live.items()}))

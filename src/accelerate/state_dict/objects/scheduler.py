@@ -25,8 +25,8 @@ from ...scheduler import AcceleratedScheduler
 from ..format.layout import HEADER, Path, at, show
 from ..format.tree import find
 from ..geometry.shard import CPU
-from .base import Section, Target
-from .context import Context, GetContext, LoadContext, ReadItem
+from .base import LoadPlan, Section, StatePlan, Target
+from .context import Context, GetContext, LoadContext
 from .report import Report, describe
 
 
@@ -51,17 +51,17 @@ class SchedulerTarget(Target):
         ctx.header.setdefault(TICKS, {})[show(self.path)] = self._ticks(ctx)
         return ctx.describe(_without_code(self.obj.state_dict()), self.path, plain=True)
 
-    def check(self, section: Section, ctx: LoadContext) -> bool:
-        self.live = _without_code(self.obj.state_dict())
-        if not isinstance(section.state, Mapping) or (self.live and not self.live.keys() & section.state.keys()):
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
+        live = _without_code(self.obj.state_dict())
+        if not isinstance(section.state, Mapping) or (live and not live.keys() & section.state.keys()):
             raise self.wrong_section(section)
         inner = getattr(self.obj, "scheduler", self.obj)
         closed = type(inner).__module__.startswith("torch.")
         saved = _without_code(dict(section.state))
-        self.state = _fit(saved, self.live, closed, self.path, ctx.report)
+        state = _fit(saved, live, closed, self.path, ctx.report)
 
         ticks = section.header.get(TICKS)
-        then, now = ticks.get(show(section.route)) if isinstance(ticks, Mapping) else None, self._ticks(ctx)
+        then, now = ticks.get(show(section.saved_path)) if isinstance(ticks, Mapping) else None, self._ticks(ctx)
         if then is not None and then != now:
             ctx.warnings.append(
                 at(
@@ -72,15 +72,10 @@ class SchedulerTarget(Target):
                     "`Accelerator(step_scheduler_with_optimizer=False)` in both runs.",
                 )
             )
-        return True
+        return StatePlan(self._load, state, live, CPU)
 
-    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
-        reads: list[ReadItem] = []
-        self.state = ctx.place(self.state, self.live, reads, CPU)
-        return reads
-
-    def commit(self, ctx: LoadContext) -> None:
-        self.obj.load_state_dict(_with_inner_schedulers(self.state, self.obj.state_dict()))
+    def _load(self, state: dict[str, Any]) -> None:
+        self.obj.load_state_dict(_with_inner_schedulers(state, self.obj.state_dict()))
 
 
 def _without_code(state: Any) -> Any:

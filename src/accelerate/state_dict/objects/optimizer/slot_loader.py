@@ -20,36 +20,27 @@ from typing import Any
 
 import torch
 
-from ...engines.optimizer import LocalOptimizer, Unit
-from ...format.layout import Path
+from ...engines.optimizer import Unit
 from ...format.tree import ATOMS, can_hold
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import CPU, SavedTensor
 from ..context import LoadContext, ReadItem
 from ..report import describe
+from .live import LiveOptimizer
 from .slots import COUNTERS, PER_ELEMENT, factored_shape, recipe_for
 
 
 class SlotLoader:
     """Slots that exist are overwritten in place, so a load needs memory only for those that do not."""
 
-    def __init__(
-        self,
-        layout: LocalOptimizer,
-        names: Sequence[Sequence[str]],
-        live: Sequence[Mapping[str, Any]],
-        options: Sequence[Mapping[str, Any]],
-        path: Path,
-        ctx: LoadContext,
-    ) -> None:
-        self.units = layout.units
-        self.names = names
-        self.live = live
+    def __init__(self, live: LiveOptimizer, options: Sequence[Mapping[str, Any]], ctx: LoadContext) -> None:
+        self.units, self.names, self.live = live.local.units, live.names, live.state.slots
+        # Each group's options as they will be after the load.
         self.options = options
-        self.path = path
+        self.path = (*live.path, "state")
         self.ctx = ctx
-        self.recipe = recipe_for(layout.optimizer)
-        self.optimizer_name = type(layout.optimizer).__name__
+        self.recipe = recipe_for(live.local.optimizer)
+        self.optimizer_name = live.name
         # For each parameter that is loaded: its saved slots, which are empty if it never had a gradient.
         self.saved: dict[str, Mapping[str, Any]] = {}
         self.slots: list[dict[str, Any]] = []

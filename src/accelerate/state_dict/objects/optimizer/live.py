@@ -1,0 +1,177 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""An optimizer as this process holds it, with a name for each of its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ....optimizer import AcceleratedOptimizer
+from ...engines.optimizer import Unit
+from ...format.layout import FORMAT_VERSION, HEADER, Path, at
+from ...format.tree import ATOMS, is_dense
+from ...geometry.ranges import FlatTensor
+from ...geometry.shard import Shard, whole_shard
+from ..context import Context, GetContext
+from ..names import name_parameters
+from .slots import COUNTERS, PER_ELEMENT, WHOLE_TENSOR_OPTIMIZERS
+
+
+MASTERS = "master_weights"
+# Entries of `optimizer.state` that belong to no parameter.
+SHARED = "shared_state"
+
+
+class LiveOptimizer:
+    def __init__(self, optimizer: Any, path: Path, ctx: Context) -> None:
+        self.path = path
+        inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        self.name = type(inner).__name__
+        if hasattr(inner, "consolidate_state_dict"):
+            raise NotImplementedError(
+                at(self.path, f"`{self.name}` spreads its state over the processes in a way that is not supported.")
+            )
+        indexes = [ctx.index(model) for model in ctx.engine.models]
+        self.local = local = ctx.engine.optimizer(inner)
+        self.name = type(local.optimizer).__name__
+        parameters = [
+            parameter
+            for unit in local.units
+            for parameter in ([unit.tensor] if unit.members is None else [m.parameter for m in unit.members])
+        ]
+        # Every parameter of the models that it steps, under each of its names.
+        names, self.known = name_parameters(parameters, indexes)
+        rest = iter(names)
+        # The names of the parameters in each unit.
+        self.names = [[next(rest) for _ in ((0,) if unit.members is None else unit.members)] for unit in local.units]
+        self.is_prepared = inner is not optimizer or any(
+            prepared.optimizer in (inner, local.optimizer) or prepared.param_groups is local.optimizer.param_groups
+            for prepared in ctx.engine.prepared_optimizers(ctx.accelerator)
+        )
+        self.state = local.read()
+        # The names of the parameters in each group.
+        self.groups: list[list[str]] = [[] for _ in self.state.groups]
+        for unit, unit_names in zip(local.units, self.names):
+            self.groups[unit.group] += unit_names
+        if not local.ordered:
+            place = {name: position for position, name in enumerate(self.known)}
+            self.groups = [sorted(group, key=place.__getitem__) for group in self.groups]
+        if self.name in WHOLE_TENSOR_OPTIMIZERS and any(unit.members is not None for unit in local.units):
+            raise self._unsplittable("its state")
+
+    def _unsplittable(self, what: str) -> NotImplementedError:
+        return NotImplementedError(
+            at(
+                self.path,
+                f"`{self.name}` keeps {what} for one process's partition and not for each element of a parameter, so "
+                "it cannot be put together by name. Use `accelerator.save_state` for this optimizer.",
+            )
+        )
+
+    def describe(self, ctx: GetContext) -> dict[str, Any]:
+        if not ctx.accelerator.sync_gradients:
+            ctx.warnings.append(
+                "An optimizer's state was taken in the middle of gradient accumulation. Gradients are not saved, so a "
+                "resumed run would lose those of this step. Take it where `accelerator.sync_gradients` is true."
+            )
+        state: dict[str, Any] = {}
+        # Slots that in other optimizers have their parameter's shape, and do not here. A load must not insist on it.
+        irregular: set[str] = set()
+        for unit, names, slots in zip(self.local.units, self.names, self.state.slots):
+            if not slots or unit.idle:
+                continue
+            if unit.members is None:
+                state[names[0]] = self._describe_slots(unit, names[0], slots, irregular, ctx)
+            else:
+                state.update(zip(names, self._split_slots(unit, slots)))
+        if self.local.scattered:
+            ctx.scattered.append((*self.path, "state"))
+
+        rest = {**self.state.other, "param_groups": self.state.groups}
+        if self.state.shared:
+            rest[SHARED] = self.state.shared
+        header = {**self.local.extras(), **({"irregular_slots": sorted(irregular)} if irregular else {})}
+        if header:
+            rest[HEADER] = {"version": FORMAT_VERSION, **header}
+        result = {"state": state, **ctx.describe(rest, self.path, plain=True)}
+        for group, names in zip(result["param_groups"], self.groups):
+            group["params"] = names
+        if masters := self._describe_masters(ctx):
+            result[MASTERS] = masters
+        return result
+
+    def _describe_slots(
+        self, unit: Unit, name: str, slots: Mapping[str, Any], irregular: set[str], ctx: GetContext
+    ) -> dict[str, Any]:
+        described = {}
+        engine = ctx.engine
+        shape, distributed = unit.tensor.shape, engine.is_distributed(unit.tensor)
+        for slot, value in slots.items():
+            spans = engine.is_distributed(value)
+            if spans or is_dense(value):
+                try:
+                    described[slot] = shard = engine.shard(value)
+                except (TypeError, ValueError, NotImplementedError) as error:
+                    cause = at((*self.path, "state", name, slot), str(error))
+                    raise type(error)(f"The state of `{self.name}` cannot be taken. {cause}") from None
+                regular = shard.shape == shape
+                if distributed and shard.shape and not (regular and spans):
+                    raise self._unsplittable(repr(slot))
+            elif distributed and type(value) not in ATOMS:
+                raise self._unsplittable(repr(slot))
+            else:
+                regular = value is None
+                path = (*self.path, "state", name, slot)
+                described[slot] = value if type(value) in ATOMS else ctx.describe(value, path, plain=True)
+            if not regular and slot in PER_ELEMENT:
+                irregular.add(slot)
+        return described
+
+    def _split_slots(self, unit: Unit, slots: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The slots of each parameter in a flat partition."""
+        members = unit.members or ()
+        described: list[dict[str, Any]] = [{} for _ in members]
+        for slot, value in slots.items():
+            if value is None or (slot == "step" and type(value) in (int, float)):
+                column: list[Any] = [value] * len(members)
+            elif type(value) is torch.Tensor and value.is_floating_point() and value.shape == unit.like.shape:
+                flat = FlatTensor(value.view(-1))
+                column = [member.shard(flat) for member in members]
+            elif slot in COUNTERS and isinstance(value, torch.Tensor):
+                # A shard for each, or they would share one tensor and count each step many times over.
+                counter = whole_shard(value.reshape(()))
+                column = [counter.astype(counter.dtype) for _ in members]
+            else:
+                raise self._unsplittable(repr(slot))
+            for entry, item in zip(described, column):
+                entry[slot] = item
+        return described
+
+    def _describe_masters(self, ctx: GetContext) -> dict[str, Shard]:
+        partitioned = ctx.engine.partitioned
+        masters = {
+            name: entry
+            for group in (self.groups if partitioned else ())
+            for name in group
+            if (entry := partitioned.get(id(self.known[name]))) and entry.rounded
+        }
+        in_call = {id(p) for model in (ctx.models if masters else ()) for p in ctx.index(model).parameters.values()}
+        return {
+            name: entry.shard.astype(entry.shard.dtype)
+            for name, entry in masters.items()
+            if id(entry.stand_in) not in in_call or (ctx.dtype and ctx.dtype.itemsize < entry.shard.dtype.itemsize)
+        }

@@ -1,0 +1,144 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Checks an optimizer's saved state against the live optimizer, and loads it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...engines.optimizer import OptimizerState
+from ...errors import StateMismatchError
+from ...format.layout import HEADER, at
+from ...geometry.shard import CPU, SavedTensor, Shard
+from ..base import LoadPlan
+from ..context import LoadContext, ReadItem
+from ..masters import where_they_round
+from ..names import LOOSE
+from ..report import RETAKE
+from .groups import merge_option, pair_groups, rename_saved
+from .live import MASTERS, SHARED, LiveOptimizer
+from .slot_loader import SlotLoader
+from .slots import LOCAL_OPTIONS, recipe_for
+
+
+class OptimizerPlan(LoadPlan):
+    def __init__(self, live: LiveOptimizer, saved: dict[str, Any], ctx: LoadContext) -> None:
+        """Reports or raises what does not fit. `saved` is a well-formed state."""
+        self.live, self.path = live, live.path
+        # What the optimizer's class or hooks added is left in here.
+        self.other = dict(saved)
+        self.header = dict(self.other.pop(HEADER, {}))
+        live.local.check_extras(self.header)
+        state, groups = dict(self.other.pop("state")), self.other.pop("param_groups")
+        self.shared, masters = dict(self.other.pop(SHARED, {})), self.other.pop(MASTERS, {})
+        if any(type(key) is int for group in groups for key in group["params"]):
+            ctx.report.hint(
+                "If this is one process's own `optimizer.state_dict()` from an FSDP run, it has only that process's "
+                f"slices. {RETAKE}"
+            )
+            # torch keeps entries that belong to no parameter beside the numbered ones.
+            self.shared.update({key: state.pop(key) for key in list(state) if type(key) is str})
+
+        rename = rename_saved(groups, state, live.groups, live.known, live.local.drops_frozen, self.path)
+        saved_groups = [[rename[key] for key in group["params"] if key in rename] for group in groups]
+        state = {rename.get(key, key): slots for key, slots in state.items()}
+        # The saved options for each live group.
+        self.options = {
+            i: {k: v for k, v in groups[position].items() if k != "params" and k not in LOCAL_OPTIONS}
+            for i, position in pair_groups(saved_groups, live.groups, self.path, ctx.report).items()
+        }
+        recipe = recipe_for(live.local.optimizer)
+        if recipe and any(recipe.option not in options for options in self.options.values()):
+            raise StateMismatchError(
+                at(self.path, f"The state is another kind of optimizer's: `{live.name}` has `{recipe.option}`.")
+            )
+        names = self._check_names(saved_groups, state, ctx)
+        self.slots = SlotLoader(
+            live, [{**group, **self.options.get(i, {})} for i, group in enumerate(live.state.groups)], ctx
+        )
+        self.slots.check(state, names, set(self.header.get("irregular_slots", ())))
+
+        self.masters: list[tuple[SavedTensor, Shard, Shard]] = []
+        self.has_unusable_masters = self.has_stale_masters = False
+        for key, master in masters.items():
+            self._check_master(rename.get(key, key), master, names, ctx)
+
+    def _check_names(self, saved_groups: list[list[Any]], state: dict[Any, Any], ctx: LoadContext) -> set[str]:
+        """Report the parameters that only one side has, and return those that both have."""
+        known = self.live.known
+        live = dict.fromkeys(name for group in self.live.groups for name in group)
+        saved = dict.fromkeys(name for group in saved_groups for name in group)
+        # Engines differ in whether their groups keep frozen parameters, which have no state either way.
+        missing = [name for name in live if name not in saved and known[name].requires_grad]
+        unexpected = [name for name in state if name not in live or name not in saved] + [
+            name
+            for name in saved
+            if name not in live and name not in state and (name not in known or known[name].requires_grad)
+        ]
+        for name in missing:
+            ctx.report.missing((*self.path, "state", name))
+        for name in unexpected:
+            ctx.report.unexpected((*self.path, "state", name))
+        if unexpected and any(name.startswith(LOOSE) for name in missing):
+            ctx.report.hint(
+                "A parameter gets its name from its model. Prepare the model, or pass it in the same call as the "
+                "optimizer."
+            )
+        return live.keys() & saved.keys()
+
+    def _check_master(self, name: Any, saved: Any, names: set[str], ctx: LoadContext) -> None:
+        path = (*self.path, MASTERS, name)
+        entry = ctx.engine.partitioned.get(id(self.live.known.get(name)))
+        if name not in names:
+            ctx.report.unexpected(path)
+        elif entry is None or entry.rounded is None:
+            self.has_unusable_masters = True
+        elif ctx.report.fits(saved, entry.shard.shape, entry.shard.dtype, path):
+            self.masters.append((saved, entry.shard, entry.rounded))
+
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+        reads, live = self.slots.allocate(), self.live.state
+        self.options = ctx.place(self.options, dict(enumerate(live.groups)), reads, CPU)
+        self.shared = ctx.place(self.shared, live.shared, reads)
+        self.other = ctx.place(self.other, live.other, reads)
+
+        def on_skip() -> None:
+            self.has_stale_masters = True
+
+        return reads + [(saved, where_they_round(master, weights, on_skip)) for saved, master, weights in self.masters]
+
+    def commit(self, ctx: LoadContext) -> None:
+        stale = bool(self.masters) and ctx.call.comm.maximum([self.has_stale_masters])[0]
+        claimed: set[int] = set()
+        groups = [
+            {**live, **{k: merge_option(live.get(k), v, claimed) for k, v in self.options.get(i, {}).items()}}
+            for i, live in enumerate(self.live.state.groups)
+        ]
+        self.live.local.write(OptimizerState(groups, self.slots.finish(), self.shared, self.other))
+        self.live.local.load_extras(self.header, masters_loaded=bool(self.masters) and not stale)
+
+        if stale or self.has_unusable_masters:
+            ctx.report.skipped((*self.path, MASTERS))
+            ctx.warnings.append(
+                "The optimizer's master weights were skipped where they do not round to the model's current weights. "
+                "For an exact resume, load the model first and the optimizer second."
+                if stale
+                else "The optimizer's master weights were skipped, since this job keeps none. The model has only the "
+                "precision of the weights that it was given."
+            )
+        if not ctx.accelerator.sync_gradients:
+            ctx.warnings.append(
+                "An optimizer was loaded in the middle of gradient accumulation. The gradients accumulated so far stay "
+                "where they are. Load where `accelerator.sync_gradients` is true, or clear them."
+            )
