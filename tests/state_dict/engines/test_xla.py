@@ -272,7 +272,7 @@ class LayoutTest(unittest.TestCase):
 
 
 def _count_graphs():
-    from accelerate.state_dict.transport.xla import mover as xla_transfer
+    from accelerate.state_dict.transport.xla import mover
 
     accelerator = xla_accelerator()
     host = nn.ParameterList([torch.randn(LARGE), *(torch.randn(size) for size in range(2, 12))])
@@ -294,7 +294,7 @@ def _count_graphs():
     assert_same(list(state["optimizer"]["state"].values()), list(saved["optimizer"]["state"].values()))
 
     # The entries that a hook computes are lazy, and a large model's are fetched in many batches.
-    xla_transfer.BATCH_BYTES = 1
+    mover.BATCH_BYTES = 1
     model.register_state_dict_post_hook(lambda _, entries, *__: entries.update({k: -v for k, v in entries.items()}))
     metrics.clear_all()
     state = accelerator.get_state_dict(model, form="full")
@@ -518,12 +518,12 @@ def _late_process():
 
 
 def _failure_within_a_relay():
-    from accelerate.state_dict.engines.xla import XLAEngine
+    from accelerate.state_dict.transport import runtime_for
     from accelerate.state_dict.transport.xla.comm import Route
 
     accelerator = xla_accelerator()
     _join_over_gloo(accelerator)
-    comm = XLAEngine.comm(accelerator)
+    comm = runtime_for(accelerator).comm
     comm.arrive("load_from_state_dict", None)
 
     def outgoing():

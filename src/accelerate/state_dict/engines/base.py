@@ -25,8 +25,6 @@ from torch import nn
 
 from ..geometry.boxes import Shape, cached
 from ..geometry.shard import Shard, whole_shard
-from ..transport.comm import Comm, comm_for
-from ..transport.mover import Mover
 from .optimizer import LocalOptimizer, Unit
 
 
@@ -71,13 +69,6 @@ class Engine:
         self.accelerator = accelerator
         # The prepared models, then the others in the call.
         self.models = models
-
-    @classmethod
-    def comm(cls, accelerator: Accelerator) -> Comm:
-        return comm_for(accelerator)
-
-    def mover(self, comm: Comm, sends: bool = True) -> Mover:
-        return Mover(comm, self.accelerator.device, sends)
 
     @classmethod
     def prepared_optimizers(cls, accelerator: Accelerator) -> list[Any]:
@@ -142,13 +133,6 @@ class Engine:
     def after_model_load(self, model: nn.Module) -> None:
         """Refresh what is derived from the shards of `model`. Runs on every process, also after a hook has failed."""
 
-    def after_load(self) -> None:
-        """Runs once every target has been loaded."""
-
-    def overrides(self, method: str) -> bool:
-        """Where one of the two above does nothing, a load saves the collective that would share its failure."""
-        return getattr(type(self), method) is not getattr(Engine, method)
-
     def keeps_masters(self, model: nn.Module) -> bool:
         """Whether the master weights of `model` came from `master_weights`, with no step taken since."""
         return False
@@ -161,28 +145,6 @@ class Engine:
     def steps_scheduler(self, scheduler: object) -> bool:
         """Whether the engine itself steps this prepared scheduler, once for each optimizer step."""
         return False
-
-    def device_rng_states(self) -> list[torch.Tensor]:
-        return [torch.get_device_module(device).get_rng_state(device) for device in self._rng_devices()]
-
-    def check_device_rng_states(self, states: Sequence[torch.Tensor]) -> None:
-        for saved, live in zip(states, self.device_rng_states()):
-            if (saved.shape, saved.dtype) != (live.shape, live.dtype):
-                raise ValueError("the device's generator keeps another kind of state")
-
-    def set_device_rng_states(self, states: Sequence[torch.Tensor]) -> None:
-        for device, state in zip(self._rng_devices(), states):
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    def _rng_devices(self) -> list[torch.device]:
-        own = self.accelerator.device
-        if own.type == "cpu":
-            return []
-        if self.accelerator.num_processes > 1:
-            return [own]
-        # A lone process may spread its model over every device. Its own comes first, whatever its index.
-        count = torch.get_device_module(own).device_count()
-        return [torch.device(own.type, ((own.index or 0) + i) % count) for i in range(count)]
 
 
 def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:

@@ -30,6 +30,7 @@ from ..objects.context import GetContext
 from ..objects.custom import CustomTarget
 from ..objects.scaler import ENGINE_SCALES_LOSS
 from ..targets import Targets
+from ..transport import runtime_for
 from ..transport.call import Call, undisturbed
 from .gather import gather
 
@@ -51,7 +52,7 @@ def get_state(
     out: Any,
 ) -> tuple[Any, list[str]]:
     """The state of `obj`, and the warnings to give."""
-    call = Call(engine_class(accelerator).comm(accelerator), "get_state_dict")
+    call = Call(runtime_for(accelerator), "get_state_dict")
     form, all_processes, trainable_only = "full" if form is None else form, bool(all_processes), bool(trainable_only)
     with call.opening():
         _check_options(unwrap, form, all_processes, dtype, out)
@@ -65,7 +66,7 @@ def get_state(
             scaling = {ENGINE_SCALES_LOSS: True} if ctx.engine.scales_loss else {}
             described[HEADER] = {**described.get(HEADER, {}), **new_header(ctx.size), **ctx.header, **scaling}
         if form == "sharded":
-            mover = ctx.engine.mover(call.comm, sends=False)
+            mover = ctx.runtime.mover(sends=False)
             state, fill = pack(described, ctx.scattered, ctx.rank, ctx.size, call.id, out)
     if ctx.engine.shows_slices:
         _warn_of_slices(targets, described, ctx)

@@ -46,7 +46,7 @@ def _collect(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
     call, comm = ctx.call, ctx.call.comm
     # It asks for the tensors that it does not hold whole.
     with call.step():
-        mover = ctx.engine.mover(comm)
+        mover = ctx.runtime.mover()
         result = Result(described, out)
         own, split = _divide(result.paths, lambda shard: shard.is_whole)
         shapes, dtypes = [shard.shape for shard in split], [shard.dtype for shard in split]
@@ -95,7 +95,7 @@ def _collect(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
 def _contribute(described: Any, ctx: GetContext, shares: bool, out: Any) -> Any:
     call, comm = ctx.call, ctx.call.comm
     with call.step():
-        mover = ctx.engine.mover(comm)
+        mover = ctx.runtime.mover()
         by_path = {path: shard for shard, path in shards_of(described)}
     asking = comm.broadcast(b"")
     with call.step():

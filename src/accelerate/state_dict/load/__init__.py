@@ -29,6 +29,7 @@ from ..geometry.shard import CPU
 from ..objects.base import LoadPlan, Target
 from ..objects.context import LoadContext
 from ..targets import Targets
+from ..transport import runtime_for
 from ..transport.call import Call, undisturbed
 from ..transport.rendezvous import name_processes
 from .deliver import check_own_pieces, plan_deliveries
@@ -45,7 +46,7 @@ def load_state(
     accelerator: Accelerator, state: Any, into: Any, *, strict: bool, map_location: Any, trainable_only: bool
 ) -> tuple[LoadResult, list[str]]:
     """Load `state` into `into`. Also returns the warnings to give."""
-    call = Call(engine_class(accelerator).comm(accelerator), "load_from_state_dict")
+    call = Call(runtime_for(accelerator), "load_from_state_dict")
     strict, trainable_only = bool(strict), bool(trainable_only)
     with call.opening():
         device = default_device(map_location, accelerator.device, accelerator.num_processes)
@@ -71,7 +72,7 @@ def load_state(
         plans = _check(source.outline if source else pickle.loads(blob), targets, ctx)
     with call.step():
         ctx.engine.before_load()
-        mover = ctx.engine.mover(call.comm, sends=from_main)
+        mover = ctx.runtime.mover(sends=from_main)
         reads = {target: plan.allocate(ctx) for target, plan in plans.items()}
         for target in () if from_main else plans:
             check_own_pieces(reads[target], target.path)
@@ -82,9 +83,10 @@ def load_state(
 
     deliveries = plan_deliveries(list(reads.values()), source.tensors if source else (), from_main, call, mover)
     _write(plans, deliveries, ctx)
-    if ctx.engine.overrides("after_load"):
+    if ctx.runtime.is_lazy:
+        # Otherwise what hooks and custom objects copied would become part of the first training step's graph.
         with call.step("Every target had been written by then."):
-            ctx.engine.after_load()
+            ctx.runtime.run_pending()
     call.comm.leave()
     ctx.report.result.values = targets.values(ctx.values)
     return ctx.report.result, ctx.warnings

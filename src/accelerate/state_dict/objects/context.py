@@ -43,12 +43,14 @@ class Context:
         self, accelerator: Accelerator, call: Call, models: Sequence[nn.Module], trainable_only: bool
     ) -> None:
         self.accelerator = accelerator
-        self.call = call
+        self.call, self.runtime = call, call.runtime
         self.rank, self.size = call.comm.rank, call.comm.size
         # The models in this call.
         self.models = models
         known = list({id(model): model for model in [*accelerator._models, *models]}.values())
         self.engine = engine_class(accelerator, known)(accelerator, known)
+        # As one graph. Otherwise reading each tensor would compile and run a graph of its own.
+        self.runtime.run_pending()
         self.trainable_only = trainable_only
         # Given at the very end, so that a filter that turns them into errors cannot interrupt the call.
         self.warnings: list[str] = []
@@ -72,7 +74,7 @@ class GetContext(Context):
         self.dtype = dtype
         # Additions to the header of the result.
         self.header: dict[str, Any] = {}
-        # The dicts of which each process has only some keys.
+        # The dicts whose keys differ between processes, such as `{"process_0": ...}`. The full form has their union.
         self.scattered: list[Path] = []
 
     def describe(self, state: Any, path: Path, plain: bool) -> Any:

@@ -69,7 +69,7 @@ class RNGTarget(_RandomTarget):
             "numpy": rebuild(np.random.get_state(legacy=False), lambda value, _: value.tolist()),
             "torch": torch.get_rng_state(),
             "device_type": ctx.accelerator.device.type,
-            "devices": ctx.engine.device_rng_states(),
+            "devices": ctx.runtime.rng_states(),
         }
         return ctx.describe(entry, self.path, plain=True)
 
@@ -83,13 +83,13 @@ class RNGTarget(_RandomTarget):
         if entry["device_type"] != ctx.accelerator.device.type:
             devices = []
             self.skip(("devices",), f"It is for {entry['device_type']}, not {ctx.accelerator.device.type}.", ctx)
-        ctx.engine.check_device_rng_states(devices)
+        ctx.runtime.check_rng_states(devices)
 
         def restore() -> None:
             random.setstate(python)
             np.random.set_state(entry["numpy"])
             torch.set_rng_state(entry["torch"])
-            ctx.engine.set_device_rng_states(devices)
+            ctx.runtime.set_rng_states(devices)
 
         return restore
 

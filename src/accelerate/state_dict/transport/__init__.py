@@ -12,3 +12,24 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """Keeps the processes in step, and moves shards between them in bounded buckets."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ...utils import DistributedType
+from .comm import Comm, TorchComm
+from .runtime import Runtime
+
+
+if TYPE_CHECKING:
+    from ...accelerator import Accelerator
+
+
+def runtime_for(accelerator: Accelerator) -> Runtime:
+    device = accelerator.device
+    if accelerator.distributed_type == DistributedType.XLA:
+        from .xla import XLARuntime
+
+        return XLARuntime(device, accelerator.process_index, accelerator.num_processes)
+    return Runtime(device, TorchComm(device) if accelerator.num_processes > 1 else Comm(device))

@@ -26,8 +26,8 @@ from typing import NoReturn
 import torch
 
 from ..errors import ProcessLostError, StateMismatchError
-from .comm import Comm
 from .rendezvous import name_job, name_processes
+from .runtime import Runtime
 
 
 # Errors of these types explain themselves. Any other is reported as a `RuntimeError` that names it.
@@ -56,8 +56,8 @@ def undisturbed() -> Iterator[None]:
 class Call:
     """One call of a public method, on every process."""
 
-    def __init__(self, comm: Comm, method: str) -> None:
-        self.comm = comm
+    def __init__(self, runtime: Runtime, method: str) -> None:
+        self.runtime, self.comm = runtime, runtime.comm
         self.method = method
         # The targets and options in words, to be set during `opening`.
         self.signature = ""

@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,9 +27,6 @@ from ..errors import ProcessLostError
 from ..geometry.shard import CPU
 from .rendezvous import Rendezvous
 
-
-if TYPE_CHECKING:
-    from ...accelerator import Accelerator
 
 # The most that one message carries.
 BUCKET_BYTES = 8 << 20
@@ -214,7 +211,3 @@ class TorchComm(Comm):
 
 _UNUSED_TAG = 0x5D1C7
 _kept: list[Any] = []
-
-
-def comm_for(accelerator: Accelerator) -> Comm:
-    return TorchComm(accelerator.device) if accelerator.num_processes > 1 else Comm(accelerator.device)

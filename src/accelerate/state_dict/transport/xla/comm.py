@@ -33,7 +33,7 @@ from ...errors import ProcessLostError
 from ...geometry.shard import CPU
 from .. import rendezvous
 from ..comm import BUCKET_BYTES, Comm
-from .device import forget_collectives, run_pending
+from .adapter import forget_collectives, run_pending
 
 
 _BUCKET_SIZES = (BUCKET_BYTES >> 12, BUCKET_BYTES >> 8, BUCKET_BYTES >> 4, BUCKET_BYTES)

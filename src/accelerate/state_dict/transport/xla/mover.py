@@ -27,8 +27,8 @@ from ...geometry.shard import CPU, Shard
 from ..comm import Comm
 from ..mover import Copy, Mover, Part
 from ..plan import Run, in_rounds
+from .adapter import download, is_tiled, is_xla, materialize, upload
 from .comm import Route, XLAComm
-from .device import download, is_tiled, is_xla, materialize, upload
 
 
 # The host holds this much of what is being read from the device, or one tensor if that is larger.

@@ -138,3 +138,8 @@ def set_generator(device: torch.device, seed: int, draws: int) -> None:
 def _draw(device: torch.device) -> None:
     # Nothing keeps the result, so it is never computed.
     torch.empty((), dtype=torch.float32, device=device).uniform_()
+
+
+def is_fsdp_parameter(value: object) -> bool:
+    """XLA's FSDP marks its slices, and the emptied parameters that it leaves as attributes of the inner modules."""
+    return isinstance(value, torch.Tensor) and (hasattr(value, "_is_sharded") or hasattr(value, "_has_full_param"))
