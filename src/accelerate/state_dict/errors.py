@@ -24,3 +24,8 @@ class ProcessCountError(StateMismatchError):
 
 class ProcessLostError(RuntimeError):
     """A process is absent or has died, so the others cannot even agree on an error."""
+
+
+def name_processes(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
+    return f"process {listed}" if len(ranks) == 1 else f"processes {listed}"

@@ -21,9 +21,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accelerate.state_dict.geometry.boxes import covers, flat_range, index_of, intersect, split, whole
+from accelerate.state_dict.geometry.boxes import alike, covers, flat_range, index_of, intersect, split, whole
 from accelerate.state_dict.geometry.ranges import FlatTensor
-from accelerate.state_dict.transport.plan import Uncovered, alike, choose_senders, cut, in_rounds, plan_gather
+from accelerate.state_dict.transport.plan import Uncovered, choose_senders, cut, in_rounds, plan_gather
 
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -102,7 +102,7 @@ def test_each_element_arrives_once(data, tensors, parts, replicas):
     alone = data.draw(st.integers(1, bucket))
 
     orders = list(zip(*map(choose_senders, tensors, columns)))
-    assert list(orders[0]) == list(held[0]), "The hub's own replica needs no sending"
+    assert list(orders[0]) == list(held[0]), "The main process's own replica needs no sending"
     arrived = [[] for _ in tensors]
     for order, has in zip(orders, held):
         for dtype, count, contents in cut(zip(range(len(tensors)), order, dtypes), bucket, alone):

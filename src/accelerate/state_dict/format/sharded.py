@@ -29,13 +29,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import StateMismatchError
+from ..errors import StateMismatchError, name_processes
 from ..geometry.boxes import Boxes, volume
 from ..geometry.ranges import FlatViews
 from ..geometry.shard import Shard, host_tensor
 from ..transport.comm import BUCKET_BYTES
 from ..transport.mover import Mover
-from ..transport.rendezvous import name_processes
 from ..transport.stacks import fill_on_host
 from .layout import HEADER, SHARDED_VERSION, Path, at, new_header, process_key, read_header
 from .tree import can_hold, find, is_dense, is_reusable, rebuild
@@ -110,14 +109,6 @@ def _fill(tensors: Sequence[torch.Tensor], stacks: Sequence[_Stack], mover: Move
     mover.fill(rows, sources)
 
 
-class Unpacked(NamedTuple):
-    # In the full form's layout, with a `Shard` for each tensor.
-    state: Any
-    save_id: str
-    # Whether it is only this process's part of that save.
-    is_own: bool
-
-
 def is_sharded(state: Any) -> bool:
     if isinstance(state, (list, tuple)):
         return any(isinstance(item, Mapping) and _parts(item) for item in state)
@@ -143,10 +134,11 @@ def refuse_bare_part(state: Mapping[Any, Any], path: Path) -> None:
         )
 
 
-def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> Unpacked:
+def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> tuple[Any, str]:
     """
-    Read one sharded dict, a list of them, or several merged into one dict. `own` is this process's index and the number
-    of processes, if each process reads for itself.
+    Read one sharded dict, a list of them, or several merged into one dict. Returns the state in the full form's layout,
+    with a `Shard` for each tensor, and the id of the save. `own` is this process's index and the number of processes,
+    if each process reads for itself.
     """
     dicts = [state] if isinstance(state, Mapping) else list(state)
     if not all(isinstance(item, Mapping) and _parts(item) for item in dicts):
@@ -185,7 +177,7 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> Unpacked:
     added = {key: value for key, value in dicts[0].items() if not _parts({key: value})}
     if added and isinstance(merged, Mapping):
         merged = {**merged, **added}
-    return Unpacked(merged, str(headers[0]["save_id"]), is_own)
+    return merged, str(headers[0]["save_id"])
 
 
 def _damaged(path: Path, why: str) -> StateMismatchError:

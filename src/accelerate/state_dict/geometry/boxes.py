@@ -22,16 +22,26 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 
 Shape = tuple[int, ...]
 Box = tuple[Shape, Shape]
 Boxes = tuple[Box, ...]
+Key = TypeVar("Key", bound=Hashable)
 
 cached = lru_cache(maxsize=8192)
+
+
+def alike(keys: Iterable[Key], positions: Iterable[int] | None = None) -> dict[Key, list[int]]:
+    """The positions at which each distinct key occurs. Tensors that are alike are planned for once, as a group."""
+    groups: dict[Key, list[int]] = defaultdict(list)
+    for position, key in zip(itertools.count() if positions is None else positions, keys):
+        groups[key].append(position)
+    return groups
 
 
 @cached

@@ -22,8 +22,7 @@ from typing import Any
 
 import torch
 
-from ..transport.plan import alike
-from .boxes import Boxes, Shape, cached, flat_range, strides_of, volume
+from .boxes import Boxes, Shape, alike, cached, flat_range, strides_of, volume
 from .shard import Shard
 
 

@@ -30,7 +30,7 @@ class Result:
     """A host tensor for each distinct shard of a described state."""
 
     def __init__(self, described: Any, out: Any) -> None:
-        self._described = described
+        self.described = described
         # Where each shard first appears.
         self.paths: dict[Shard, Path] = {}
         for shard, path in shards_of(described):
@@ -51,7 +51,7 @@ class Result:
 
     def state(self) -> Any:
         tensors = self._tensors
-        return rebuild(self._described, lambda value, _: tensors[value] if type(value) is Shard else value)
+        return rebuild(self.described, lambda value, _: tensors[value] if type(value) is Shard else value)
 
 
 def shards_of(described: Any) -> list[tuple[Shard, Path]]:

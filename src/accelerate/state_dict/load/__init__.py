@@ -23,7 +23,7 @@ import torch
 
 from ..api import LoadResult
 from ..engines import engine_class
-from ..errors import ProcessLostError, StateMismatchError
+from ..errors import ProcessLostError, StateMismatchError, name_processes
 from ..format.layout import show
 from ..geometry.shard import CPU
 from ..objects.base import LoadPlan, Target
@@ -31,7 +31,6 @@ from ..objects.context import LoadContext
 from ..targets import Targets
 from ..transport import runtime_for
 from ..transport.call import Call, undisturbed
-from ..transport.rendezvous import name_processes
 from .deliver import check_own_pieces, plan_deliveries
 from .reconcile import ONE_STATE, reconcile
 from .source import Outline, Source, check_arguments, is_empty

@@ -11,28 +11,43 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Brings saved tensors to the shards that want them, from this process's own state or from the main process's."""
+"""Brings saved tensors to the shards that are to get them, from this process's own state or from the main process's."""
 
 from __future__ import annotations
 
 import pickle
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import compress, count
 from typing import NamedTuple
 
 import torch
 
 from ..format.layout import Path
-from ..geometry.boxes import Boxes, covers
+from ..geometry.boxes import Boxes, alike, covers
 from ..geometry.shard import SavedTensor, Shard
 from ..objects.context import ReadItem
 from ..objects.report import wrong_slice
 from ..transport import stacks
 from ..transport.call import Call
-from ..transport.mover import Copy, Mover, Part, Postponed
-from ..transport.plan import Run, alike, nbytes
+from ..transport.mover import Mover, Part, run_rounds
+from ..transport.plan import Run, nbytes
+
+
+# What one process needs of a saved tensor: some boxes, in the dtype that they travel as.
+_Need = tuple[Boxes, torch.dtype]
+_NOTHING: _Need = ((), torch.uint8)
+# A read's key is the index of its saved tensor, plus this for each earlier read of the same one.
+_REREAD = 1 << 32
+
+
+class _Schedule(NamedTuple):
+    """How one target's tensors leave the main process. Its runs list the keys of reads."""
+
+    rounds: list[list[Run]]
+    # For each group: whether all processes need the same of it, as under DDP, so that one broadcast serves them.
+    to_all: list[bool]
 
 
 def check_own_pieces(reads: Sequence[ReadItem], path: Path) -> None:
@@ -42,109 +57,101 @@ def check_own_pieces(reads: Sequence[ReadItem], path: Path) -> None:
             raise wrong_slice(saved, path)
 
 
-class _Request(NamedTuple):
-    """What a process asks the main process for, in columns, which stay small when the main process holds everyone's."""
-
-    boxes: list[Boxes]
-    indexes: array[int]
-    dtypes: list[torch.dtype]
-
-
-class _Plan(NamedTuple):
-    """For the positions at which every process asks for the same saved tensor."""
-
-    rounds: list[list[Run]]
-    # For each group: whether all want the same of it, as under DDP, so that it leaves the main process once.
-    to_all: list[bool]
-
-    def others(self, total: int) -> list[int]:
-        """The remaining positions. FSDP1's processes, for one, each step other parameters."""
-        planned = (i for runs in self.rounds for _, run in runs for i in run)
-        return sorted(set(range(total)).difference(planned))
-
-
 def plan_deliveries(
     reads: Sequence[Sequence[ReadItem]], tensors: Sequence[SavedTensor], from_main: bool, call: Call, mover: Mover
 ) -> list[Callable[[], None]]:
-    """For each target's `reads`, the function that fills them. `tensors` are those of this process's state."""
-    comm = call.comm
+    """For each target's `reads`, the function that carries them out. `tensors` are those of this process's state."""
     if not from_main:
-        return [partial(mover.run, copies=_copies(wanted)) for wanted in reads]
-    asked = comm.gather(pickle.dumps([_request(wanted) for wanted in reads]))
+        return [partial(_copy, items, mover) for items in reads]
+    comm = call.comm
     with call.step():
-        requests = list(zip(*map(pickle.loads, asked)))
-        blob = pickle.dumps([_plan(*each, mover) for each in zip(reads, requests)])
-    plans = pickle.loads(comm.broadcast(blob))
+        destinations = list(map(_by_key, reads))
+        request = pickle.dumps(list(map(_request, destinations)))
+    requests = comm.gather(request)
+    with call.step():
+        planned = [_schedule(each, tensors, mover) for each in zip(*map(pickle.loads, requests))]
+        blob = pickle.dumps([schedule for schedule, _ in planned])
+    schedules = pickle.loads(comm.broadcast(blob))
     if comm.rank:
-        return [partial(_receive, plan, wanted, mover) for plan, wanted in zip(plans, reads)]
-    return [partial(_send, *each, tensors, mover) for each in zip(plans, reads, requests)]
+        return [partial(_receive, schedule, own, mover) for schedule, own in zip(schedules, destinations)]
+    return [partial(_send, *each, own, tensors, mover) for each, own in zip(planned, destinations)]
 
 
-def _copies(reads: Iterable[ReadItem]) -> Iterator[Copy]:
-    return (((shard, saved), shard.boxes, shard.dtype) for saved, shard in reads)
+def _copy(reads: Sequence[ReadItem], mover: Mover) -> None:
+    mover.run(copies=(((shard, saved), shard.boxes, shard.dtype) for saved, shard in reads))
 
 
-def _request(reads: Sequence[ReadItem]) -> _Request:
-    indexes = array("q", [saved.index for saved, _ in reads])
-    return _Request([shard.boxes for _, shard in reads], indexes, [shard.dtype for _, shard in reads])
+def _by_key(reads: Sequence[ReadItem]) -> dict[int, Shard]:
+    earlier: Counter[int] = Counter()
+    destinations = {}
+    for saved, shard in reads:
+        if not shard.boxes:
+            continue
+        key = saved.index
+        if key in destinations:
+            earlier[key] += 1
+            key += earlier[key] * _REREAD
+        destinations[key] = shard
+    return destinations
 
 
-def _plan(reads: Sequence[ReadItem], requests: Sequence[_Request], mover: Mover) -> _Plan:
-    boxes, indexes, dtypes = zip(*requests)
-    held, saved_dtypes = [saved.boxes for saved, _ in reads], [saved.dtype for saved, _ in reads]
-    shared = [asked.count(asked[0]) == len(asked) for asked in zip(*indexes)]
-    layouts = zip(held, saved_dtypes, *boxes, *dtypes)
-    groups = alike(compress(layouts, shared), compress(count(), shared)).values()
-    firsts = [group[0] for group in groups]
-    sizes = [max(nbytes(reads[i][0].shape, column[i]) for column in (saved_dtypes, *dtypes)) for i in firsts]
-    to_all = [len({(request.boxes[i], request.dtypes[i]) for request in requests}) == 1 for i in firsts]
-    return _Plan(mover.rounds(zip(groups, sizes)), to_all)
+def _request(destinations: dict[int, Shard]) -> dict[_Need, array[int]]:
+    # The main process holds everyone's request at once, so the keys are packed.
+    groups = alike([(shard.boxes, shard.dtype) for shard in destinations.values()], destinations)
+    return {need: array("q", keys) for need, keys in groups.items()}
+
+
+def _schedule(
+    requests: Sequence[dict[_Need, array[int]]], tensors: Sequence[SavedTensor], mover: Mover
+) -> tuple[_Schedule, Sequence[Sequence[_Need]]]:
+    """Groups the reads that are alike on every process. Also returns what each process needs of each group."""
+    keys = sorted(set().union(*(keys for request in requests for keys in request.values())))
+    saved = [tensors[key % _REREAD] for key in keys]
+    columns = []
+    for request in requests:
+        by_key = {key: need for need, listed in request.items() for key in listed}
+        columns.append([by_key.get(key, _NOTHING) for key in keys])
+    groups = alike(zip([(tensor.shape, tensor.boxes, tensor.dtype) for tensor in saved], *columns), keys)
+    needs = [described[1:] for described in groups]
+    sizes = [max(nbytes(described[0][0], each[-1]) for each in described) for described in groups]
+    return _Schedule(mover.rounds(zip(groups.values(), sizes)), [len(set(each)) == 1 for each in needs]), needs
 
 
 def _send(
-    plan: _Plan, reads: Sequence[ReadItem], requests: Sequence[_Request], tensors: Sequence[SavedTensor], mover: Mover
+    schedule: _Schedule,
+    needs: Sequence[Sequence[_Need]],
+    own: dict[int, Shard],
+    tensors: Sequence[SavedTensor],
+    mover: Mover,
 ) -> None:
-    peers = range(1, len(requests))
+    def send_round(runs: Sequence[Run]) -> None:
+        sources = [stacks.source([tensors[key % _REREAD] for key in run]) for _, run in runs]
 
-    def parts(runs: Sequence[Run], sources: Sequence[Shard], rank: int, to_all: bool) -> Iterator[Part]:
-        boxes, _, dtypes = requests[rank]
-        for source, (group, run) in zip(sources, runs):
-            if plan.to_all[group] == to_all:
-                yield source, stacks.stacked(boxes[run[0]], len(run)), dtypes[run[0]]
+        def parts(rank: int, to_all: bool) -> Iterator[Part]:
+            for source, (group, run) in zip(sources, runs):
+                if schedule.to_all[group] == to_all:
+                    boxes, dtype = needs[group][rank]
+                    yield source, stacks.stacked(boxes, len(run)), dtype
 
-    def other_parts(rank: int) -> Iterator[Part]:
-        boxes, indexes, dtypes = requests[rank]
-        for i in plan.others(len(boxes)):
-            yield tensors[indexes[i]], boxes[i], dtypes[i]
+        sends = [mover.send(parts(rank, False), rank) for rank in range(1, mover.comm.size)]
+        pairs = ((_destination(run, own), source) for source, (_, run) in zip(sources, runs) if run[0] in own)
+        mover.run([mover.broadcast(parts(0, True)), *sends], ((pair, pair[0].boxes, pair[0].dtype) for pair in pairs))
 
-    errors = Postponed()
-    for runs in plan.rounds:
-        with errors:
-            sources = [stacks.source([reads[i][0] for i in run]) for _, run in runs]
-            sends = [mover.send(parts(runs, sources, rank, False), rank) for rank in peers]
-            copies = (
-                ((own, source), own.boxes, own.dtype) for own, source in zip(_destinations(runs, reads), sources)
-            )
-            mover.run([mover.broadcast(parts(runs, sources, 0, True)), *sends], copies)
-    with errors:
-        others = (reads[i] for i in plan.others(len(reads)))
-        mover.run([mover.send(other_parts(rank), rank) for rank in peers], _copies(others))
-    errors.raise_first()
+    run_rounds(schedule.rounds, send_round)
 
 
-def _receive(plan: _Plan, reads: Sequence[ReadItem], mover: Mover) -> None:
-    errors = Postponed()
-    for runs in plan.rounds:
-        with errors:
-            parts: dict[bool, list[Part]] = {True: [], False: []}
-            for own, (group, _) in zip(_destinations(runs, reads), runs):
-                parts[plan.to_all[group]].append((own, own.boxes, own.dtype))
-            mover.run([mover.broadcast(parts[True]), mover.receive(parts[False], 0)])
-    with errors:
-        others = (reads[i][1] for i in plan.others(len(reads)))
-        mover.run([mover.receive(((own, own.boxes, own.dtype) for own in others), 0)])
-    errors.raise_first()
+def _receive(schedule: _Schedule, own: dict[int, Shard], mover: Mover) -> None:
+    def parts(runs: Sequence[Run], to_all: bool) -> Iterator[Part]:
+        for group, run in runs:
+            if schedule.to_all[group] == to_all and run[0] in own:
+                destination = _destination(run, own)
+                yield destination, destination.boxes, destination.dtype
+
+    def receive_round(runs: Sequence[Run]) -> None:
+        mover.run([mover.broadcast(parts(runs, True)), mover.receive(parts(runs, False), 0)])
+
+    run_rounds(schedule.rounds, receive_round)
 
 
-def _destinations(runs: Sequence[Run], reads: Sequence[ReadItem]) -> Iterator[Shard]:
-    return (stacks.destination([reads[i][1] for i in run]) for _, run in runs)
+def _destination(keys: Sequence[int], own: dict[int, Shard]) -> Shard:
+    return stacks.destination([own[key] for key in keys])

@@ -15,7 +15,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,7 +26,6 @@ from ..objects.custom import ValueTarget
 from ..objects.model import ModelTarget
 from ..objects.optimizer import OptimizerTarget
 from ..targets import Targets
-from ..transport.call import Call
 from .source import Source
 
 
@@ -48,8 +46,8 @@ def reconcile(source: Source, targets: Targets, ctx: LoadContext) -> None:
         )
     states = {target: sections[target.path].state for target in targets.all if target.path in sections}
     if source.save_ids:
-        for target, state in states.items() if call.comm.maximum([source.is_partial])[0] else ():
-            _share_entries(target.scattered_dict(state), call)
+        scattered = [target.scattered_dict(state) for target, state in states.items()]
+        call.union([entries if isinstance(entries, dict) else {} for entries in scattered], to_all=True)
         return
 
     steps = [_latest_step(state) for target, state in states.items() if isinstance(target, OptimizerTarget)]
@@ -72,17 +70,3 @@ def _latest_step(state: Any) -> float:
     steps = [find(entry, ("step",)) for entry in slots.values()] if isinstance(slots, Mapping) else []
     numbers = (getattr(step, "number", step) for step in steps)
     return max((float(number) for number in numbers if isinstance(number, (int, float))), default=0.0)
-
-
-def _share_entries(entries: Any, call: Call) -> None:
-    """Add the entries that only other processes have. Their large tensors come as descriptions, with no data."""
-    entries = entries if isinstance(entries, dict) else {}
-    if not call.differs(repr(list(entries))):
-        return
-    with call.step():
-        blob = pickle.dumps(dict(entries))
-    blobs = call.comm.all_gather(blob)
-    with call.step():
-        for blob in blobs:
-            for key, value in pickle.loads(blob).items():
-                entries.setdefault(key, value)

@@ -72,9 +72,8 @@ class Source:
         self.ctx = ctx
         self.outline = Outline()
         self.tensors: list[SavedTensor] = []
-        # The sharded saves that it is from, and whether this process has only its own dict of any.
+        # The sharded saves that it is from.
         self.save_ids: list[str] = []
-        self.is_partial = False
         # The targets for which it has `{}`, as a full state leaves on all but the main process.
         self.hollow: list[Path] = []
         self._seen: dict[int, tuple[SavedTensor, Any]] = {}
@@ -87,11 +86,8 @@ class Source:
     ) -> None:
         # Here a list with a sharded dict for each target is not the list of all processes' dicts for one.
         if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
-            state, save_id, is_own = unpack(
-                state, path, None if self.ctx.from_main else (self.ctx.rank, self.ctx.size)
-            )
+            state, save_id = unpack(state, path, None if self.ctx.from_main else (self.ctx.rank, self.ctx.size))
             self.save_ids.append(save_id)
-            self.is_partial |= is_own
             in_sharded = True
         if isinstance(state, Mapping) and HEADER in state:
             refuse_bare_part(state, path)

@@ -16,17 +16,18 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import pickle
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
-from ..errors import ProcessLostError, StateMismatchError
-from .rendezvous import name_job, name_processes
+from ..errors import ProcessLostError, StateMismatchError, name_processes
+from .rendezvous import name_job
 from .runtime import Runtime
 
 
@@ -110,9 +111,38 @@ class Call:
 
     def differs(self, text: str) -> bool:
         """Whether `text` is not the same on every process."""
-        digest = _digest(text)
-        highest, negated_lowest = self.comm.maximum([digest, -digest])
-        return highest != -negated_lowest
+        return self._which_differ([text])[0]
+
+    def _which_differ(self, texts: Sequence[str]) -> list[bool]:
+        # The largest negated digest is the smallest digest, so one collective finds both ends of their range.
+        ends = self.comm.maximum([sign * digest for digest in map(_digest, texts) for sign in (1, -1)])
+        return [highest != -negated_lowest for highest, negated_lowest in zip(ends[::2], ends[1::2])]
+
+    def union(self, dicts: Sequence[dict[Any, Any]], to_all: bool) -> None:
+        """
+        Add to each of `dicts` the entries that only other processes have in theirs, on the main process or on all. A
+        shard among them arrives as a description, without its data.
+        """
+        differ = self._which_differ([repr(list(entries)) for entries in dicts]) if dicts else ()
+        uneven = list(itertools.compress(dicts, differ))
+        if not uneven:
+            return
+
+        def add(blob: bytes) -> None:
+            for ours, theirs in zip(uneven, pickle.loads(blob)):
+                ours.update({key: value for key, value in theirs.items() if key not in ours})
+
+        with self.step():
+            blob = pickle.dumps(uneven if self.comm.rank else [])
+        blobs = self.comm.gather(blob)
+        with self.step():
+            for blob in blobs:
+                add(blob)
+            blob = pickle.dumps(uneven if to_all and not self.comm.rank else [])
+        if to_all:
+            blob = self.comm.broadcast(blob)
+            with self.step():
+                add(blob)
 
     def _raise_shared(self, errors: list[Exception], note: str) -> NoReturn:
         error = errors.pop() if errors else None

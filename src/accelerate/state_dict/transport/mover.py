@@ -19,7 +19,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -36,15 +36,16 @@ from .staging import Stage, has_pinned_memory, takes_direct_copy
 Part = tuple[Shard, Boxes, torch.dtype]
 # Boxes to copy into the first shard from the second.
 Copy = tuple[tuple[Shard, Shard], Boxes, torch.dtype]
-# The handling of one bucket. It pauses wherever it would wait, and ends within `_IN_FLIGHT` turns.
+# The handling of one bucket. It pauses wherever it would wait, so that others can start, and ends after `_IN_FLIGHT - 1` pauses.
 Job = Callable[[Stage], Iterator[None]]
+Round = TypeVar("Round")
 
 _IN_FLIGHT = 4
 # On the host, messages of this much together are posted at once, or the link would stand idle between small ones.
-_HOST_TURN_BYTES = BUCKET_BYTES // 2
+_HOST_BATCH_BYTES = BUCKET_BYTES // 2
 
 
-class Postponed:
+class _Postponed:
     """Holds back an error. The peers are waiting for the remaining messages, and can only be told afterwards."""
 
     _first: Exception | None = None
@@ -64,6 +65,15 @@ class Postponed:
             raise error
 
 
+def run_rounds(rounds: Iterable[Round], move: Callable[[Round], None]) -> None:
+    """Call `move` for every round, also after one has failed, since the other processes go through them all."""
+    errors = _Postponed()
+    for each in rounds:
+        with errors:
+            move(each)
+    errors.raise_first()
+
+
 class Mover:
     """Holds the buckets of a transfer, so that a process finds out that it lacks the memory before any is sent."""
 
@@ -75,7 +85,7 @@ class Mover:
         remote = sends and comm.size > 1
         wire = comm.device if remote else device if self.pinned else torch.device("cpu")
         self.stages = [Stage(wire, device, BUCKET_BYTES if remote or self.pinned else 0) for _ in range(_IN_FLIGHT)]
-        self._errors = Postponed()
+        self._errors = _Postponed()
 
     def rounds(self, groups: Iterable[tuple[list[int], int]]) -> list[list[Run]]:
         """Which tensors move in stacks, and when. See `in_rounds`."""
@@ -92,18 +102,18 @@ class Mover:
         return self._jobs(self._receive, partial(self.comm.post_receive, peer=peer), parts)
 
     def _jobs(self, handler: Callable[..., Any], post: Callable[..., Wait], parts: Iterable[Part]) -> Iterator[Job]:
-        return (partial(handler, post, together) for together in self._turns(parts))
+        return (partial(handler, post, batch) for batch in self._batches(parts))
 
-    def _turns(self, parts: Iterable[Part | Copy]) -> Iterator[list[Message]]:
-        room = _HOST_TURN_BYTES if self.comm.device.type == "cpu" else 0
+    def _batches(self, parts: Iterable[Part | Copy]) -> Iterator[list[Message]]:
+        room = _HOST_BATCH_BYTES if self.comm.device.type == "cpu" else 0
         return batched(cut(parts, BUCKET_BYTES, self.comm.alone_bytes), room)
 
     def run(self, streams: Iterable[Iterable[Job]] = (), copies: Iterable[Copy] = ()) -> None:
         """Work through `streams` in order, and do the `copies` while messages are under way."""
-        # Local work is cut like messages, so that the two take turns evenly.
-        local = (partial(self._copy, together) for together in self._turns(copies))
-        turns = itertools.zip_longest(itertools.chain.from_iterable(streams), local)
-        jobs = filter(None, itertools.chain.from_iterable(turns))
+        # Local work is cut like messages, so that the two alternate evenly.
+        local = (partial(self._copy, batch) for batch in self._batches(copies))
+        pairs = itertools.zip_longest(itertools.chain.from_iterable(streams), local)
+        jobs = filter(None, itertools.chain.from_iterable(pairs))
         running: deque[Iterator[None]] = deque(maxlen=_IN_FLIGHT)
         for job, stage in zip(jobs, itertools.cycle(self.stages)):
             running.appendleft(job(stage))

@@ -15,23 +15,20 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import pickle
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
-from ..geometry.boxes import Box, Boxes, Shape, covers, split, whole
+from ..geometry.boxes import Box, Boxes, Shape, alike, covers, split, whole
 
 
 # A dtype, a number of elements, and the boxes in order, each with what it is a box of.
 Message = tuple[torch.dtype, int, list[tuple[Any, Box]]]
 # The number of a group of tensors that are alike, and the positions of some of them.
 Run = tuple[int, list[int]]
-Layout = TypeVar("Layout", bound=Hashable)
 
 
 class Uncovered(Exception):
@@ -43,14 +40,6 @@ class Uncovered(Exception):
 
 def nbytes(shape: Shape, dtype: torch.dtype) -> int:
     return math.prod(shape) * dtype.itemsize
-
-
-def alike(layouts: Iterable[Layout], positions: Iterable[int] | None = None) -> dict[Layout, list[int]]:
-    """The positions of each distinct layout. A model has many tensors but few layouts, so all planning is by layout."""
-    groups: dict[Layout, list[int]] = defaultdict(list)
-    for position, layout in zip(itertools.count() if positions is None else positions, layouts):
-        groups[layout].append(position)
-    return groups
 
 
 def choose_senders(shape: Shape, held: Sequence[Boxes]) -> list[Boxes] | None:
@@ -69,8 +58,8 @@ def plan_gather(
     """Given each process's pickled boxes: the groups of tensors that are alike, and who contributes what to each."""
     groups = alike(zip(shapes, dtypes, *map(pickle.loads, offers)))
     choices = []
-    for layout, positions in groups.items():
-        choice = choose_senders(layout[0], layout[2:])
+    for (shape, _, *held), positions in groups.items():
+        choice = choose_senders(shape, held)
         if choice is None:
             raise Uncovered(positions[0])
         choices.append(choice)

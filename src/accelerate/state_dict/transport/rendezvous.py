@@ -25,7 +25,7 @@ import time
 
 import torch.distributed as dist
 
-from ..errors import ProcessLostError
+from ..errors import ProcessLostError, name_processes
 
 
 # Seconds until a waiting process says who is absent. It then goes on waiting, as long as a collective would, because
@@ -138,8 +138,3 @@ class Rendezvous:
                 return False
             time.sleep(min(waited / 20, 0.1))
         return True
-
-
-def name_processes(ranks: list[int]) -> str:
-    listed = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
-    return f"process {listed}" if len(ranks) == 1 else f"processes {listed}"

@@ -15,11 +15,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
 
+from ..geometry.boxes import alike
 from ..geometry.shard import CPU
 from .plan import Message
 
@@ -105,11 +105,8 @@ def takes_direct_copy(host: torch.Tensor, dtype: torch.dtype) -> bool:
 
 def _slots(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """A view of `flat` for each of `tensors`. Those of one shape lie together, so that one call makes all their views."""
-    by_shape: dict[torch.Size, list[int]] = defaultdict(list)
-    for position, tensor in enumerate(tensors):
-        by_shape[tensor.shape].append(position)
     slots, start = [flat] * len(tensors), 0
-    for shape, positions in by_shape.items():
+    for shape, positions in alike([tensor.shape for tensor in tensors]).items():
         stop = start + len(positions) * shape.numel()
         for position, slot in zip(positions, flat[start:stop].view(len(positions), *shape).unbind()):
             slots[position] = slot
