@@ -31,9 +31,9 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NamedTuple
 
-from . import rng
+from . import replay, rng
 from .entry import Entry, Opening, checksum
-from .setup import fetches_per_step, has_persistent_workers, is_indexed, may_pad_last_batch, samplers
+from .setup import fetches_per_step, has_persistent_workers, is_accelerates, is_indexed, may_pad_last_batch, samplers
 
 
 @dataclass(eq=False)
@@ -143,21 +143,17 @@ def note_torchdata(loader: Any) -> None:
 
 def early_opening(loader: Any) -> Opening | None:
     """How the iterator that a stateful dataloader holds ready was created, if it still has it."""
-    from ..data_loader import SeedableRandomSampler
-
     base, opening = loader.base_dataloader, tracker_of(loader).early_opening
     if opening is None or not getattr(base, "_initial_iter_for_state_dict", False):
         return None
-    seedable = any(isinstance(sampler, SeedableRandomSampler) for sampler in samplers(base))
+    seedable = any(is_accelerates(sampler, "SeedableRandomSampler") for sampler in samplers(base))
     had_seed = any(path.endswith(".initial_seed") for path in opening.rng.counters)
     return replace(opening, before_seedable=seedable and not had_seed)
 
 
 def share_position(source: Any, skipping: Any, num_batches: int) -> None:
     """Count the batches of a dataloader from `skip_first_batches` as those of `source`, whose state gets saved."""
-    from ..data_loader import DataLoaderDispatcher, DataLoaderShard
-
-    if not isinstance(source, (DataLoaderShard, DataLoaderDispatcher)):
+    if not is_accelerates(source, "DataLoaderShard", "DataLoaderDispatcher"):
         return
     _refuse_skipping_twice(source)
     base = skipping.base_dataloader
@@ -253,9 +249,6 @@ def open_iterator(loader: Any) -> Iterator[Any]:
         raise RuntimeError("`open_iterator` is only for an `__iter__` that is decorated with `tracked`.")
     entry = this.loaded
     if entry is not None:
-        # Imported here, since only a run that loads needs it.
-        from . import replay
-
         tracker.early_opening, tracker.workers_epoch = entry.early_opening, entry.workers_epoch
 
     if entry is not None and entry.progress is not None:

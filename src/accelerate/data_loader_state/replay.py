@@ -39,6 +39,7 @@ from .setup import (
     datasets,
     fetches_per_step,
     has_persistent_workers,
+    is_accelerates,
     is_indexed,
     reads_data,
     samplers,
@@ -177,15 +178,13 @@ def _start_sampler(base: Any, opening: Opening, initial: rng.Initial) -> Iterato
 @contextmanager
 def _as_when_opened(loader: Any, opening: Opening, initial: rng.Initial) -> Iterator[None]:
     """Take away, for a moment, what the samplers have gained since `opening` or only have in this run."""
-    from ..data_loader import SeedableRandomSampler
-
     rng.apply_parts(loader.base_dataloader, opening.parts or {})
     with ExitStack() as undo:
         for index, sampler in enumerate(samplers(loader.base_dataloader)):
             path = f"samplers[{index}].generator"
             state = opening.rng.generators.get(path)
             generator = attributes(sampler).get("generator")
-            if opening.before_seedable and isinstance(sampler, SeedableRandomSampler):
+            if opening.before_seedable and is_accelerates(sampler, "SeedableRandomSampler"):
                 generator = None if state is None else generator
                 loader.set_sampler(
                     RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples, generator)

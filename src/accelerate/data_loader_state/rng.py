@@ -33,7 +33,7 @@ import numpy as np
 import torch
 
 from ..state import PartialState
-from .setup import MAX_DATASETS, attributes, datasets, is_builtin, samplers, stateful_parts
+from .setup import MAX_DATASETS, attributes, datasets, is_accelerates, is_builtin, samplers, stateful_parts
 
 
 # A kind of generator, and the state in the form that such a generator takes.
@@ -108,12 +108,10 @@ def has_unsaved_generators(base: Any) -> bool:
 
 def counters(base: Any) -> dict[str, int]:
     """The integer attributes of the samplers whose order may depend on one, such as an epoch or a seed."""
-    from ..data_loader import SeedableRandomSampler
-
     found = {}
     for index, sampler in enumerate(samplers(base)):
         for name, value in attributes(sampler).items():
-            if isinstance(sampler, SeedableRandomSampler) and name in ("epoch", "initial_seed"):
+            if is_accelerates(sampler, "SeedableRandomSampler") and name in ("epoch", "initial_seed"):
                 found[f"samplers[{index}].{name}"] = int(value)
             elif (type(value) is int or (_is_seed(name) and issubclass(type(value), np.integer))) and not is_builtin(
                 sampler

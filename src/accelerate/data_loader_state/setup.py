@@ -33,10 +33,9 @@ from torch.utils.data import (
 )
 
 
-# `accelerate.data_loader` imports this module, so its classes are imported where they are used.
-
 # The datasets are searched in every epoch, also of a program that never saves.
 MAX_DATASETS = 1024
+_DATA_LOADER = "accelerate.data_loader"
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,12 @@ class Setup:
 
 def describe(loader: Any) -> Setup:
     """Describe a `DataLoaderShard` or `DataLoaderDispatcher` without running a sampler of the user's."""
-    from ..data_loader import BatchSamplerShard, IterableDatasetShard
-
     base = loader.base_dataloader
     indexed = is_indexed(base)
     batch_size = getattr(base._index_sampler, "batch_size", None)
     batches_per_step, shard, num_shards = fetches_per_step(loader), 0, 1
     for part in (base.dataset, *_sampler_tree(base)):
-        if isinstance(part, (BatchSamplerShard, IterableDatasetShard)):
+        if is_accelerates(part, "BatchSamplerShard", "IterableDatasetShard"):
             batch_size, shard, num_shards = part.batch_size, part.process_index, part.num_processes
             batches_per_step = 1 if part.split_batches else num_shards
     return Setup(
@@ -83,14 +80,17 @@ def describe(loader: Any) -> Setup:
     )
 
 
+def is_accelerates(obj: object, *names: str) -> bool:
+    """`isinstance` for the classes of `accelerate.data_loader`, by name, since that module imports this one."""
+    return any(cls.__name__ in names and cls.__module__ == _DATA_LOADER for cls in type(obj).__mro__)
+
+
 def is_indexed(base: Any) -> bool:
     return not isinstance(base.dataset, IterableDataset)
 
 
 def is_dispatched(loader: Any) -> bool:
-    from ..data_loader import DataLoaderDispatcher
-
-    return isinstance(loader, DataLoaderDispatcher)
+    return is_accelerates(loader, "DataLoaderDispatcher")
 
 
 def reads_data(loader: Any) -> bool:
@@ -126,16 +126,12 @@ def attributes(obj: object) -> Mapping[str, Any]:
 
 def samplers(base: Any) -> list[Any]:
     """The user's samplers, outermost first. The list is the same on any number of processes."""
-    from ..data_loader import BatchSamplerShard, SkipBatchSampler
-
-    return [part for part in _sampler_tree(base) if not isinstance(part, (BatchSamplerShard, SkipBatchSampler))]
+    return [part for part in _sampler_tree(base) if not is_accelerates(part, "BatchSamplerShard", "SkipBatchSampler")]
 
 
 def datasets(base: Any, limit: int | None = MAX_DATASETS) -> list[Any]:
     """The user's dataset and those that it wraps, as `Subset` and `ConcatDataset` do."""
-    from ..data_loader import IterableDatasetShard
-
-    found = [base.dataset.dataset if isinstance(base.dataset, IterableDatasetShard) else base.dataset]
+    found = [base.dataset.dataset if is_accelerates(base.dataset, "IterableDatasetShard") else base.dataset]
     seen = {id(found[0])}
     for dataset in found:
         several: Any = attributes(dataset).get("datasets")
@@ -161,18 +157,21 @@ def stateful_parts(base: Any) -> dict[str, Any]:
 
 def is_builtin(sampler: object) -> bool:
     """Whether the order of `sampler` is known to follow from the generators alone."""
-    from ..data_loader import SeedableRandomSampler
-
-    return _is_torchdatas(sampler) or type(sampler) in (
-        BatchSampler,
-        RandomSampler,
-        SeedableRandomSampler,
-        SequentialSampler,
-        SubsetRandomSampler,
-        WeightedRandomSampler,
-        list,
-        range,
-        tuple,
+    seedable = (type(sampler).__module__, type(sampler).__name__) == (_DATA_LOADER, "SeedableRandomSampler")
+    return (
+        seedable
+        or _is_torchdatas(sampler)
+        or type(sampler)
+        in (
+            BatchSampler,
+            RandomSampler,
+            SequentialSampler,
+            SubsetRandomSampler,
+            WeightedRandomSampler,
+            list,
+            range,
+            tuple,
+        )
     )
 
 
@@ -181,15 +180,13 @@ def custom_samplers(base: Any) -> list[str]:
 
 
 def _sampler_tree(base: Any) -> list[Any]:
-    from ..data_loader import BatchSamplerShard, SkipBatchSampler
-
     if not is_indexed(base):
         return []
     found = [base._index_sampler]
     seen = {id(found[0])}
     for sampler in found:
         # `set_sampler` leaves a `sampler` attribute on these wrappers that they never read.
-        wrapper = isinstance(sampler, (BatchSamplerShard, SkipBatchSampler))
+        wrapper = is_accelerates(sampler, "BatchSamplerShard", "SkipBatchSampler")
         for name, value in ({"batch_sampler": sampler.batch_sampler} if wrapper else attributes(sampler)).items():
             if _is_a(value, Sampler) or (name in ("sampler", "batch_sampler") and value is not None):
                 inner = [value]
