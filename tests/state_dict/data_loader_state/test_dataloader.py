@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from accelerate import ParallelismConfig
-from accelerate.test_utils.testing import require_torchdata_stateful_dataloader
+from accelerate.test_utils.testing import require_torchdata_stateful_dataloader, slow
 from accelerate.utils import DataLoaderConfiguration, RNGState, set_seed
 
 from ..harness import assert_same, launch, make_accelerator
@@ -77,7 +77,7 @@ def resume(names, pauses):
                     assert steps == expected[done + more :], f"{name} at pause {pause}, and {more} later: {steps}"
 
 
-def resume_with_workers(cases):
+def resume_at(cases):
     for name, pauses in cases.items():
         resume([name], pauses)
 
@@ -230,17 +230,33 @@ def compare_with_torch():
 
 
 class ExactResumeTest(unittest.TestCase):
-    @parameterized.expand([(1,), (2,)])
-    def test_stopping_at_every_batch_gives_the_same_losses(self, accumulation_steps):
+    def check_losses(self, accumulation_steps, expected_stops):
         stops, epochs = launch(resume_training, 2, accumulation_steps)[0]
-        assert stops == (list(range(1, 11)) if accumulation_steps == 1 else [2, 4, 5, 7, 9, 10])
+        assert stops == expected_stops
         assert epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1]) == list(range(19))
 
+    @slow
+    def test_stopping_at_every_batch_gives_the_same_losses(self):
+        self.check_losses(1, list(range(1, 11)))
+
+    def test_stopping_between_accumulations_gives_the_same_losses(self):
+        self.check_losses(2, [2, 4, 5, 7, 9, 10])
+
+    def test_every_kind_of_dataloader_once(self):
+        launch(resume_at, 1, dict.fromkeys(CASES, [-4]) | {"workers": [-4], "persistent": [-4]})
+        launch(resume_at, 2, dict.fromkeys(["augmented", "dispatch", "stream_sharded"], [-4]))
+
+    @require_torchdata_stateful_dataloader
+    def test_every_kind_of_stateful_dataloader_once(self):
+        launch(resume_at, 1, dict.fromkeys(STATEFUL_CASES, [-4]) | {"stateful_persistent_stream": [4]})
+
     @parameterized.expand([(1,), (2,)])
+    @slow
     def test_samplers_and_datasets(self, num_processes):
         launch(resume, num_processes, list(CASES), PAUSES[num_processes], timeout=200)
 
     @parameterized.expand([(1,), (2,)])
+    @slow
     @require_torchdata_stateful_dataloader
     def test_stateful_dataloader(self, num_processes):
         launch(resume, num_processes, list(STATEFUL_CASES), PAUSES[num_processes], timeout=200)
@@ -248,11 +264,13 @@ class ExactResumeTest(unittest.TestCase):
     # Workers are slow to start, so these cases resume only where they differ from those above. Pause 0 is before the
     # first batch, 1 after it, and -4 two batches before the end.
 
+    @slow
     def test_workers(self):
         cases = {"workers": [-4], "workers_buckets": [-4], "workers_lazy": [-7], "workers_stream": [-4]}
-        launch(resume_with_workers, 1, cases | {"persistent": [2, 7, -4], "persistent_stream": [-4]}, timeout=200)
-        launch(resume_with_workers, 2, {"persistent_dispatch": [-4, 4]})
+        launch(resume_at, 1, cases | {"persistent": [2, 7, -4], "persistent_stream": [-4]}, timeout=200)
+        launch(resume_at, 2, {"persistent_dispatch": [-4, 4]})
 
+    @slow
     @require_torchdata_stateful_dataloader
     def test_stateful_dataloader_with_workers(self):
         cases = {
@@ -262,9 +280,10 @@ class ExactResumeTest(unittest.TestCase):
             "stateful_persistent": [2, 7],
             "stateful_persistent_stream": [4, 1],
         }
-        launch(resume_with_workers, 1, cases, timeout=200)
-        launch(resume_with_workers, 2, {"stateful_workers_seedable": [-4, 1]})
+        launch(resume_at, 1, cases, timeout=200)
+        launch(resume_at, 2, {"stateful_workers_seedable": [-4, 1]})
 
+    @slow
     @require_torchdata_stateful_dataloader
     def test_a_dataset_with_state_that_each_process_reads(self):
         launch(resume_behind_the_shard, 2)
@@ -285,6 +304,7 @@ class ExactResumeTest(unittest.TestCase):
     def test_uneven_batches_keep_the_processes_in_one_epoch(self):
         assert launch(resume_uneven_batches, 2) == [(6, [0, 0, 1, 1]), (4, [0, 0, 1, 1])]
 
+    @slow
     def test_processes_that_share_batches(self):
         batches = launch(resume_on_a_mesh, 4)
         assert batches[0] == batches[1] != batches[2] == batches[3]

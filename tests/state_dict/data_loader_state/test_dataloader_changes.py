@@ -36,7 +36,7 @@ from accelerate.data_loader_state.checkpoint import capture, is_dataloader, plan
 from accelerate.data_loader_state.rng import watch
 from accelerate.data_loader_state.setup import datasets
 from accelerate.state_dict.errors import ProcessCountError, StateMismatchError
-from accelerate.test_utils.testing import require_torchdata_stateful_dataloader
+from accelerate.test_utils.testing import require_torchdata_stateful_dataloader, slow
 
 from ..harness import assert_same, launch
 from .dataloader_cases import (
@@ -141,6 +141,7 @@ class OtherProcessCountTest(unittest.TestCase):
     def test_every_sample_is_seen_once_on_fewer_processes(self):
         self.check(self.names, 2, 1)
 
+    @slow
     @require_torchdata_stateful_dataloader
     def test_every_sample_is_seen_once_on_more_processes(self):
         self.check([*self.names, "stateful", "stateful_samplers"], 1, 2)
