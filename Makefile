@@ -2,6 +2,7 @@
 #
 #   make test ARGS="-x -k resume"     pass arguments on to pytest, the example or the benchmark
 #   make test TESTS=tests/fork        run some test files only
+#   make test RUN_SLOW=1              run both tiers
 #   make test TORCH="torch==2.9.1"    install another torch; pip's options, such as --index-url, can follow
 #   make test PYTHON=python           use an environment of your own, and install nothing into it
 
@@ -34,7 +35,7 @@ IN_VENV = PATH="$(dir $(PYTHON)):$$PATH"
 RUN = $(IN_VENV) $(PYTHON)
 TOOLS = $(SYSTEM_PYTHON) -m tools
 
-.PHONY: example test test-xla test-upstream test-upstream-quick test-series benchmark quality style docs \
+.PHONY: example test test-slow test-xla test-upstream test-upstream-quick test-series benchmark quality style docs \
 	assemble refresh pin series download
 .NOTPARALLEL:
 
@@ -42,11 +43,16 @@ TOOLS = $(SYSTEM_PYTHON) -m tools
 example: $(call needs,example)
 	$(RUN) examples/state_dict/stop_and_resume.py $(ARGS)
 
+# The quick tier: every engine and every feature once.
 test: $(call needs,test deepspeed)
 	$(RUN) -m pytest $(TESTS) $(ARGS)
 
+# The rest: the tests with `@slow`. The first run compiles DeepSpeed's optimizers and downloads a model.
+test-slow: $(call needs,test deepspeed)
+	RUN_SLOW=1 $(RUN) -m pytest -m slow $(TESTS) $(ARGS)
+
 test-xla: assemble $(XLA_VENV)/.has-xla
-	PATH="$(abspath $(XLA_VENV))/bin:$$PATH" python -m pytest $(XLA_TESTS) $(ARGS)
+	RUN_SLOW=1 PATH="$(abspath $(XLA_VENV))/bin:$$PATH" python -m pytest $(XLA_TESTS) $(ARGS)
 
 # Run Accelerate's own tests on stock and on the fork, and fail on any difference.
 test-upstream: $(call needs,test)
@@ -57,7 +63,8 @@ test-upstream-quick: $(call needs,test)
 
 # Run our tests in Accelerate's source tree with the series applied.
 test-series: $(call needs,test deepspeed) series
-	cd build/series/tree && PYTHONPATH="$$PWD/src" $(RUN) -m pytest -c pyproject.toml tests/state_dict $(ARGS)
+	cd build/series/tree && RUN_SLOW=1 PYTHONPATH="$$PWD/src" \
+		$(RUN) -m pytest -c pyproject.toml tests/state_dict $(ARGS)
 
 benchmark: $(call needs,test deepspeed benchmark)
 	$(RUN) benchmarks/state_dict/run.py $(ARGS)

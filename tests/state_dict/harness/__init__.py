@@ -14,7 +14,7 @@
 """
 Real engines in real processes, with the same test bodies on GPUs and CPUs.
 
-    from .harness import ENGINES, Job, assert_same, launch, make_accelerator
+    from .harness import ENGINES, Job, launch, make_accelerator, processes_for, tiered
 
     def train(engine):  # at module level: it runs in every launched process
         job = Job(make_accelerator(engine))
@@ -22,13 +22,13 @@ Real engines in real processes, with the same test bodies on GPUs and CPUs.
         return losses, job.accelerator.get_state_dict(job.targets)
 
     class MyTest(unittest.TestCase):
-        @parameterized.expand(ENGINES)
+        @tiered(ENGINES, quick=["fsdp2"])
         def test_something(self, engine):
             losses, state = launch(train, processes_for(engine), engine)[0]
 
 `processes` starts the processes, `engines` builds the `Accelerator`, `job` has the standard job and its plain torch
-oracle, `compare` compares nested states, and `memory` reads the peak. The other `require_*` decorators are those of
-`accelerate.test_utils.testing`.
+oracle, `compare` compares nested states, `memory` reads the peak, and `tiers` says which cases are slow. The other
+`require_*` decorators are those of `accelerate.test_utils.testing`.
 """
 
 from accelerate.test_utils.testing import (
@@ -42,3 +42,4 @@ from .engines import ENGINES, ZERO_ENGINES, assert_sharded, configure_process, m
 from .job import Job, Model, PlainJob, global_batch
 from .memory import HostPeak, require_peak_memory
 from .processes import NUM_GPUS, launch, launch_outcomes
+from .tiers import tiered

@@ -1,0 +1,61 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+A pytest plugin, named in `pyproject.toml`, that lets each tier of the tests run without the other.
+
+Accelerate's `@slow` only skips, and with `RUN_SLOW` it leaves no trace to select by. Here it also sets the mark `slow`:
+
+    pytest                        the quick tier
+    RUN_SLOW=1 pytest -m slow     the rest
+    RUN_SLOW=1 pytest             both
+"""
+
+import pytest
+
+from accelerate import test_utils
+from accelerate.test_utils import testing
+
+
+_skip_unless_run_slow = testing.slow
+_LEFT_OUT = pytest.StashKey[int]()
+
+
+def _slow(test):
+    if test is None:
+        raise TypeError("Put `@slow` below `@parameterized.expand`. Above it, it reaches none of the cases.")
+    return pytest.mark.slow(_skip_unless_run_slow(test))
+
+
+# On import, because pytest loads a plugin before any file that could import the decorator.
+testing.slow = test_utils.slow = _slow
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: set by Accelerate's `@slow`")
+
+
+# Last, so that it counts only the tests that `-k` has chosen.
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if testing.parse_flag_from_env("RUN_SLOW"):
+        return
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    config.hook.pytest_deselected(items=slow)
+    config.stash[_LEFT_OUT] = len(slow)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if count := config.stash.get(_LEFT_OUT, 0):
+        terminalreporter.write_line(f"Slow tests left out: {count}. `make test-slow` runs them.")
