@@ -23,6 +23,11 @@ from .processes import NUM_GPUS
 
 
 MODULES = [
+    # The first get or load imports these. The examples and the series run them in interpreters that have not.
+    "accelerate.state_dict.get",
+    "accelerate.state_dict.load",
+    "accelerate.state_dict.engines.dtensor",
+    "accelerate.state_dict.engines.fsdp1",
     "parameterized",
     "pytest",
     "torch._dynamo.backends.debugging",
@@ -32,7 +37,13 @@ MODULES = [
 ]
 # Importing these can initialize CUDA, which a forked process could then not use.
 if not NUM_GPUS:
-    MODULES += ["peft", "deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer"]
+    MODULES += [
+        "peft",
+        "deepspeed",
+        "deepspeed.module_inject.auto_ep_layer",
+        "deepspeed.runtime.zero.muon.muon_optimizer",
+        "accelerate.state_dict.engines.deepspeed.engine",
+    ]
 
 for name in MODULES:
     with contextlib.suppress(ImportError):
