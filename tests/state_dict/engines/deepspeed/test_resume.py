@@ -26,7 +26,7 @@ from parameterized import parameterized
 
 from accelerate.utils import DummyOptim, DummyScheduler, set_seed
 
-from ..harness import (
+from ...harness import (
     ROUNDING,
     Job,
     Model,
@@ -38,8 +38,8 @@ from ..harness import (
     make_accelerator,
     require_deepspeed,
 )
-from ..harness.job import Progress
-from ..resuming import from_bytes, to_bytes
+from ...harness.job import Progress
+from ...resuming import from_bytes, to_bytes
 
 
 # DeepSpeed compiles an op the first time that a machine uses it.

@@ -26,9 +26,9 @@ from torch.optim.swa_utils import SWALR, AveragedModel, get_ema_multi_avg_fn
 
 from accelerate.utils import PerProcess, is_deepspeed_available, is_transformers_available
 
-from .checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
-from .harness import Job, Model, PlainJob, assert_same, launch, make_accelerator, require_peft
-from .resuming import from_bytes, to_bytes
+from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
+from ..harness import Job, Model, PlainJob, assert_same, launch, make_accelerator, require_peft
+from ..resuming import from_bytes, to_bytes
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", "fsdp1_flat", *(["zero2", "zero3"] if is_deepspeed_available() else [])]

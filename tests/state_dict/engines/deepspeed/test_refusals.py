@@ -21,9 +21,9 @@ import torch
 from parameterized import parameterized
 from torch import nn
 
-from ..harness import Job, Model, assert_same, launch, make_accelerator, require_deepspeed, require_transformers
-from .test_deepspeed import ALL_SETUPS, BUILD_SECONDS, OFFLOAD, SETUPS, ZERO12, Setup
-from .test_deepspeed_usage import job_with_reference, plugin, seeded_model, visible_weights
+from ...harness import Job, Model, assert_same, launch, make_accelerator, require_deepspeed, require_transformers
+from .test_resume import ALL_SETUPS, BUILD_SECONDS, OFFLOAD, SETUPS, ZERO12, Setup
+from .test_weights import job_with_reference, plugin, seeded_model, visible_weights
 
 
 pytestmark = pytest.mark.time_limit(BUILD_SECONDS + 300)

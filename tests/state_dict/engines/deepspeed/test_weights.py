@@ -25,7 +25,7 @@ from torch import nn
 
 from accelerate.utils import DeepSpeedPlugin, RNGState, set_seed
 
-from ..harness import (
+from ...harness import (
     ROUNDING,
     HostPeak,
     Job,
@@ -40,7 +40,7 @@ from ..harness import (
     require_peft,
     require_transformers,
 )
-from .test_deepspeed import (
+from .test_resume import (
     ALL_SETUPS,
     BUILD_SECONDS,
     OFFLOAD,
