@@ -49,6 +49,12 @@ def snapshot(job, targets=None):
     return job.accelerator.get_state_dict(job.targets if targets is None else targets, all_processes=True)
 
 
+def comparable(state):
+    """What every engine has. The header holds each one's extras, and the RNGs belong to a process count."""
+    optimizer = {key: state["optimizer"][key] for key in ("state", "param_groups")}
+    return {"optimizer": optimizer, **{key: state[key] for key in ("model", "scheduler", "progress")}}
+
+
 def assert_raises_everywhere(kind, pattern, call, *args, **kwargs):
     """Asserts that `call` raises, with the same message on every process, and returns that message."""
     with pytest.raises(kind, match=pattern) as caught:

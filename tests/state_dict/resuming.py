@@ -19,6 +19,7 @@ import torch
 
 from accelerate.utils import LoadResult, set_seed
 
+from .checks import snapshot
 from .harness import ROUNDING, Job, PlainJob, assert_same, assert_sharded, launch, make_accelerator, processes_for
 
 
@@ -45,6 +46,17 @@ def to_bytes(state):
 
 def from_bytes(data):
     return torch.load(io.BytesIO(data), weights_only=True)
+
+
+def assert_resumes(build, steps=3):
+    """`build(seed)` makes a job. Another one that is given its saved state goes on exactly as it does."""
+    job = build(0)
+    job.train(steps)
+    file = to_bytes(job.accelerator.get_state_dict(job.targets))
+    expected = job.train(3), snapshot(job)
+    job = build(1)
+    job.accelerator.load_from_state_dict(from_bytes(file), job.targets)
+    assert_same((job.train(3), snapshot(job)), expected)
 
 
 def _job(engine, seed, optimizer="adamw", **options):

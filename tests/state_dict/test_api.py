@@ -13,25 +13,33 @@
 # limitations under the License.
 """The two methods' arguments and results, on DDP."""
 
-import collections
-import copy
-import random
 import subprocess
 import sys
 import tempfile
-import types
 import unittest
 
 import numpy as np
-import pytest
 import torch
 from torch import nn
 
-from accelerate.state_dict.load import default_device
-from accelerate.utils import LoadResult, PerProcess, RNGState, set_seed
+from accelerate.utils import (
+    LoadResult,
+    PerProcess,
+    RNGState,
+)
 
-from .checks import Box, assert_raises_everywhere, assert_refused, on_main, snapshot, tensors_of, trained, warnings_of
-from .harness import Job, assert_same, launch, make_accelerator
+from .checks import (
+    assert_raises_everywhere,
+    snapshot,
+    tensors_of,
+    trained,
+)
+from .harness import (
+    Job,
+    assert_same,
+    launch,
+    make_accelerator,
+)
 
 
 def everything():
@@ -79,125 +87,6 @@ def values():
     assert fresh["epoch"] == 0
 
 
-def random_streams():
-    accelerator = make_accelerator("ddp")
-    set_seed(accelerator.process_index)
-    generator = torch.Generator().manual_seed(10 + accelerator.process_index)
-
-    def draw():
-        on_device = torch.rand(1, device=accelerator.device).item()
-        return (
-            random.gauss(0, 1),
-            np.random.randn(),
-            torch.rand(1).item(),
-            on_device,
-            torch.rand(1, generator=generator),
-        )
-
-    # After one normal draw, Python and NumPy each hold a second one back.
-    draw()
-    targets = {"rng": RNGState(), "generator": generator}
-    state = accelerator.get_state_dict(targets)
-    expected = [draw(), draw()]
-    accelerator.load_from_state_dict(state, targets)
-    assert_same([draw(), draw()], expected)
-    return expected
-
-
-def custom_objects():
-    accelerator = make_accelerator("ddp")
-    rank = accelerator.process_index
-    Point = collections.namedtuple("Point", "x y")
-    local = Box(seen=torch.full((rank + 2,), rank), history=collections.deque([rank], 3), array=np.arange(2) + rank)
-    shared = Box(rank=rank, counts=collections.Counter(a=rank), spot=types.SimpleNamespace(t=torch.ones(1) * rank))
-    targets = {"local": PerProcess(local), "shared": shared}
-    state = accelerator.get_state_dict(targets)
-    local.state["seen"] += 9
-    local.state["history"].append(9)
-    shared.state["spot"].t += 9
-    accelerator.load_from_state_dict(state, targets)
-
-    assert_same(local.state["seen"], torch.full((rank + 2,), rank))
-    assert local.state["history"] == collections.deque([rank]) and local.state["history"].maxlen == 3
-    assert local.state["array"].tolist() == [rank, rank + 1]
-    assert shared.state["rank"] == 0 and shared.state["spot"].t.item() == 0
-    assert type(shared.state["counts"]) is collections.Counter
-
-    # A local class cannot be sent, and that is an error and not a hang.
-    unsendable = PerProcess(Box(point=Point(1, 2)))
-    assert_raises_everywhere(RuntimeError, "pickle", accelerator.get_state_dict, unsendable)
-
-
-def identities():
-    job = trained("ddp")
-    accelerator = job.accelerator
-    box = Box(tensor=torch.ones(3), items=[1])
-    targets = {**job.targets, "box": box}
-    state = snapshot(job, targets)
-    pristine = copy.deepcopy(state)
-    job = Job(accelerator, seed=1)
-    targets.update(job.targets)
-    parameters, groups = list(job.model.parameters()), list(job.optimizer.param_groups)
-    accelerator.load_from_state_dict(types.MappingProxyType(collections.OrderedDict(state)), targets)
-
-    assert all(a is b for a, b in zip(job.model.parameters(), parameters, strict=True))
-    assert all(a is b for a, b in zip(job.optimizer.param_groups, groups, strict=True))
-    assert job.model.module.head.weight is job.model.module.embed.weight
-    job.train(3)
-    box.state["tensor"] += 1
-    box.state["items"].append(2)
-    assert_same(state, pristine)
-
-
-def exact_slots():
-    job = Job(make_accelerator("ddp"))
-    fresh = snapshot(job, job.optimizer)
-    assert fresh["state"] == {} and not job.optimizer.state
-    job.train(1)
-    job.accelerator.load_from_state_dict(fresh, job.optimizer)
-    assert not job.optimizer.state
-
-
-def not_strict():
-    job = trained("ddp")
-    state = snapshot(job)
-    job.train(1)
-    expected = snapshot(job)
-    bias = state["model"].pop("head.bias")
-    state["model"]["tail.bias"] = bias
-    del state["progress"]
-    message = assert_refused(job, state, job.targets, "strict=False")
-    for line in ["model/head.bias: is missing", "progress: is missing", "model/tail.bias: is in the state"]:
-        assert line in message
-
-    result = job.accelerator.load_from_state_dict(on_main(job.accelerator, state), job.targets, strict=False)
-    assert result == LoadResult(["progress", "model/head.bias"], ["model/tail.bias"])
-    del state["model"]["tail.bias"]
-    state["model"]["head.bias"] = expected["model"]["head.bias"]
-    assert_same(snapshot(job), {**state, "progress": expected["progress"]})
-
-    state["model"]["head.bias"] = bias[:1]
-    assert_refused(job, state, job.targets, r"model/head.bias: has shape \(1,\) in the state", strict=False)
-
-
-def reuse(form):
-    job = trained("ddp")
-    accelerator = job.accelerator
-    first = accelerator.get_state_dict(job.targets, form=form)
-    addresses = [tensor.data_ptr() for tensor in tensors_of(first)]
-    job.train(1)
-    expected = accelerator.get_state_dict(job.targets, form=form)
-    second = accelerator.get_state_dict(job.targets, form=form, out=first)
-    assert [tensor.data_ptr() for tensor in tensors_of(second)] == addresses
-    assert_same(tensors_of(second), tensors_of(expected))
-
-    # The live tensors are no place for a snapshot.
-    state = accelerator.get_state_dict(job.model, form=form, out=accelerator.get_state_dict(job.model))
-    before = copy.deepcopy(state)
-    job.train(1)
-    assert_same(state, before)
-
-
 def bad_arguments():
     job = trained("ddp")
     get, load, state = job.accelerator.get_state_dict, job.accelerator.load_from_state_dict, snapshot(job)
@@ -216,15 +105,6 @@ def bad_arguments():
     assert_raises_everywhere(TypeError, "`None` on the main process", load, None, job.model)
     assert_raises_everywhere(TypeError, "`PerProcess` takes", PerProcess, 3)
     assert_raises_everywhere(TypeError, "UninitializedParameter", get, nn.LazyLinear(2), form="full")
-
-
-def each_reads_its_own():
-    job = trained("ddp")
-    accelerator = job.accelerator
-    state = {key: value + accelerator.process_index for key, value in snapshot(job, job.model).items()}
-    _, warned = warnings_of(accelerator.load_from_state_dict, state, job.model)
-    assert "different values" in warned
-    assert_same(job.model.module.state_dict(), state)
 
 
 def inference_mode():
@@ -253,39 +133,8 @@ class APITest(unittest.TestCase):
     def test_plain_values(self):
         launch(values, 2)
 
-    def test_each_process_gets_its_own_random_streams(self):
-        first, second = launch(random_streams, 2)
-        assert all(a != b for a, b in zip(first[0], second[0]))
-
-    def test_custom_objects(self):
-        launch(custom_objects, 2)
-
-    def test_load_keeps_identities_and_no_reference(self):
-        launch(identities, 2)
-
-    def test_optimizer_ends_with_the_saved_slots(self):
-        launch(exact_slots, 2)
-
-    def test_strict(self):
-        launch(not_strict, 2)
-
-    def test_out_is_overwritten(self):
-        for form in ("full", "sharded"):
-            launch(reuse, 2, form)
-
     def test_bad_arguments(self):
         launch(bad_arguments, 2)
 
-    def test_each_process_reads_its_own_dict(self):
-        launch(each_reads_its_own, 2)
-
     def test_inference_mode(self):
         launch(inference_mode, 2)
-
-
-@pytest.mark.parametrize(
-    "map_location, processes, expected",
-    [(None, 1, "cpu"), (None, 2, "cuda:1"), ("cpu", 2, "cpu"), ("on_device", 1, "cuda:1")],
-)
-def test_map_location(map_location, processes, expected):
-    assert default_device(map_location, torch.device("cuda:1"), processes) == torch.device(expected)

@@ -37,10 +37,10 @@ from .harness import (
     configure_process,
     global_batch,
     launch,
+    launcher_environment,
     make_accelerator,
     require_peft,
 )
-from .test_examples import launcher_environment
 
 
 GUIDE = Path(__file__).parents[2] / "docs" / "source" / "usage_guides" / "state_dict.md"

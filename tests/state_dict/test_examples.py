@@ -15,7 +15,6 @@
 
 import contextlib
 import io
-import json
 import os
 import re
 import runpy
@@ -31,7 +30,15 @@ import torch
 from parameterized import parameterized
 from safetensors import safe_open
 
-from .harness import ROUNDING, assert_same, configure_process, launch, require_peft, require_transformers
+from .harness import (
+    ROUNDING,
+    assert_same,
+    configure_process,
+    launch,
+    launcher_environment,
+    require_peft,
+    require_transformers,
+)
 
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "state_dict"
@@ -40,23 +47,6 @@ ON_CPU = {"ACCELERATE_USE_CPU": "true", "USE_TORCH_XLA": "0", "OMP_NUM_THREADS":
 
 def losses_in(output):
     return {int(step): float(loss) for step, loss in re.findall(r"^step (\d+)/\d+ loss (\S+)", output, re.MULTILINE)}
-
-
-def launcher_environment(engine, folder):
-    """The variables through which `accelerate launch` would select `engine`."""
-    if engine.startswith("fsdp"):
-        return {
-            "ACCELERATE_USE_FSDP": "true",
-            "FSDP_VERSION": "2" if engine == "fsdp2" else "1",
-            "FSDP_USE_ORIG_PARAMS": str(engine == "fsdp1"),
-            "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP",
-        }
-    if engine.startswith("zero"):
-        zero = {"stage": int(engine[-1]), "reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
-        config = folder / "deepspeed.json"
-        config.write_text(json.dumps({"train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero}))
-        return {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(config)}
-    return {}
 
 
 def run_script(script, engine, environment, args):

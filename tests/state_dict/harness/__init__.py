@@ -38,7 +38,15 @@ from accelerate.test_utils.testing import (
 )
 
 from .compare import ROUNDING, assert_same
-from .engines import ENGINES, ZERO_ENGINES, assert_sharded, configure_process, make_accelerator, processes_for
+from .engines import (
+    ENGINES,
+    ZERO_ENGINES,
+    assert_sharded,
+    configure_process,
+    launcher_environment,
+    make_accelerator,
+    processes_for,
+)
 from .job import Job, Model, PlainJob, global_batch
 from .memory import HostPeak, require_peak_memory
 from .processes import NUM_GPUS, launch, launch_outcomes

@@ -25,6 +25,7 @@ processes up. `processes_for(engine)` gives the fewest processes that exercise a
 Calling it again in the same process replaces the earlier `Accelerator`, which must not be used afterwards.
 """
 
+import json
 import os
 import unittest
 
@@ -128,6 +129,23 @@ def configure_process(engine):
         # Accelerate ignores an FSDP plugin on CPU processes, although FSDP itself runs there.
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         PartialState(cpu=True, backend=backend).distributed_type = DistributedType.MULTI_GPU
+
+
+def launcher_environment(engine, folder):
+    """The variables through which `accelerate launch` would select `engine`."""
+    if engine.startswith("fsdp"):
+        return {
+            "ACCELERATE_USE_FSDP": "true",
+            "FSDP_VERSION": "2" if engine == "fsdp2" else "1",
+            "FSDP_USE_ORIG_PARAMS": str(engine == "fsdp1"),
+            "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP",
+        }
+    if engine.startswith("zero"):
+        zero = {"stage": int(engine[-1]), "reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
+        config = folder / "deepspeed.json"
+        config.write_text(json.dumps({"train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero}))
+        return {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(config)}
+    return {}
 
 
 def _configure_deepspeed():

@@ -21,12 +21,32 @@ import torch
 from parameterized import parameterized
 from torch import nn
 
-from ...harness import Job, Model, assert_same, launch, make_accelerator, require_deepspeed, require_transformers
-from .test_resume import ALL_SETUPS, BUILD_SECONDS, OFFLOAD, SETUPS, ZERO12, Setup
-from .test_weights import job_with_reference, plugin, seeded_model, visible_weights
+from accelerate.test_utils.testing import slow
+from accelerate.utils import (
+    DummyOptim,
+)
 
-
-pytestmark = pytest.mark.time_limit(BUILD_SECONDS + 300)
+from ...harness import (
+    Job,
+    Model,
+    assert_same,
+    launch,
+    make_accelerator,
+    require_deepspeed,
+    require_transformers,
+    tiered,
+)
+from .setups import (
+    ALL_SETUPS,
+    OFFLOAD,
+    SETUPS,
+    ZERO12,
+    Setup,
+    job_with_reference,
+    plugin,
+    seeded_model,
+    visible_weights,
+)
 
 
 def assert_refused(accelerator, target, message, state=None):
@@ -102,8 +122,6 @@ def offloaded_states():
 
 
 def muon():
-    from accelerate.utils import DummyOptim
-
     config = {"optimizer": {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}}
     accelerator = make_accelerator("zero2", deepspeed=config)
     model = seeded_model(0)
@@ -172,7 +190,7 @@ def second_optimizer_on_zero3():
     assert_refused(job.accelerator, torch.optim.Adam(job.model.parameters()), "Prepare it together with its model")
 
 
-def assert_misfit(job, state, message):
+def assert_state_refused(job, state, message):
     accelerator, targets = job.accelerator, {"model": job.model, "optimizer": job.optimizer}
     before = accelerator.get_state_dict(targets), visible_weights(job.model)
     with pytest.raises(ValueError, match=message):
@@ -183,7 +201,9 @@ def assert_misfit(job, state, message):
 def raw_state(setup):
     job = setup.job()
     job.train(1)
-    assert_misfit(job, job.optimizer.state_dict(), r"one process's own `optimizer.state_dict\(\)` from DeepSpeed")
+    assert_state_refused(
+        job, job.optimizer.state_dict(), r"one process's own `optimizer.state_dict\(\)` from DeepSpeed"
+    )
 
 
 def moment_of_the_wrong_size(setup):
@@ -192,7 +212,7 @@ def moment_of_the_wrong_size(setup):
     for wrong in (torch.zeros(3), torch.zeros(())):
         state = job.accelerator.get_state_dict(job.optimizer, all_processes=True)
         state["state"]["head.bias"]["exp_avg"] = wrong
-        assert_misfit(job, state, "head.bias/exp_avg")
+        assert_state_refused(job, state, "head.bias/exp_avg")
 
 
 def damaged_extras():
@@ -207,7 +227,7 @@ def damaged_extras():
         {**good, "loss_scaler": {**good["loss_scaler"], "cur_scale": 0.0}},
     ):
         state["_accelerate"]["deepspeed"] = bad
-        assert_misfit(job, state, "in the header is damaged")
+        assert_state_refused(job, state, "in the header is damaged")
 
 
 def load_during_accumulation():
@@ -248,21 +268,22 @@ class UnsupportedTest(unittest.TestCase):
     def test_auto_tp(self):
         launch(auto_tp, 2)
 
-    @parameterized.expand(["zero0_bf16", "zero2", "zero3_bf16"])
+    @tiered(["zero0_bf16", "zero2", "zero3_bf16"], quick=["zero2"])
     def test_weights_in_a_custom_object(self, name):
         SETUPS[name].launch(weights_in_a_custom_object)
 
-    @parameterized.expand(["zero2", "zero3_bf16"])
+    @tiered(["zero2", "zero3_bf16"], quick=["zero3_bf16"])
     def test_another_accelerators_engine_must_be_passed_itself(self, name):
         SETUPS[name].launch(another_accelerators_engine)
 
 
 @require_deepspeed
-class MisfitTest(unittest.TestCase):
-    @parameterized.expand(["zero0_fp16", "zero1_fp32_gradients", "zero2", "zero3_bf16"])
+class BadStateTest(unittest.TestCase):
+    @tiered(["zero0_fp16", "zero1_fp32_gradients", "zero2", "zero3_bf16"], quick=["zero2"])
     def test_deepspeeds_raw_state(self, name):
         SETUPS[name].launch(raw_state)
 
+    @slow
     def test_a_moment_of_the_wrong_size_never_reaches_cpu_adam(self):
         Setup("zero2", "no", ZERO12, OFFLOAD, op="CPUAdam").launch(moment_of_the_wrong_size)
 
