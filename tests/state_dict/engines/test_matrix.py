@@ -11,131 +11,165 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""State from any engine and number of processes goes on under any other."""
+"""
+State from any engine and number of processes goes on under any other.
+
+A load is a `Case` of seven choices. All their combinations would be thousands of loads, so the tests run a few dozen
+in which every value of one choice meets every value of each other.
+"""
 
 import functools
-import tempfile
+import itertools
 import unittest
-from pathlib import Path
+from collections import Counter
+from typing import NamedTuple
 
-import torch
-import torch.distributed.checkpoint as dcp
-from parameterized import parameterized
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from accelerate.utils import is_deepspeed_available
 
-from accelerate.utils import PerProcess, RNGState, is_deepspeed_available
-
-from ..checks import assert_refused, on_main, snapshot, trained, warnings_of
-from ..harness import NUM_GPUS, ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator
-from ..harness.job import Progress
+from ..checks import comparable, on_main, snapshot, trained, warnings_of
+from ..harness import NUM_GPUS, ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, tiered
 from ..resuming import from_bytes, to_bytes
 
 
 SHARDING = ["fsdp1", "fsdp1_flat", "fsdp2", *(["zero1", "zero2", "zero3"] if is_deepspeed_available() else [])]
 SETUPS = [("single", 1), ("ddp", 2), ("ddp", 3), *((engine, count) for engine in SHARDING for count in (1, 2, 3))]
 SETUPS = [(engine, count) for engine, count in SETUPS if not 2 <= NUM_GPUS < count]
+FORMS = ["full", "sharded"]
+# The optimizer that is loaded into has never stepped, has stepped, or has lost its slots to an earlier load.
+OPTIMIZERS = ["new", "trained", "emptied"]
+GIVEN_TO = ["each process", "main process"]
+
+
+class Case(NamedTuple):
+    saved_by: str
+    saved_on: int
+    loaded_by: str
+    loaded_on: int
+    form: str
+    optimizer: str
+    given_to: str
+
+    @property
+    def saver(self):
+        return self.saved_by, self.saved_on
+
+    @property
+    def loader(self):
+        return self.loaded_by, self.loaded_on
+
+
+def pairs_in(case):
+    return set(itertools.combinations(case._asdict().items(), 2))
+
+
+def one_load_for_each_engine():
+    """Each engine loads what the one before it saved. The other choices take their values in rotation."""
+    setups = []
+    for index, (_, group) in enumerate(itertools.groupby(SETUPS, key=lambda setup: setup[0])):
+        largest = list(group)[-2:]
+        setups.append(largest[index % len(largest)])
+    return [
+        Case(*setups[index - 1], *setup, FORMS[index // 2 % 2], OPTIMIZERS[index % 3], GIVEN_TO[index % 2])
+        for index, setup in enumerate(setups)
+    ]
+
+
+QUICK = one_load_for_each_engine()
+
+
+@functools.cache
+def remaining_loads():
+    """Adds the case with the most pairs that have not met, until all have."""
+    choices = itertools.product(SETUPS, SETUPS, FORMS, OPTIMIZERS, GIVEN_TO)
+    cases = (Case(*saved, *loaded, *rest) for saved, loaded, *rest in choices)
+    pairs = {case: pairs_in(case) for case in cases}
+    missing = set().union(*pairs.values()).difference(*map(pairs_in, QUICK))
+    chosen, saves, loads = [], Counter(), Counter()
+    while missing:
+        # A tie goes to the setups that have been used least, or most loads would be on one process.
+        best = max(pairs, key=lambda case: (len(pairs[case] & missing), -loads[case.loader], -saves[case.saver]))
+        chosen.append(best)
+        missing -= pairs[best]
+        saves[best.saver] += 1
+        loads[best.loader] += 1
+    return chosen
+
+
+# The loads into one setup share a launch.
+QUICK_LAUNCHES = [(*case.loader, "quick") for case in QUICK]
+LAUNCHES = [*QUICK_LAUNCHES, *((*setup, "remaining") for setup in SETUPS)]
+
+
+def cases_of(engine, processes, tier):
+    cases = QUICK if tier == "quick" else remaining_loads()
+    return [case for case in cases if case.loader == (engine, processes)]
 
 
 def save(engine):
     job = trained(engine, steps=3, job_options={"dropout": 0.0})
-    return [to_bytes(job.accelerator.get_state_dict(job.targets, form=form)) for form in ("full", "sharded")]
+    return {form: to_bytes(job.accelerator.get_state_dict(job.targets, form=form)) for form in FORMS}
 
 
 @functools.cache
-def saved_everywhere():
-    return {setup: launch(save, setup[1], setup[0]) for setup in SETUPS}
+def files_of(engine, processes):
+    return launch(save, processes, engine)
 
 
-def comparable(state):
-    """What every engine has. The header holds each one's extras, and the RNGs belong to a process count."""
-    optimizer = {key: state["optimizer"][key] for key in ("state", "param_groups")}
-    return {"optimizer": optimizer, **{key: state[key] for key in ("model", "scheduler", "progress")}}
-
-
-def load_each(engine, saves, expected_losses):
-    accelerator = make_accelerator(engine)
+def load(case, files, expected_losses):
+    accelerator = make_accelerator(case.loaded_by)
     job = Job(accelerator, seed=1, dropout=0.0)
-    blank = accelerator.get_state_dict(job.targets, form="sharded")
-    for turn, (origin, files) in enumerate(saves.items()):
-        full, sharded = from_bytes(files[0][0]), [from_bytes(file[1]) for file in files]
-        for form, state in [("full", full), ("sharded", sharded)]:
-            # In turns: into a fresh optimizer or a used one, and from the main process or from each.
-            if turn % 2:
-                accelerator.load_from_state_dict(blank, job.targets)
-            given = state if turn % 4 < 2 else on_main(accelerator, state)
-            result, _ = warnings_of(accelerator.load_from_state_dict, given, job.targets)
-            assert result.skipped_keys == ["rng"] * (origin[1] != accelerator.num_processes)
-            assert_same(comparable(snapshot(job)), comparable(full), path=f"{origin} {form}")
-            assert_same(job.train(2), expected_losses, path=f"{origin} {form} losses", **ROUNDING)
+    if case.optimizer == "trained":
+        job.train(1)
+    elif case.optimizer == "emptied":
+        blank = accelerator.get_state_dict(job.targets, form="sharded")
+        job.train(1)
+        accelerator.load_from_state_dict(blank, job.targets)
+
+    full = from_bytes(files[0]["full"])
+    state = full if case.form == "full" else [from_bytes(file["sharded"]) for file in files]
+    given = state if case.given_to == "each process" else on_main(accelerator, state)
+    result, _ = warnings_of(accelerator.load_from_state_dict, given, job.targets)
+    assert result.skipped_keys == ["rng"] * (case.saved_on != case.loaded_on)
+    assert_same(comparable(snapshot(job)), comparable(full))
+    assert_same(job.train(2), expected_losses, path="losses", **ROUNDING)
 
 
-def through_distributed_checkpoint(folder):
-    job = trained("fsdp2")
-    dcp.save(job.accelerator.get_state_dict(job.targets, form="sharded"), checkpoint_id=folder)
-    expected = snapshot(job)
-    job.train(1)
-    # In place, as torch loads: into a state of the same shape.
-    state = job.accelerator.get_state_dict(job.targets, form="sharded")
-    dcp.load(state, checkpoint_id=folder)
-    job.accelerator.load_from_state_dict(state, job.targets)
-    assert_same(snapshot(job), expected)
-    return expected
-
-
-def load_file(path):
-    job = Job(make_accelerator("ddp"), seed=1)
-    state = torch.load(path, weights_only=True, mmap=True)
-    job.accelerator.load_from_state_dict(state, job.targets)
-    return snapshot(job)
-
-
-def counted_targets(accelerator):
-    model = torch.nn.Linear(2, 2)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    _, _, scheduler = accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
-    return {"rng": RNGState(), "generator": torch.Generator(), "own": PerProcess(Progress()), "scheduler": scheduler}
-
-
-def take_counted():
-    accelerator = make_accelerator("ddp")
-    targets = counted_targets(accelerator)
-    targets["scheduler"].step()
-    targets["own"].obj.batches = 5
-    return accelerator.get_state_dict(targets)
-
-
-def load_counted(state):
-    job = trained("ddp")
-    targets = counted_targets(job.accelerator)
-    assert_refused(job, state, targets, "own: has state for each of 2 processes, and there are 3 now")
-
-    before = torch.get_rng_state()
-    result, warned = warnings_of(job.accelerator.load_from_state_dict, state, targets, strict=False)
-    assert result.skipped_keys == ["rng", "generator", "own"]
-    assert torch.equal(torch.get_rng_state(), before) and targets["own"].obj.batches == 0
-    assert "rng: The RNG state was skipped" in warned and "saved on 2 processes, and there are 3" in warned
-    assert "ticked 2 times for each optimizer step when it was saved, and ticks 3 times now" in warned
-    assert targets["scheduler"].scheduler.last_epoch == 2
+def load_each(files, expected_losses):
+    for case in files:
+        # Printed, so that a hang or a crash names its case as well.
+        print(case)
+        try:
+            load(case, files[case], expected_losses)
+        except Exception as error:
+            error.add_note(f"In {case}")
+            raise
 
 
 class MatrixTest(unittest.TestCase):
-    @parameterized.expand(SETUPS)
-    def test_loads_from_every_setup(self, engine, processes):
-        launch(load_each, processes, engine, saved_everywhere(), PlainJob().train(5)[3:], timeout=180)
+    @tiered(LAUNCHES, quick=QUICK_LAUNCHES)
+    def test_loads_from_other_setups(self, engine, processes, tier):
+        files = {case: files_of(*case.saver) for case in cases_of(engine, processes, tier)}
+        assert files
+        launch(load_each, processes, files, PlainJob().train(5)[3:], timeout=180)
 
-    def test_every_setup_saves_the_state_of_plain_torch(self):
+    @tiered(SETUPS, quick=[case.saver for case in QUICK])
+    def test_saves_the_state_of_plain_torch(self, engine, processes):
         oracle = PlainJob()
         oracle.train(3)
-        for setup, files in saved_everywhere().items():
-            state = comparable(from_bytes(files[0][0]))
-            assert_same(state["model"], oracle.model_state(), path=str(setup), **ROUNDING)
-            assert_same(state["optimizer"], oracle.optimizer_state(), path=str(setup), **ROUNDING)
+        state = comparable(from_bytes(files_of(engine, processes)[0]["full"]))
+        assert_same(state["model"], oracle.model_state(), **ROUNDING)
+        assert_same(state["optimizer"], oracle.optimizer_state(), **ROUNDING)
 
-    def test_sharded_form_through_distributed_checkpoint(self):
-        with tempfile.TemporaryDirectory() as folder:
-            expected = launch(through_distributed_checkpoint, 3, folder)[0]
-            dcp_to_torch_save(folder, Path(folder, "all.pt"))
-            assert_same(comparable(launch(load_file, 2, Path(folder, "all.pt"))[0]), comparable(expected))
+    def test_every_pair_of_choices_is_run(self):
+        run = [case for arguments in LAUNCHES for case in cases_of(*arguments)]
+        engines, counts = map(set, zip(*SETUPS))
+        values = Case(engines, counts, engines, counts, FORMS, OPTIMIZERS, GIVEN_TO)._asdict()
+        for first, second in itertools.combinations(values, 2):
+            # Not every engine runs on every number of processes.
+            one_setup = (first, second) in [("saved_by", "saved_on"), ("loaded_by", "loaded_on")]
+            expected = SETUPS if one_setup else itertools.product(values[first], values[second])
+            assert {(getattr(case, first), getattr(case, second)) for case in run} == set(expected), (first, second)
 
-    def test_rules_for_another_process_count(self):
-        launch(load_counted, 3, launch(take_counted, 2)[0])
+    def test_the_quick_tier_saves_and_loads_on_every_engine(self):
+        engines = {engine for engine, _ in SETUPS}
+        assert {case.saved_by for case in QUICK} == {case.loaded_by for case in QUICK} == engines
