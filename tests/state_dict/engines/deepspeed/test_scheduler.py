@@ -13,12 +13,14 @@
 # limitations under the License.
 """The scheduler of the DeepSpeed config, which the engine owns and steps."""
 
+import math
 import unittest
 import warnings
 
 import pytest
 
 from ...harness import (
+    assert_same,
     launch,
     require_deepspeed,
     tiered,
@@ -42,13 +44,26 @@ def load_without_hidden_scheduler(setup):
         job.accelerator.load_from_state_dict(state, job.optimizer)
 
 
-def scheduler_ticks(setup, state=None):
+def rates_after_each(job, steps):
+    rates = []
+    for _ in range(steps):
+        job.train(1)
+        rates.append(job.optimizer.param_groups[0]["lr"])
+    return rates
+
+
+def start_schedule(setup):
     job = setup.job()
-    if state is None:
-        return job.accelerator.get_state_dict({"scheduler": job.scheduler})
+    return rates_after_each(job, 3), job.accelerator.get_state_dict({"scheduler": job.scheduler})
+
+
+def continue_schedule(setup, state):
+    job = setup.job(seed=1)
     with warnings.catch_warnings():
+        # A scheduler that Accelerate steps would warn here that its pace has changed.
         warnings.simplefilter("error")
         job.accelerator.load_from_state_dict(state, {"scheduler": job.scheduler})
+    return rates_after_each(job, 4)
 
 
 @require_deepspeed
@@ -60,4 +75,9 @@ class SchedulerTest(unittest.TestCase):
     @tiered(["zero2_from_config", "zero2_torch_from_config"], quick=["zero2_torch_from_config"])
     def test_the_engines_scheduler_keeps_its_pace_on_another_process_count(self, name):
         setup = ALL_SETUPS[name]
-        launch(scheduler_ticks, 1, setup, setup.launch(scheduler_ticks)[0])
+        before, state = setup.launch(start_schedule)[0]
+        (after,) = launch(continue_schedule, 1, setup, state)
+        # WarmupLR's formula, with one tick for each optimizer step on two processes and on one.
+        warmup = setup.config["scheduler"]["params"]
+        expected = [warmup["warmup_max_lr"] * math.log(step, warmup["warmup_num_steps"]) for step in range(1, 8)]
+        assert_same(before + after, expected, rtol=1e-12)
