@@ -16,6 +16,7 @@ import sys
 
 import pytest
 
+from accelerate.test_utils.testing import slow
 from tools import tree
 from tools.prune import without
 from tools.release import Release
@@ -120,6 +121,7 @@ def test_pruning_takes_whole_statements_with_their_comments():
     assert without(source, "package", {"package.other"}) == source
 
 
+@slow
 def test_the_real_series_works_after_each_patch_and_ends_at_the_tree_that_we_ship(tmp_path):
     fork = Checkout.real(tmp_path / "fork")
     # Without the cover letter, so that a renamed heading in the docs does not hide a broken series.

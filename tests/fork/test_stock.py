@@ -18,7 +18,7 @@ import json
 import sys
 
 import pytest
-from state_dict.harness import ENGINES, NUM_GPUS, Job, assert_same, launch, make_accelerator, processes_for
+from state_dict.harness import ENGINES, NUM_GPUS, Job, assert_same, launch, make_accelerator, processes_for, tiered
 
 import accelerate.accelerator
 from tools import tree
@@ -56,7 +56,7 @@ def compare_model_calls(engine, compile, source):
         assert_same(ours, stock)
 
 
-@pytest.mark.parametrize("engine, compile", [*((engine, False) for engine in ENGINES), ("ddp", True), ("fsdp2", True)])
+@tiered([*((engine, False) for engine in ENGINES), ("ddp", True), ("fsdp2", True)], quick=[("zero3", False)])
 def test_model_call_returns_what_the_releases_method_returns(engine, compile):
     if engine.startswith("fsdp1") and not NUM_GPUS:
         pytest.skip("test requires a GPU")

@@ -16,6 +16,7 @@ import json
 import sys
 from pathlib import Path
 
+from accelerate.test_utils.testing import slow
 from tools import tree
 from tools.release import Release
 from tools.workspace import write_files
@@ -32,6 +33,7 @@ def train(folder, package):
     return result["losses"]
 
 
+@slow
 def test_trainer_trains_saves_and_resumes_as_on_stock(tmp_path):
     write_files(tmp_path / "release/accelerate", Release.pinned().files())
     stock = train(tmp_path / "stock", tmp_path / "release/accelerate")

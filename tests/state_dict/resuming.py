@@ -81,6 +81,11 @@ def _stop(engine, steps, everything, form, options):
     return job.train(LATER_STEPS), to_bytes(state)
 
 
+def _uninterrupted_then_stop(engine, steps, everything, form, options):
+    # In this order, nothing that taking the state does to the process can reach the run that it is compared with.
+    return _uninterrupted(engine, steps, options), *_stop(engine, steps, everything, form, options)
+
+
 def _go_on(engine, files, everything, options):
     job = _job(engine, 1, **options)
     state = from_bytes(files[job.accelerator.process_index])
@@ -91,8 +96,8 @@ def _go_on(engine, files, everything, options):
 
 def check_resumes(engine, processes=None, steps=3, everything=False, form="full", **options):
     processes = processes or processes_for(engine)
-    expected = launch(_uninterrupted, processes, engine, steps, options, timeout=180)[0]
-    losses, files = zip(*launch(_stop, processes, engine, steps, everything, form, options, timeout=180))
+    results = launch(_uninterrupted_then_stop, processes, engine, steps, everything, form, options, timeout=180)
+    (expected, *_), losses, files = zip(*results)
     assert losses[0] == expected[0], "Taking the state changed the run"
     assert_same(launch(_go_on, processes, engine, files, everything, options, timeout=180)[0], expected)
 

@@ -22,24 +22,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from accelerate.utils import (
-    LoadResult,
-    PerProcess,
-    RNGState,
-)
+from accelerate.utils import LoadResult, PerProcess, RNGState
 
-from .checks import (
-    assert_raises_everywhere,
-    snapshot,
-    tensors_of,
-    trained,
-)
-from .harness import (
-    Job,
-    assert_same,
-    launch,
-    make_accelerator,
-)
+from .checks import assert_raises_everywhere, snapshot, tensors_of, trained
+from .harness import Job, assert_same, launch, make_accelerator
 
 
 def everything():

@@ -17,9 +17,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from accelerate.test_utils.testing import slow
 from accelerate.utils import is_deepspeed_available
 
 
+@slow
 def test_benchmark_runs_on_a_tiny_model():
     script = Path(__file__).parents[2] / "benchmarks" / "state_dict" / "run.py"
     engines = ["fsdp2", "fsdp1", *["zero3"] * is_deepspeed_available()]

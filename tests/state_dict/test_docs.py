@@ -23,7 +23,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from parameterized import parameterized
 from torch.utils.data import DataLoader
 
 from accelerate.utils import set_seed
@@ -40,6 +39,7 @@ from .harness import (
     launcher_environment,
     make_accelerator,
     require_peft,
+    tiered,
 )
 
 
@@ -255,13 +255,14 @@ class GuideTest(unittest.TestCase):
     def test_every_section_with_code_is_run(self):
         assert set(BLOCKS) == {*RECIPES, LORA, OTHER_SETUP}
 
-    @parameterized.expand(
-        [(title, engine) for title, (_, more) in RECIPES.items() for engine in ("ddp", "fsdp2", *more)]
+    @tiered(
+        [(title, engine) for title, (_, more) in RECIPES.items() for engine in ("ddp", "fsdp2", *more)],
+        quick=[(title, "fsdp2") for title in RECIPES],
     )
     def test_recipe(self, title, engine):
         launch(in_folder, 2, self.folder, RECIPES[title][0], engine, *BLOCKS[title])
 
-    @parameterized.expand(["ddp", "fsdp2"])
+    @tiered(["ddp", "fsdp2"], quick=["fsdp2"])
     @require_peft
     def test_lora(self, engine):
         launch(in_folder, 2, self.folder, lora, engine, *BLOCKS[LORA])

@@ -30,6 +30,8 @@ import torch
 from parameterized import parameterized
 from safetensors import safe_open
 
+from accelerate.test_utils.testing import slow
+
 from .harness import (
     ROUNDING,
     assert_same,
@@ -38,6 +40,7 @@ from .harness import (
     launcher_environment,
     require_peft,
     require_transformers,
+    tiered,
 )
 
 
@@ -105,11 +108,12 @@ class ExampleTest(unittest.TestCase):
         assert [*before.items(), *after.items()] == list(whole.items())
         return whole
 
-    @parameterized.expand(["single", "ddp", "fsdp1_flat", "fsdp2", "zero3"])
+    @tiered(["single", "ddp", "fsdp1_flat", "fsdp2", "zero3"], quick=["ddp"])
     def test_train(self, engine):
         losses = self.check_resumes("train.py", engine, "--steps=8", stop=["--stop-at=3"], resume=["--seed=1"])
         assert losses[8] < losses[1] - 1
 
+    @slow
     def test_train_with_gradient_accumulation(self):
         self.check_resumes(
             "train.py", "ddp", "--steps=4", stop=["--stop-at=2"], ACCELERATE_GRADIENT_ACCUMULATION_STEPS="3"
@@ -117,6 +121,7 @@ class ExampleTest(unittest.TestCase):
 
     @require_transformers
     @pytest.mark.time_limit(900)
+    @slow
     def test_train_distilgpt2_under_fsdp2(self):
         # The second loss after the stop is the first that depends on the optimizer's state.
         args = ["--model=distilbert/distilgpt2", "--steps=3"]
@@ -125,6 +130,7 @@ class ExampleTest(unittest.TestCase):
         assert max(losses.values()) < 7
         self.checkpoint.unlink()
 
+    @slow
     def test_train_on_two_nodes_with_the_checkpoint_on_the_first(self):
         nodes = [self.folder / "first", self.folder / "second"]
         for node in nodes:
@@ -145,6 +151,7 @@ class ExampleTest(unittest.TestCase):
         assert [(node / "checkpoint.pt").exists() for node in nodes] == [True, False]
         assert run_on_nodes("--seed=1") == {step: whole[step] for step in (4, 5, 6)}
 
+    @slow
     def test_stop_and_resume(self):
         (output,) = run_commands(([str(EXAMPLES / "stop_and_resume.py"), "--steps=4", "--save-every=1"], self.folder))
         assert "All 4 losses are identical." in output

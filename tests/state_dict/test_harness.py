@@ -23,6 +23,8 @@ import pytest
 import torch
 from parameterized import parameterized
 
+from accelerate.test_utils.testing import slow
+
 from .harness import (
     ENGINES,
     ROUNDING,
@@ -34,6 +36,7 @@ from .harness import (
     launch_outcomes,
     make_accelerator,
     processes_for,
+    tiered,
 )
 
 
@@ -77,6 +80,7 @@ class LaunchTest(unittest.TestCase):
         with pytest.raises(AssertionError, match="^Process 0 died with exit code -9"):
             launch(end_as_told, 2, "die", 600)
 
+    @slow
     def test_a_timeout_shows_where_and_leaves_no_process(self):
         with pytest.raises(AssertionError, match=r"(?s)Timed out.*Process 0.* in hang.*Process 1.* in hang"):
             launch(hang, 2, self.tmp_path, timeout=4)
@@ -105,14 +109,15 @@ def train_in_turn(engines):
 
 
 class EngineTest(unittest.TestCase):
-    @parameterized.expand(
-        [(engine, processes_for(engine)) for engine in ENGINES] + [("fsdp1", 3), ("fsdp2", 3), ("zero3", 3)]
+    @tiered(
+        [(engine, processes_for(engine)) for engine in ENGINES] + [("fsdp1", 3), ("fsdp2", 3), ("zero3", 3)],
+        quick=[("hsdp", 4)],
     )
     def test_follows_plain_torch(self, engine, num_processes):
         for losses, _ in launch(train, num_processes, engine):
             assert_same(losses, PlainJob().train(6), **ROUNDING)
 
-    @parameterized.expand(["ddp", "fsdp1", "fsdp2", "zero2"])
+    @tiered(["ddp", "fsdp1", "fsdp2", "zero2"], quick=["fsdp1"])
     def test_fp16_scale_grows(self, engine):
         losses, scale = launch(train, 2, engine, mixed_precision="fp16")[0]
         assert scale > 256

@@ -17,12 +17,11 @@ import copy
 import unittest
 
 import torch
-from parameterized import parameterized
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
-from ..harness import NUM_GPUS, ROUNDING, Job, assert_same, launch, make_accelerator
+from ..harness import NUM_GPUS, ROUNDING, Job, assert_same, launch, make_accelerator, tiered
 from ..resuming import CASES, check_follows_plain_torch, check_resumes
 
 
@@ -174,49 +173,55 @@ def inside_summon():
 
 
 class FSDP1Test(unittest.TestCase):
-    @parameterized.expand([(engine, case) for engine in ENGINES for case in CASES if case != "sgd"])
+    @tiered(
+        [(engine, case) for engine in ENGINES for case in CASES if case != "sgd"],
+        quick=[("fsdp1", "bf16"), ("fsdp1_flat", "sharded")],
+    )
     def test_later_losses_are_identical(self, engine, case):
         if (engine, case) == ("fsdp1_flat", "compiled"):
             self.skipTest("torch.compile needs use_orig_params=True")
         check_resumes(engine, **CASES[case])
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=[])
     def test_state_is_that_of_plain_torch(self, engine):
         check_follows_plain_torch(engine, 3)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1"])
     def test_activation_checkpointing(self, engine):
         check_follows_plain_torch(engine, fsdp={"activation_checkpointing": True})
 
-    @parameterized.expand([(e, s) for e in ENGINES for s in ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD")])
+    @tiered(
+        [(e, s) for e in ENGINES for s in ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD")],
+        quick=[("fsdp1", "SHARD_GRAD_OP"), ("fsdp1_flat", "NO_SHARD")],
+    )
     def test_gathered_parameters_hide_nothing(self, engine, strategy):
         launch(after_evaluation, 2, engine, strategy)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1"])
     def test_channels_last(self, engine):
         launch(channels_last, 3, engine)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1_flat"])
     def test_unwrapped_model_and_submodule(self, engine):
         launch(parts_of_a_model, 2, engine)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1"])
     def test_raw_optimizer_dict_is_explained(self, engine):
         launch(raw_dict, 2, engine)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1_flat"])
     def test_fsdps_own_full_dict_loads(self, engine):
         launch(own_model_call, 2, engine)
 
     def test_model_built_in_bf16(self):
         launch(built_in_bf16, 2)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1"])
     @unittest.skipUnless(NUM_GPUS, "test requires a GPU")
     def test_cpu_offload(self, engine):
         check_resumes(engine, fsdp={"cpu_offload": True})
 
-    @parameterized.expand([(True,), (False,)])
+    @tiered([(True,), (False,)], quick=[(False,)])
     def test_model_wrapped_by_hand(self, use_orig_params):
         launch(wrapped_by_hand, 2, use_orig_params)
 
@@ -229,6 +234,6 @@ class FSDP1Test(unittest.TestCase):
     def test_flat_parameter_has_one_step_count(self):
         launch(uneven_counts, 2)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1"])
     def test_slots_of_a_partition_are_refused(self, engine):
         launch(adafactor, 2, engine)

@@ -17,7 +17,6 @@ import copy
 import unittest
 
 import torch
-from parameterized import parameterized
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.device_mesh import init_device_mesh
@@ -26,10 +25,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from accelerate.test_utils.testing import slow
 from accelerate.utils import is_torch_version
 
 from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
-from ..harness import ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
+from ..harness import ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator, tiered
 from ..resuming import CASES, check_follows_plain_torch, check_model_call_is_stock, check_resumes, from_bytes, to_bytes
 
 
@@ -202,25 +202,26 @@ def plain_slices():
 
 
 class FSDP2Test(unittest.TestCase):
-    @parameterized.expand(CASES)
+    @tiered(CASES, quick=["fresh", "compiled", "everything"])
     def test_later_losses_are_identical(self, case):
         check_resumes("fsdp2", **CASES[case])
 
-    @parameterized.expand(["full", "sharded"])
+    @tiered(["full", "sharded"], quick=["sharded"])
     def test_hsdp_resumes(self, form):
         check_resumes("hsdp", form=form)
 
-    @parameterized.expand([("fsdp2", 3), ("hsdp", 4)])
+    @tiered([("fsdp2", 3), ("hsdp", 4)], quick=[])
     def test_state_is_that_of_plain_torch(self, engine, processes):
         check_follows_plain_torch(engine, processes)
 
     def test_state_is_that_of_distributed_checkpoint(self):
         launch(compare_with_torch, "all")
 
-    @parameterized.expand([False, True])
+    @tiered([False, True], quick=[False])
     def test_model_call_is_unchanged(self, compile):
         check_model_call_is_stock("fsdp2", compile)
 
+    @slow
     def test_three_processes_go_on_under_ddp_and_alone(self):
         state = launch(take, 3)[0]
         expected = PlainJob().train(6)[3:]
@@ -230,7 +231,7 @@ class FSDP2Test(unittest.TestCase):
                 assert_same(read_back[key], state[key])
             assert_same(losses, expected, **ROUNDING)
 
-    @parameterized.expand([True, False])
+    @tiered([True, False], quick=[False])
     def test_gathered_parameters_hide_nothing(self, reshard):
         launch(after_evaluation, 2, {"reshard_after_forward": reshard})
 
@@ -240,7 +241,7 @@ class FSDP2Test(unittest.TestCase):
     def test_model_built_on_meta_is_filled_from_the_main_process(self):
         launch(from_meta, 3)
 
-    @parameterized.expand([("alone", 2, 13), ("with_fsdp2", 4, 10)])
+    @tiered([("alone", 2, 13), ("with_fsdp2", 4, 10)], quick=[("with_fsdp2", 4, 10)])
     def test_tensor_parallel(self, _, processes, hidden):
         states, expected = zip(*launch(tensor_parallel, processes, 0, hidden))
         assert launch(tensor_parallel, processes, 1, hidden, states)[0] == [expected[0]] * 3

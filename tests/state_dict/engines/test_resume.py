@@ -15,8 +15,7 @@
 
 import unittest
 
-from parameterized import parameterized
-
+from ..harness import tiered
 from ..resuming import CASES, check_follows_plain_torch, check_model_call_is_stock, check_resumes
 
 
@@ -24,14 +23,17 @@ ENGINES = ["single", "ddp"]
 
 
 class ResumeTest(unittest.TestCase):
-    @parameterized.expand([(engine, case) for engine in ENGINES for case in CASES])
+    @tiered(
+        [(engine, case) for engine in ENGINES for case in CASES],
+        quick=[("single", "sgd_momentum"), ("ddp", "fp16"), ("ddp", "accumulation")],
+    )
     def test_later_losses_are_identical(self, engine, case):
         check_resumes(engine, **CASES[case])
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["ddp"])
     def test_state_is_that_of_plain_torch(self, engine):
         check_follows_plain_torch(engine)
 
-    @parameterized.expand([(engine, compile) for engine in ENGINES for compile in (False, True)])
+    @tiered([(engine, compile) for engine in ENGINES for compile in (False, True)], quick=[("ddp", True)])
     def test_model_call_is_unchanged(self, engine, compile):
         check_model_call_is_stock(engine, compile)

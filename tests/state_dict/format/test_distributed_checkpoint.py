@@ -21,17 +21,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from ..checks import (
-    comparable,
-    snapshot,
-    trained,
-)
-from ..harness import (
-    Job,
-    assert_same,
-    launch,
-    make_accelerator,
-)
+from ..checks import comparable, snapshot, trained
+from ..harness import Job, assert_same, launch, make_accelerator
 
 
 def through_distributed_checkpoint(folder):

@@ -17,21 +17,8 @@ import unittest
 
 import torch
 
-from ..checks import (
-    assert_refused,
-    on_main,
-    snapshot,
-    trained,
-)
-from ..harness import (
-    Job,
-    Model,
-    assert_same,
-    launch,
-    make_accelerator,
-    require_peft,
-    tiered,
-)
+from ..checks import assert_refused, on_main, snapshot, trained
+from ..harness import Job, Model, assert_same, launch, make_accelerator, require_peft, tiered
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", "fsdp1_flat", "zero2", "zero3"]

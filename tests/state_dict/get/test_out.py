@@ -18,14 +18,8 @@ import unittest
 
 from parameterized import parameterized
 
-from ..checks import (
-    tensors_of,
-    trained,
-)
-from ..harness import (
-    assert_same,
-    launch,
-)
+from ..checks import tensors_of, trained
+from ..harness import assert_same, launch
 
 
 def reuse(form):

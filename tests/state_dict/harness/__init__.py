@@ -31,11 +31,7 @@ oracle, `compare` compares nested states, `memory` reads the peak, and `tiers` s
 `require_*` decorators are those of `accelerate.test_utils.testing`.
 """
 
-from accelerate.test_utils.testing import (
-    require_deepspeed,
-    require_peft,
-    require_transformers,
-)
+from accelerate.test_utils.testing import require_deepspeed, require_peft, require_transformers
 
 from .compare import ROUNDING, assert_same
 from .engines import (

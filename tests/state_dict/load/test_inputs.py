@@ -19,19 +19,18 @@ import unittest
 from pathlib import Path
 
 import torch
-from parameterized import parameterized
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 
-from accelerate.utils import flatten_state_dict, is_deepspeed_available, unflatten_state_dict
+from accelerate.utils import flatten_state_dict, unflatten_state_dict
 
 from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
-from ..harness import ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, require_transformers
+from ..harness import ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, require_transformers, tiered
 
 
-ENGINES = ["ddp", "fsdp2", "fsdp1", "fsdp1_flat", *(["zero2", "zero3"] if is_deepspeed_available() else [])]
+ENGINES = ["ddp", "fsdp2", "fsdp1", "fsdp1_flat", "zero2", "zero3"]
 
 
 def plain_job():
@@ -243,19 +242,19 @@ def save_pretrained(folder):
 
 
 class InputsTest(unittest.TestCase):
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp2"])
     def test_model_dicts(self, engine):
         launch(model_dicts, 2, engine)
 
-    @parameterized.expand(["ddp", "fsdp2", "fsdp1"])
+    @tiered(["ddp", "fsdp2", "fsdp1"], quick=["ddp"])
     def test_submodule_called_module(self, engine):
         launch(submodule_called_module, 2, engine)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1"])
     def test_optimizer_dicts(self, engine):
         launch(optimizer_dicts, 2, engine)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["zero2"])
     def test_step_that_was_cast_to_bfloat16_counts_on(self, engine):
         launch(narrowed_step, 2, engine)
 

@@ -22,23 +22,10 @@ import pytest
 import torch
 
 from accelerate.state_dict.load import default_device
-from accelerate.utils import (
-    LoadResult,
-)
+from accelerate.utils import LoadResult
 
-from ..checks import (
-    Box,
-    assert_refused,
-    on_main,
-    snapshot,
-    trained,
-    warnings_of,
-)
-from ..harness import (
-    Job,
-    assert_same,
-    launch,
-)
+from ..checks import Box, assert_refused, on_main, snapshot, trained, warnings_of
+from ..harness import Job, assert_same, launch
 
 
 def identities():

@@ -17,20 +17,10 @@ import unittest
 
 import torch
 
-from accelerate.utils import (
-    PerProcess,
-    RNGState,
-)
+from accelerate.utils import PerProcess, RNGState
 
-from ..checks import (
-    assert_refused,
-    trained,
-    warnings_of,
-)
-from ..harness import (
-    launch,
-    make_accelerator,
-)
+from ..checks import assert_refused, trained, warnings_of
+from ..harness import launch, make_accelerator
 from ..harness.job import Progress
 
 

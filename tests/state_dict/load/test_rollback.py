@@ -16,17 +16,8 @@
 import copy
 import unittest
 
-from ..checks import (
-    snapshot,
-    trained,
-)
-from ..harness import (
-    Job,
-    assert_same,
-    launch,
-    make_accelerator,
-    tiered,
-)
+from ..checks import snapshot, trained
+from ..harness import Job, assert_same, launch, make_accelerator, tiered
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", "fsdp1_flat", "zero2", "zero3"]

@@ -18,22 +18,10 @@ import unittest
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from accelerate.utils import (
-    PerProcess,
-)
+from accelerate.utils import PerProcess
 
-from ..checks import (
-    trained,
-    warnings_of,
-)
-from ..harness import (
-    Job,
-    Model,
-    assert_same,
-    launch,
-    make_accelerator,
-    tiered,
-)
+from ..checks import trained, warnings_of
+from ..harness import Job, Model, assert_same, launch, make_accelerator, tiered
 
 
 class ListAverage:

@@ -20,19 +20,10 @@ import unittest
 import numpy as np
 import torch
 
-from accelerate.utils import (
-    PerProcess,
-)
+from accelerate.utils import PerProcess
 
-from ..checks import (
-    Box,
-    assert_raises_everywhere,
-)
-from ..harness import (
-    assert_same,
-    launch,
-    make_accelerator,
-)
+from ..checks import Box, assert_raises_everywhere
+from ..harness import assert_same, launch, make_accelerator
 
 
 def custom_objects():

@@ -16,17 +16,14 @@
 import unittest
 
 import torch
-from parameterized import parameterized
 from torch import nn
 
-from accelerate.utils import is_deepspeed_available
-
 from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
-from ..harness import assert_same, launch, make_accelerator
+from ..harness import assert_same, launch, make_accelerator, tiered
 
 
-FLAT = ["fsdp1", "fsdp1_flat", *(["zero3"] if is_deepspeed_available() else [])]
-ENGINES = ["ddp", "fsdp2", *FLAT, *(["zero2"] if is_deepspeed_available() else [])]
+FLAT = ["fsdp1", "fsdp1_flat", "zero3"]
+ENGINES = ["ddp", "fsdp2", *FLAT, "zero2"]
 
 
 def head_of(job):
@@ -177,27 +174,27 @@ def directory_hooks():
 
 
 class HooksTest(unittest.TestCase):
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1"])
     def test_hooks_that_rename(self, engine):
         launch(renaming, 2, engine)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["zero3"])
     def test_hook_that_keeps_a_weight(self, engine):
         launch(hook_keeps_a_weight, 2, engine)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp2", "fsdp1_flat"])
     def test_hooks_that_convert(self, engine):
         launch(converting, 2, engine)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["zero3"])
     def test_extra_state(self, engine):
         launch(extra_state, 2, engine)
 
-    @parameterized.expand(["ddp", "fsdp2", "fsdp1"])
+    @tiered(["ddp", "fsdp2", "fsdp1"], quick=["fsdp1"])
     def test_optimizer_hooks(self, engine):
         launch(optimizer_hooks, 2, engine)
 
-    @parameterized.expand([("ddp", True), *((engine, False) for engine in ENGINES if engine != "fsdp1_flat")])
+    @tiered([("ddp", True), *((engine, False) for engine in ENGINES if engine != "fsdp1_flat")], quick=[("ddp", True)])
     def test_models_own_methods_run_inside_wrappers(self, engine, compile):
         launch(overridden_methods, 2, engine, compile)
 

@@ -19,21 +19,8 @@ import unittest
 import torch
 from torch import nn
 
-from ..checks import (
-    assert_raises_everywhere,
-    assert_refused,
-    snapshot,
-    trained,
-    warnings_of,
-)
-from ..harness import (
-    Job,
-    PlainJob,
-    assert_same,
-    launch,
-    make_accelerator,
-    tiered,
-)
+from ..checks import assert_raises_everywhere, assert_refused, snapshot, trained, warnings_of
+from ..harness import Job, PlainJob, assert_same, launch, make_accelerator, tiered
 from ..resuming import assert_resumes, from_bytes, to_bytes
 
 

@@ -19,16 +19,9 @@ import unittest
 import numpy as np
 import torch
 
-from accelerate.utils import (
-    RNGState,
-    set_seed,
-)
+from accelerate.utils import RNGState, set_seed
 
-from ..harness import (
-    assert_same,
-    launch,
-    make_accelerator,
-)
+from ..harness import assert_same, launch, make_accelerator
 
 
 def random_streams():

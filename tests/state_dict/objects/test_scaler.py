@@ -15,12 +15,7 @@
 
 import unittest
 
-from ..harness import (
-    Job,
-    launch,
-    make_accelerator,
-    tiered,
-)
+from ..harness import Job, launch, make_accelerator, tiered
 from ..resuming import assert_resumes
 
 

@@ -22,14 +22,9 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import SWALR
 
-from accelerate.utils import (
-    is_transformers_available,
-)
+from accelerate.utils import is_transformers_available
 
-from ..harness import (
-    launch,
-    make_accelerator,
-)
+from ..harness import launch, make_accelerator
 from ..resuming import from_bytes, to_bytes
 
 

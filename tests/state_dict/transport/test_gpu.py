@@ -16,17 +16,16 @@
 import unittest
 
 import torch
-from parameterized import parameterized
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from accelerate.utils import RNGState, is_deepspeed_available, set_seed
+from accelerate.utils import RNGState, set_seed
 
 from ..checks import Box, on_main, snapshot, tensors_of, trained
-from ..harness import NUM_GPUS, Job, assert_same, launch, make_accelerator
+from ..harness import NUM_GPUS, Job, assert_same, launch, make_accelerator, tiered
 
 
-ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]
+ENGINES = ["ddp", "fsdp2", "fsdp1", "zero2", "zero3"]
 MIB = 1 << 20
 
 
@@ -127,7 +126,7 @@ def first_gpu_stays_free(engine):
 
 @unittest.skipUnless(NUM_GPUS, "test requires a GPU")
 class GPUTest(unittest.TestCase):
-    @parameterized.expand(["single", *ENGINES])
+    @tiered(["single", *ENGINES], quick=["single", "fsdp2"])
     def test_where_loaded_tensors_land(self, engine):
         launch(placement, 1 if engine == "single" else "all", engine, timeout=180)
 
@@ -136,15 +135,18 @@ class GPUTest(unittest.TestCase):
         assert all(a != b for other in others for a, b in zip(first, other))
 
     # On one process no collective drains the stream.
-    @parameterized.expand([(engine, form) for engine in ["single", *ENGINES] for form in ("full", "sharded")])
+    @tiered(
+        [(engine, form) for engine in ["single", *ENGINES] for form in ("full", "sharded")],
+        quick=[("single", "full"), ("zero3", "sharded")],
+    )
     def test_pinned_out_is_filled_when_the_call_returns(self, engine, form):
         launch(pinned_out, 1 if engine == "single" else "all", engine, form)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp2"])
     def test_peak_device_memory_is_bounded(self, engine):
         launch(device_memory, "all", engine, timeout=240)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1"])
     @unittest.skipUnless(NUM_GPUS > 1, "test requires several GPUs")
     def test_other_processes_leave_the_first_gpu_alone(self, engine):
         launch(first_gpu_stays_free, "all", engine)

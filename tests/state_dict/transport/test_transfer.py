@@ -16,18 +16,16 @@
 import unittest
 
 import torch
-from parameterized import parameterized
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from accelerate.state_dict.transport.comm import BUCKET_BYTES
-from accelerate.utils import is_deepspeed_available
 
 from ..checks import tensors_of
-from ..harness import NUM_GPUS, HostPeak, assert_same, launch, make_accelerator, require_peak_memory
+from ..harness import NUM_GPUS, HostPeak, assert_same, launch, make_accelerator, require_peak_memory, tiered
 
 
-ENGINES = ["fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]
+ENGINES = ["fsdp2", "fsdp1", "zero2", "zero3"]
 MIB = 1 << 20
 
 
@@ -108,16 +106,19 @@ def reuse(engine, form):
 
 
 class TransferTest(unittest.TestCase):
-    @parameterized.expand([("single", "full"), *((engine, "sharded") for engine in ENGINES)])
+    @tiered(
+        [("single", "full"), *((engine, "sharded") for engine in ENGINES)],
+        quick=[("single", "full"), ("fsdp1", "sharded")],
+    )
     @unittest.skipIf(NUM_GPUS, "on a GPU, copies go through buckets")
     def test_a_snapshot_into_out_that_sends_nothing_allocates_nothing(self, engine, form):
         launch(reuse, 1 if engine == "single" else 2, engine, form)
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["zero2"])
     def test_messages_follow_bytes_and_not_tensors(self, engine):
         launch(messages, 2, engine, timeout=120)
 
-    @parameterized.expand(["fsdp2", *ENGINES[3:]])
+    @tiered(["fsdp2", "zero3"], quick=["fsdp2"])
     @require_peak_memory
     def test_one_large_tensor_takes_bounded_memory(self, engine):
         launch(host_memory, 2, engine, timeout=120)

@@ -21,12 +21,7 @@ import signal
 import torch
 
 from accelerate.test_utils.testing import parse_flag_from_env
-from accelerate.utils import (
-    DeepSpeedPlugin,
-    DummyOptim,
-    DummyScheduler,
-    set_seed,
-)
+from accelerate.utils import DeepSpeedPlugin, DummyOptim, DummyScheduler, set_seed
 
 from ...harness import (
     ROUNDING,

@@ -21,12 +21,7 @@ from parameterized import parameterized
 
 from accelerate.test_utils.testing import slow
 
-from ...harness import (
-    ROUNDING,
-    PlainJob,
-    assert_same,
-    require_deepspeed,
-)
+from ...harness import ROUNDING, PlainJob, assert_same, require_deepspeed
 from .setups import (
     OFFLOAD,
     OFFLOAD_BOTH,

@@ -16,17 +16,8 @@
 import math
 import unittest
 
-from ...harness import (
-    assert_same,
-    require_deepspeed,
-    tiered,
-)
-from .setups import (
-    SETUPS,
-    ZERO12,
-    Setup,
-    finish,
-)
+from ...harness import assert_same, require_deepspeed, tiered
+from .setups import SETUPS, ZERO12, Setup, finish
 
 
 def overflow(job):

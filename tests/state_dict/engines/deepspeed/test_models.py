@@ -19,24 +19,8 @@ import pytest
 import torch
 from torch import nn
 
-from ...harness import (
-    ROUNDING,
-    Job,
-    Model,
-    PlainJob,
-    assert_same,
-    launch,
-    make_accelerator,
-    require_deepspeed,
-    tiered,
-)
-from .setups import (
-    job_with_reference,
-    loss_of,
-    plain_loss,
-    plugin,
-    seeded_model,
-)
+from ...harness import ROUNDING, Job, Model, PlainJob, assert_same, launch, make_accelerator, require_deepspeed, tiered
+from .setups import job_with_reference, loss_of, plain_loss, plugin, seeded_model
 
 
 def overwrite_reference(zero):

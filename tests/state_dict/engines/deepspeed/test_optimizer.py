@@ -20,24 +20,8 @@ import torch
 
 from accelerate.test_utils.testing import slow
 
-from ...harness import (
-    ROUNDING,
-    Job,
-    PlainJob,
-    assert_same,
-    launch,
-    make_accelerator,
-    require_deepspeed,
-    tiered,
-)
-from .setups import (
-    OFFLOAD,
-    SETUPS,
-    ZERO12,
-    Setup,
-    assert_matches,
-    model_and_optimizer,
-)
+from ...harness import ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, require_deepspeed, tiered
+from .setups import OFFLOAD, SETUPS, ZERO12, Setup, assert_matches, model_and_optimizer
 
 
 def use_original_optimizer(setup):

@@ -19,20 +19,8 @@ import unittest
 
 import torch
 
-from ...harness import (
-    ROUNDING,
-    global_batch,
-    require_deepspeed,
-    tiered,
-)
-from .setups import (
-    FUSED,
-    SETUPS,
-    UNFUSED,
-    assert_matches,
-    compare_in_fp32,
-    model_and_optimizer,
-)
+from ...harness import ROUNDING, global_batch, require_deepspeed, tiered
+from .setups import FUSED, SETUPS, UNFUSED, assert_matches, compare_in_fp32, model_and_optimizer
 
 
 def compare_in_16_bits(setup):

@@ -22,9 +22,7 @@ from parameterized import parameterized
 from torch import nn
 
 from accelerate.test_utils.testing import slow
-from accelerate.utils import (
-    DummyOptim,
-)
+from accelerate.utils import DummyOptim
 
 from ...harness import (
     Job,

@@ -16,19 +16,8 @@
 import copy
 import unittest
 
-from ...harness import (
-    assert_same,
-    require_deepspeed,
-    tiered,
-)
-from .setups import (
-    ALL_SETUPS,
-    ONE_OF_EACH_WRAPPER,
-    SETUPS,
-    evaluate,
-    finish,
-    through_file,
-)
+from ...harness import assert_same, require_deepspeed, tiered
+from .setups import ALL_SETUPS, ONE_OF_EACH_WRAPPER, SETUPS, evaluate, finish, through_file
 
 
 def train_through(setup, form):

@@ -19,15 +19,8 @@ import warnings
 
 import pytest
 
-from ...harness import (
-    assert_same,
-    launch,
-    require_deepspeed,
-    tiered,
-)
-from .setups import (
-    ALL_SETUPS,
-)
+from ...harness import assert_same, launch, require_deepspeed, tiered
+from .setups import ALL_SETUPS
 
 
 def load_without_hidden_scheduler(setup):

@@ -18,10 +18,7 @@ import unittest
 
 import torch
 
-from accelerate.utils import (
-    RNGState,
-    set_seed,
-)
+from accelerate.utils import RNGState, set_seed
 
 from ...harness import (
     assert_same,
@@ -33,9 +30,7 @@ from ...harness import (
     require_transformers,
     tiered,
 )
-from .setups import (
-    GATHER_ON_SAVE,
-)
+from .setups import GATHER_ON_SAVE
 
 
 def language_model(seed):
