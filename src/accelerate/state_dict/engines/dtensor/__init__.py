@@ -30,11 +30,11 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from ...utils import DistributedType, get_model_tp_size
-from ..geometry.boxes import Boxes, Shape, cached, index_of, whole
-from ..geometry.shard import Shard
-from .base import Engine, modules_of
-from .optimizer import LocalOptimizer
+from ....utils import DistributedType, get_model_tp_size
+from ...geometry.boxes import Boxes, Shape, cached, index_of, whole
+from ...geometry.shard import Shard
+from ..base import Engine, modules_of
+from ..optimizer import LocalOptimizer
 
 
 # The `(start, length)` runs of one dimension that a process holds, in the order that it holds them.

@@ -27,10 +27,10 @@ from torch.distributed.fsdp import _state_dict_utils as fsdp_hooks
 from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.utils import _replace_by_prefix
 
-from ..geometry.ranges import FlatTensor
-from .base import Partitioned, modules_of, stand_in, swapped
-from .dtensor import DTensorEngine
-from .optimizer import LocalOptimizer, Member, Unit
+from ...geometry.ranges import FlatTensor
+from ..base import Partitioned, modules_of, stand_in, swapped
+from ..dtensor import DTensorEngine
+from ..optimizer import LocalOptimizer, Member, Unit
 
 
 _INNER = "_fsdp_wrapped_module."
