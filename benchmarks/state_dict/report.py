@@ -139,7 +139,7 @@ def tables(results: Results, on_gpu: bool, with_bars: bool) -> str:
 def plan_table(plans: dict[tuple[str, int], Plan]) -> str:
     header = ["Engine", "Processes", "Main, s", "Main, KiB", "Sender, ms", "Sender, KiB", "Messages"]
     rows = [
-        [ENGINES[engine], f"{size:,}", f"{plan.hub_seconds:.2f}", f"{plan.hub_bytes >> 10:,}"]
+        [ENGINES[engine], f"{size:,}", f"{plan.main_seconds:.2f}", f"{plan.main_bytes >> 10:,}"]
         + [f"{plan.sender_seconds * 1000:.0f}", f"{plan.sender_bytes >> 10:,}", f"{plan.messages:,}"]
         for (engine, size), plan in plans.items()
     ]

@@ -21,16 +21,16 @@ from typing import NamedTuple
 
 import torch
 
-from accelerate.state_dict.engines.dtensor import place
 from accelerate.state_dict.geometry.boxes import Boxes, Shape, flat_range
+from accelerate.state_dict.geometry.mesh import place
 from accelerate.state_dict.transport.comm import BUCKET_BYTES
 from accelerate.state_dict.transport.plan import cut, nbytes, orders_for, plan_gather
 from accelerate.state_dict.transport.stacks import rounds_for, stacked
 
 
 class Plan(NamedTuple):
-    hub_seconds: float
-    hub_bytes: int
+    main_seconds: float
+    main_bytes: int
     messages: int
     # The most that any other process spends and holds.
     sender_seconds: float
@@ -62,7 +62,7 @@ def _messages(groups: list[list[int]], order: Sequence[Boxes], shapes: Sequence[
 
 
 def plan(engine: str, size: int) -> Plan:
-    """A full get: the hub asks, each process offers its boxes, the hub chooses, and both ends cut their messages."""
+    """A full get: the main process asks, each process offers its boxes, the main process chooses, and both ends cut their messages."""
     shapes = llama_70b() * 3
     dtypes = [torch.float32] * len(shapes)
     offers, sender_seconds = [], []
@@ -79,7 +79,7 @@ def plan(engine: str, size: int) -> Plan:
     groups, choices = plan_gather(shapes, dtypes, offers)
     blobs = orders_for(groups, choices, size)
     messages = sum(_messages(groups, order, shapes, size) for order in list(zip(*choices))[1:])
-    hub_seconds = time.process_time() - start
+    main_seconds = time.process_time() - start
 
     start = time.process_time()
     pickle.loads(questions)
@@ -87,4 +87,4 @@ def plan(engine: str, size: int) -> Plan:
     _messages(pickle.loads(listed), order, shapes, size)
     sender = sender_seconds[1] + time.process_time() - start
     sizes = [len(offer) + len(blob) for offer, blob in zip(offers, blobs)]
-    return Plan(hub_seconds, len(questions) + sum(sizes), messages, sender, len(questions) + max(sizes[1:]))
+    return Plan(main_seconds, len(questions) + sum(sizes), messages, sender, len(questions) + max(sizes[1:]))

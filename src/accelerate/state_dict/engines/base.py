@@ -25,15 +25,12 @@ from torch import nn
 
 from ..geometry.boxes import Shape, cached
 from ..geometry.shard import Shard, whole_shard
+from ..torch_adapter import WRAPPED, children, own_parameters
 from .optimizer import LocalOptimizer, Unit
 
 
 if TYPE_CHECKING:
     from ...accelerator import Accelerator
-
-
-# The attributes under which torch.compile, FSDP1, activation checkpointing and XLA's SPMD FSDP keep their module.
-WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_module")
 
 
 class Partitioned(NamedTuple):
@@ -77,7 +74,7 @@ class Engine:
     def unwrapped(self, model: nn.Module) -> nn.Module:
         """The user's own module, inside whatever wraps the whole of it."""
         names = ("module",) if isinstance(model, self.wrappers) else WRAPPED
-        inner = next((model._modules[name] for name in names if name in model._modules), None)
+        inner = next((children(model)[name] for name in names if name in children(model)), None)
         return model if inner is None else self.unwrapped(inner)
 
     def shard(self, tensor: torch.Tensor) -> Shard:
@@ -125,7 +122,7 @@ class Engine:
     @cached_property
     def _stand_in_swaps(self) -> list[tuple[dict[str, Any], str, nn.Parameter]]:
         entries = self.partitioned.values()
-        return [(module._parameters, name, entry.stand_in) for entry in entries for module, name in entry.holders]
+        return [(own_parameters(module), name, e.stand_in) for e in entries for module, name in e.holders]
 
     def before_load(self) -> None:
         """Drop gathered copies of the parameters, which would hide a load."""
@@ -138,7 +135,7 @@ class Engine:
         return False
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
-        """The layout of `optimizer`, which is what an `AcceleratedOptimizer` wraps."""
+        """What `optimizer` steps on this process. It is the one that an `AcceleratedOptimizer` wraps."""
         units = [Unit(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
         return LocalOptimizer(optimizer, units)
 
@@ -148,18 +145,11 @@ class Engine:
 
 
 def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
-    """Each module in `models` once. Several times as fast as `Module.modules`, which makes a name for each."""
-    found = list(dict.fromkeys(models))
-    seen = {None, *found}
-    for module in found:
-        for child in module._modules.values():
-            if child not in seen:
-                seen.add(child)
-                found.append(child)  # type: ignore[arg-type]
-    return found
+    return list(dict.fromkeys(module for model in models for module in model.modules()))
 
 
 def stand_in(shape: Shape, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    """A parameter with no data, for a module to show in place of one whose values are partitioned."""
     return nn.Parameter(_meta_tensor(shape, dtype), requires_grad)
 
 

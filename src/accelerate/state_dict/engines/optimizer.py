@@ -11,7 +11,7 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""How an engine lays out an optimizer: which tensors it steps, and which parameters those hold."""
+"""An optimizer as an engine runs it on one process: which tensors it steps, and which parameters those hold."""
 
 from __future__ import annotations
 
@@ -24,13 +24,14 @@ import torch
 from ..geometry.boxes import Shape
 from ..geometry.ranges import FlatTensor
 from ..geometry.shard import Shard
+from ..torch_adapter import optimizer_load_hooks
 
 
 class Member(NamedTuple):
     """A parameter's place in a flat partition: its elements `start` to `stop` lie there from `offset` on."""
 
     # The parameter as an exposed model shows it, so the stand-in if it has one.
-    parameter: torch.Tensor
+    parameter: torch.nn.Parameter
     shape: Shape
     start: int
     stop: int
@@ -49,7 +50,7 @@ class Member(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """A tensor that the optimizer steps, and keeps one set of slots for."""
+    """A tensor that the optimizer steps, and keeps one set of slots for, such as `exp_avg` and `step`."""
 
     # Its key in `optimizer.state`.
     tensor: torch.Tensor
@@ -75,7 +76,7 @@ class OptimizerState(NamedTuple):
 
 
 class LocalOptimizer:
-    """The layout of an optimizer whose own `state_dict` lists `units`, in their order."""
+    """An optimizer whose own `state_dict` lists `units`, in their order."""
 
     # Whether some units are idle on some processes, so that no process has the slots of all.
     scattered = False
@@ -136,7 +137,8 @@ class LocalOptimizer:
                     holder.param_groups = live_groups
             return
         # torch's own method would cast every slot to its parameter's dtype, and is quadratic in the parameters.
-        for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        pre_hooks, post_hooks = optimizer_load_hooks(optimizer)
+        for hook in pre_hooks:
             packed = hook(optimizer, packed) or packed
         tensors = {index: unit.tensor for index, unit in enumerate(self.units)}
         _adopt(live_groups, packed["param_groups"])
@@ -144,7 +146,7 @@ class LocalOptimizer:
         optimizer.__setstate__(
             {"state": defaultdict(dict, {tensors.get(k, k): v for k, v in packed["state"].items()})}
         )
-        for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in post_hooks:
             post_hook(optimizer)
 
     def extras(self) -> dict[str, Any]:

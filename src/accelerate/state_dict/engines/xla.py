@@ -87,10 +87,10 @@ class XLAEngine(Engine):
                 "torch_xla's `ZeroRedundancyOptimizer` keeps each process's slice of the state and of the weights, "
                 "which cannot be described as whole tensors. Save each process's own `optimizer.state_dict()`."
             )
-        layout = super().optimizer(optimizer)
-        if any(adapter.is_fsdp_parameter(unit.tensor) for unit in layout.units):
+        local = super().optimizer(optimizer)
+        if any(adapter.is_fsdp_parameter(unit.tensor) for unit in local.units):
             raise NotImplementedError(_FSDP)
-        return layout
+        return local
 
 
 def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,25 +16,23 @@
 from __future__ import annotations
 
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from .. import torch_adapter
 from ..engines.base import Partitioned, swapped
 from ..format.layout import HEADER, Path, at
 from ..format.tree import is_dense
 from ..geometry.shard import CPU, SavedTensor, Shard, whole_shard
+from ..torch_adapter import EXTRA_STATE, load_post_hooks, load_pre_hooks, own_parameters
 from .base import LoadPlan, Section, Target
 from .context import Context, GetContext, LoadContext, ReadItem
 from .masters import unless_they_round
 from .names import match_names
 from .report import same_values
-
-
-_EXTRA_STATE = "_extra_state"
 
 
 class LiveModel:
@@ -47,7 +45,7 @@ class LiveModel:
         self.index = index = ctx.index(self.module)
         with ctx.engine.exposed(self.module):
             own = self.module.state_dict(**_if_accepted(self.module.state_dict, keep_vars=True))
-        self.metadata = getattr(own, "_metadata", None)
+        self.versions = torch_adapter.module_versions(own)
         # The model's own key for each bare name.
         self.keys = {index.bare(key): key for key in own}
         # The ids of its parameters and buffers. Any other tensor among the entries was made by a state-dict hook.
@@ -58,7 +56,7 @@ class LiveModel:
         self.shards = self._shards(path, ctx)
 
     def _is_trained(self, name: str, value: Any) -> bool:
-        if name.endswith(_EXTRA_STATE):
+        if name.endswith(EXTRA_STATE):
             return True
         if id(value) not in self.own_tensors:
             value = self.index.parameters.get(name, self.index.buffers.get(name))
@@ -74,7 +72,7 @@ class LiveModel:
             if key not in by_tensor:
                 if key in partitioned:
                     by_tensor[key] = partitioned[key].shard
-                elif not (is_distributed(value) or is_dense(value)) or name.endswith(_EXTRA_STATE):
+                elif not (is_distributed(value) or is_dense(value)) or name.endswith(EXTRA_STATE):
                     continue
                 elif partitioned and key not in self.own_tensors and value.is_meta:
                     raise NotImplementedError(
@@ -209,7 +207,7 @@ class ModelPlan(LoadPlan):
         """Whether the user has code that runs in a load, and the ids of the tensors that must be staged for it."""
         live = self.live
         before = tuple(prefix for prefix, module in live.index.modules if _sees_incoming(module))
-        after = tuple(prefix for prefix, module in live.index.modules if _foreign(module._load_state_dict_post_hooks))
+        after = tuple(prefix for prefix, module in live.index.modules if _foreign(load_post_hooks(module)))
         if _overrides(live.module, "load_state_dict"):
             before = ("",)
         hooked = {
@@ -228,9 +226,11 @@ class ModelPlan(LoadPlan):
         if self.incoming is None:
             return
         live, model = self.live, self.live.module
-        state = OrderedDict((live.keys[name], value) for name, value in self.incoming.items())
-        state._metadata = live.metadata  # type: ignore[attr-defined]
-        swaps = [(module._parameters, name, whole) for entry, whole in self.wholes for module, name in entry.holders]
+        state = {live.keys[name]: value for name, value in self.incoming.items()}
+        state = torch_adapter.with_module_versions(state, live.versions)
+        swaps = [
+            (own_parameters(module), name, whole) for entry, whole in self.wholes for module, name in entry.holders
+        ]
         with ctx.engine.exposed(model), swapped(swaps):
             outcome = model.load_state_dict(state, **_if_accepted(model.load_state_dict, strict=False))
         for entry, whole in self.wholes:
@@ -270,10 +270,8 @@ def _as_whole(entry: Partitioned) -> nn.Parameter:
 
 
 def _sees_incoming(module: nn.Module) -> bool:
-    method = type(module)._load_from_state_dict
-    return _foreign(module._load_state_dict_pre_hooks) or (
-        method is not nn.Module._load_from_state_dict and _foreign({0: method})
-    )
+    method = torch_adapter.own_load_method(module)
+    return _foreign(load_pre_hooks(module)) or (method is not None and _foreign({0: method}))
 
 
 def _foreign(hooks: Mapping[int, Any]) -> bool:

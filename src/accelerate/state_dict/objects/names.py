@@ -21,15 +21,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engines.base import WRAPPED, Engine
+from ..engines.base import Engine
 from ..errors import StateMismatchError
 from ..format.layout import Path, at
+from ..torch_adapter import WRAPPED, children, own_buffers, own_parameters
 
 
 LOOSE = "_loose."
 
 
 def without_wrappers(key: str) -> str:
+    # All of `WRAPPED` have this in them, and most keys do not.
     if "_mod" not in key:
         return key
     return ".".join(part for part in key.split(".") if part not in WRAPPED)
@@ -50,13 +52,13 @@ class ModelIndex:
 
     def _add(self, module: nn.Module, bare: str, actual: str) -> None:
         self.modules.append((bare, module))
-        for name, parameter in module._parameters.items():
+        for name, parameter in own_parameters(module).items():
             if parameter is not None:
                 self.parameters[bare + name] = parameter
-        for name, buffer in module._buffers.items():
+        for name, buffer in own_buffers(module).items():
             if buffer is not None:
                 self.buffers[bare + name] = buffer
-        for name, child in module._modules.items():
+        for name, child in children(module).items():
             if child is None:
                 continue
             if name in WRAPPED:

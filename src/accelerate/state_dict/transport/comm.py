@@ -11,7 +11,7 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Every collective. Process 0 is the main process: data flows to it or from it."""
+"""Every collective. Data flows to the main process or from it, never between two others."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ import torch.distributed as dist
 
 from ..errors import ProcessLostError
 from ..geometry.shard import CPU
+from ..torch_adapter import collective_timeout, default_backend, default_store
 from .rendezvous import Rendezvous
 
 
@@ -33,6 +34,11 @@ BUCKET_BYTES = 8 << 20
 
 # Blocks until a posted operation is done or, on an accelerator, until the current stream is sure to wait for it.
 Wait = Callable[[], None]
+
+# No message is ever sent with this tag.
+_UNUSED_TAG = 0x5D1C7
+# See `TorchComm.leave`.
+_last_collectives: list[Any] = []
 
 
 class Comm:
@@ -49,8 +55,8 @@ class Comm:
 
     def arrive(self, method: str, digest: int | None) -> str:
         """
-        Wait until every process is in a call. Comes before any collective. Returns a new id that all share, if the
-        meeting has shown that all brought the same `digest`, and else `""`.
+        Wait until every process is in a call. Comes before any collective. Returns a new id that all share if all
+        are known to have brought the same `digest`, and else `""`.
         """
         return ""
 
@@ -89,7 +95,6 @@ class TorchComm(Comm):
     """Several processes in `torch.distributed`'s default group."""
 
     def __init__(self, device: torch.device) -> None:
-        self.group = dist.distributed_c10d._get_default_group()
         backends = dict(entry.split(":") for entry in dist.get_backend_config().split(","))
         # NCCL moves device memory only, also for state that is offloaded. gloo sends and receives host memory only.
         wire = CPU if backends.get(device.type, "gloo") == "gloo" else device
@@ -105,25 +110,24 @@ class TorchComm(Comm):
         if self.backend == "mpi":
             # Its groups have no store, and the launcher ends the job when a process dies.
             return ""
-        options = getattr(self.group._get_backend(self.device), "options", None)
-        timeout = getattr(options, "_timeout", dist.default_pg_timeout)
-        self.rendezvous = Rendezvous(dist.distributed_c10d._get_default_store(), self.rank, self.size, method)
+        self.rendezvous = Rendezvous(default_store(), self.rank, self.size, method)
         try:
-            return self.rendezvous.arrive(timeout.total_seconds(), digest)
+            return self.rendezvous.arrive(collective_timeout(self.device).total_seconds(), digest)
         except dist.DistError as error:
             raise ProcessLostError(self.rendezvous.roll_call()) from error
 
     def leave(self) -> None:
-        # gloo's thread needs the GIL to release the last collective's tensor. If the script destroyed the group before
-        # then, it would wait for that thread while holding the GIL. Keeping the collectives leaves that thread nothing
-        # to release. Only the reductions are at hand, but a barrier holds on to whatever came before it.
+        # Works around a deadlock in torch. gloo's thread drops a finished collective a moment after `wait` returns,
+        # and needs the GIL to free its tensors. A script that ends right then joins that thread while holding the GIL.
+        # So keep the last collectives alive, and the thread frees nothing. Object collectives return no handle, but a
+        # barrier holds on to whatever came before it. Without this, the test that forces the race hung 12 times in 12.
         if self.backend != "gloo":
             return
         if self.needs_barrier:
             with self._talking():
-                self.reductions = [self.group._get_backend(CPU).barrier()]  # type: ignore[attr-defined]
+                self.reductions = [default_backend(CPU).barrier()]
                 self.reductions[0].wait()
-        _kept[:] = self.reductions
+        _last_collectives[:] = self.reductions
 
     def maximum(self, values: list[int]) -> list[int]:
         # This is each call's first collective. NCCL needs one that all join before two of them may talk alone.
@@ -201,13 +205,14 @@ class TorchComm(Comm):
             raise ProcessLostError(self.rendezvous.roll_call()) from error
 
     def _hang_up(self) -> None:
-        """Wake the processes that wait for this one. gloo closes all of its connections when a receive times out."""
+        """
+        When a process dies, only those that talk to it notice. The rest would wait for these until the timeout, 30
+        minutes by default. gloo cannot be aborted, but closes all connections when a receive times out, which wakes them.
+        """
         if self.backend != "gloo":
             return
         for peer in set(range(self.size)) - {self.rank}:
             with suppress(RuntimeError):
-                self.group.recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-
-
-_UNUSED_TAG = 0x5D1C7
-_kept: list[Any] = []
+                default_backend(CPU).recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG).wait(
+                    timedelta(milliseconds=1)
+                )

@@ -26,6 +26,7 @@ import torch
 from ..errors import ProcessLostError
 from ..geometry.boxes import Boxes
 from ..geometry.shard import Shard, whole_shard
+from ..torch_adapter import copy_all
 from .comm import BUCKET_BYTES, Comm, Wait
 from .plan import Message, Run, batched, cut
 from .stacks import rounds_for
@@ -36,7 +37,8 @@ from .staging import Stage, has_pinned_memory, takes_direct_copy
 Part = tuple[Shard, Boxes, torch.dtype]
 # Boxes to copy into the first shard from the second.
 Copy = tuple[tuple[Shard, Shard], Boxes, torch.dtype]
-# The handling of one bucket. It pauses wherever it would wait, so that others can start, and ends after `_IN_FLIGHT - 1` pauses.
+# Sends, receives or copies one bucket. It is a generator that yields in place of waiting, so that `_IN_FLIGHT` jobs
+# overlap: `Mover.run` advances each by one step whenever it starts another.
 Job = Callable[[Stage], Iterator[None]]
 Round = TypeVar("Round")
 
@@ -126,7 +128,7 @@ class Mover:
     def fill(self, tensors: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         """Copy each of `sources` into its one of `tensors`, which are on the host."""
         if sources and all(source.is_cpu for source in sources):
-            torch._foreach_copy_(tensors, sources)
+            copy_all(tensors, sources)
         else:
             pairs = zip(map(whole_shard, tensors), map(whole_shard, sources))
             self.run(copies=((pair, pair[0].boxes, pair[0].dtype) for pair in pairs))

@@ -26,6 +26,7 @@ import torch
 from ..geometry.boxes import Box, Boxes, Shape, whole
 from ..geometry.ranges import select
 from ..geometry.shard import Shard, host_tensor
+from ..torch_adapter import copy_all
 from .comm import BUCKET_BYTES
 from .plan import Run, in_rounds
 
@@ -34,7 +35,7 @@ from .plan import Run, in_rounds
 _ROUND_BYTES = 1 << 20
 # A tensor is small if this many fit in a round. With fewer, the round's messages and copies cost more than they save.
 _TENSORS_IN_A_ROUND = 64
-# On a GPU, `_foreach_copy_` lacks kernels for some of the others.
+# On a GPU, `copy_all` lacks kernels for some of the others.
 _COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -108,7 +109,7 @@ def unstack(tensors: Sequence[torch.Tensor], stack: torch.Tensor) -> None:
     # One copy between devices, and not one for each tensor.
     rows = stack.to(tensors[0].device).unbind()
     if stack.dtype in _COMMON_DTYPES:
-        torch._foreach_copy_(tensors, rows)  # type: ignore[arg-type]
+        copy_all(tensors, rows)
     else:
         for tensor, row in zip(tensors, rows):
             tensor.copy_(row)

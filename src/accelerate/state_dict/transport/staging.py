@@ -21,6 +21,7 @@ import torch
 
 from ..geometry.boxes import alike
 from ..geometry.shard import CPU
+from ..torch_adapter import copy_all
 from .plan import Message
 
 
@@ -79,7 +80,7 @@ class Stage:
         """Copy the second of each pair into the first."""
         if self.gpu is None:
             if columns := list(zip(*pairs)):
-                torch._foreach_copy_(columns[0], columns[1])
+                copy_all(columns[0], columns[1])
             return
         for destination, source in pairs:
             # The event only covers this process's own device.

@@ -11,10 +11,7 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""
-DeepSpeed. `engine` is the entry point. `wrapper`, `stage0`, `stage12` and `stage3` each know one family of the wrappers
-that DeepSpeed puts around an optimizer.
-"""
+"""DeepSpeed. `engine` is the entry point, and `adapter` has all that depends on DeepSpeed's insides."""
 
 from .engine import DeepSpeedEngine
 

@@ -25,10 +25,12 @@ import torch
 from torch import nn
 
 from ....utils.deepspeed import DeepSpeedSchedulerWrapper
+from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard
+from ...torch_adapter import own_parameters
 from ..base import Engine, Partitioned, modules_of
 from ..optimizer import LocalOptimizer
-from . import stage3, support
+from . import adapter, support
 from .extras import Extras, has_loaded_masters
 from .optimizer import DeepSpeedOptimizer
 from .wrapper import Wrapper
@@ -74,7 +76,7 @@ class DeepSpeedEngine(Engine):
 
     @cached_property
     def _described(self) -> list[Wrapper]:
-        return [support.wrapper_for(engine) for engine in self._engines if support.engine_problem(engine) is None]
+        return [Wrapper(engine) for engine in self._engines if support.engine_problem(engine) is None]
 
     @cached_property
     def _parameters(self) -> _Parameters:
@@ -82,7 +84,7 @@ class DeepSpeedEngine(Engine):
         parameters: dict[int, nn.Parameter] = {}
         holders = defaultdict(list)
         for module in self._modules:
-            for name, parameter in module._parameters.items():
+            for name, parameter in own_parameters(module).items():
                 if parameter is not None:
                     parameters[id(parameter)] = parameter
                     holders[id(parameter)].append((module, name))
@@ -104,24 +106,25 @@ class DeepSpeedEngine(Engine):
 
         for key, parameter in parameters.items():
             problem = found.problems.get(key) or support.parameter_problem(parameter)
-            if not problem and key not in masters and support.is_in_use(parameter) and key not in self._in_engines:
+            if not problem and key not in masters and adapter.is_in_use(parameter) and key not in self._in_engines:
                 problem = f"belongs to {support.NOT_THIS_ACCELERATOR}"
             if problem:
                 found.problems[key] = problem
                 continue
-            stand_in = parameter
-            if stage3.is_partitioned(parameter):
+            shown = parameter
+            if adapter.is_partitioned(parameter):
                 # The bytes of a subclass, such as a quantized weight, are not its values. `shard` refuses it.
                 if type(parameter) is not nn.Parameter:
                     continue
-                stand_in = found.stand_ins[key] = stage3.stand_in_for(parameter)
+                shown = found.stand_ins[key] = adapter.stand_in_for(parameter)
             if key in masters:
                 _, shard, rounded = masters[key]
-            elif stand_in is not parameter:
-                shard, rounded = stage3.own_shard(parameter), None
+            elif shown is not parameter:
+                member, flat = adapter.own_piece(parameter)
+                shard, rounded = member.shard(FlatTensor(flat)), None
             else:
                 continue
-            found.partitioned[id(stand_in)] = Partitioned(stand_in, holders[key], shard, rounded)
+            found.partitioned[id(shown)] = Partitioned(shown, holders[key], shard, rounded)
             found.managed.append(parameter)
         return found
 
@@ -142,7 +145,7 @@ class DeepSpeedEngine(Engine):
             raise NotImplementedError(problem)
         shard = super().shard(tensor)
         # By storage too, since a module's `state_dict` gives detached views.
-        if stage3.is_partitioned(tensor) or (
+        if adapter.is_partitioned(tensor) or (
             tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._managed_storages
         ):
             raise NotImplementedError(
@@ -170,12 +173,10 @@ class DeepSpeedEngine(Engine):
         for wrapper in self._owners(model):
             wrapper.refresh_weights()
         loaded = {id(p): p for p in model.parameters() if id(p) in self._parameters.stand_ins}
-        offloads = [
-            wrapper.offload
-            for wrapper in self._described
-            if isinstance(wrapper, stage3.Stage3Frozen) and any(id(p) in loaded for p in wrapper.engine.parameters())
-        ]
-        stage3.regather(loaded.values(), offloads)
+        if loaded:
+            engines = (wrapper.engine for wrapper in self._described)
+            outers = [engine.optimizer for engine in engines if any(id(p) in loaded for p in engine.parameters())]
+            adapter.regather(loaded.values(), outers)
 
     def keeps_masters(self, model: nn.Module) -> bool:
         return any(has_loaded_masters(wrapper.engine) for wrapper in self._owners(model))
@@ -196,18 +197,18 @@ class DeepSpeedEngine(Engine):
             if key in found.owners and any(id(master.parameter) == key for master in wrapper.masters()):
                 raise NotImplementedError(f"A parameter of this optimizer {problem}")
         schedulers = [prepared.scheduler for prepared in self.accelerator._schedulers]
-        return DeepSpeedOptimizer(wrapper, found.stand_ins, Extras(wrapper, schedulers))
+        return DeepSpeedOptimizer(wrapper, found.stand_ins, Extras(engine, schedulers))
 
     def _unprepared(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         if support.looks_taken_over(optimizer):
             raise NotImplementedError(f"This optimizer has only a flat partition of {support.NOT_THIS_ACCELERATOR}")
-        layout = super().optimizer(optimizer)
-        if any(stage3.is_partitioned(unit.tensor) for unit in layout.units):
+        local = super().optimizer(optimizer)
+        if any(adapter.is_partitioned(unit.tensor) for unit in local.units):
             raise NotImplementedError(
                 "This optimizer has ZeRO-3 parameters, and is not the optimizer of their DeepSpeed engine. Prepare it "
                 "together with its model: `model, optimizer = accelerator.prepare(model, optimizer)`."
             )
-        return layout
+        return local
 
     def steps_scheduler(self, scheduler: object) -> bool:
         return isinstance(scheduler, DeepSpeedSchedulerWrapper) or any(

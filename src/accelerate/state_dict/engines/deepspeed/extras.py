@@ -22,7 +22,7 @@ What a DeepSpeed engine needs to resume beside its weights and slots. It is stor
         "lr_scheduler": {"class": str, "state": dict},
     }
 
-The last three are there if the engine has, in turn, a dynamic fp16 loss scale, fp16 `torch_autocast`, and a scheduler
+The last three are there if the engine has, respectively, a dynamic fp16 loss scale, fp16 `torch_autocast`, and a scheduler
 from its config that `prepare` did not return. Settings such as `loss_scale_window` always come from the live config.
 """
 
@@ -36,7 +36,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ...errors import StateMismatchError
-from .wrapper import Wrapper
+from . import adapter
 
 
 KEY = "deepspeed"
@@ -59,13 +59,9 @@ def has_loaded_masters(engine: Any) -> bool:
 
 
 class Extras:
-    def __init__(self, wrapper: Wrapper, prepared_schedulers: Sequence[object]) -> None:
-        self.engine = wrapper.engine
-        self.outer = wrapper.outer
-        self.loss_scaler = wrapper.loss_scaler
-        self.grad_scaler = getattr(self.outer, "torch_autocast_gradscaler", None) or vars(self.engine).get(
-            "torch_autocast_z0_gradscaler"
-        )
+    def __init__(self, engine: Any, prepared_schedulers: Sequence[object]) -> None:
+        self.engine, self.outer = engine, engine.optimizer
+        self.loss_scaler, self.grad_scaler = adapter.loss_scaler(self.outer), adapter.grad_scaler(engine)
         # A prepared scheduler is a target of its own. Nothing else would save one that the user never sees.
         scheduler = self.engine.lr_scheduler
         self.scheduler = None if any(scheduler is other for other in prepared_schedulers) else scheduler
@@ -84,8 +80,7 @@ class Extras:
         return {KEY: extras}
 
     def check(self, header: Mapping[str, Any]) -> None:
-        # Accelerate sets this before each backward pass, and steps at once if it is true.
-        if self.engine._is_gradient_accumulation_boundary is False:
+        if adapter.is_accumulating(self.engine):
             raise StateMismatchError(
                 "DeepSpeed is in the middle of gradient accumulation. It cannot drop the gradients that it holds, and "
                 "would add them to the first step after the load. Load when `accelerator.sync_gradients` is true."

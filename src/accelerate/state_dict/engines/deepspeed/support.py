@@ -18,39 +18,17 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
-from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
-from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
-from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-from .stage0 import Fused, Unfused
-from .stage3 import Stage3, Stage3Frozen
-from .stage12 import BF16, Stage12
+from . import adapter
 from .wrapper import Wrapper
 
 
-# By exact class: ZenFlow, SuperOffload, Reflow and MiCS are subclasses that keep their state elsewhere.
-_WRAPPERS: dict[type, type[Wrapper]] = {
-    DeepSpeedZeroOptimizer: Stage12,
-    BF16_Optimizer: BF16,
-    DeepSpeedZeroOptimizer_Stage3: Stage3,
-    DeepSpeedZeRoOffload: Stage3Frozen,
-    FP16_Optimizer: Fused,
-    FP16_UnfusedOptimizer: Unfused,
-}
 _INSTEAD = "Use `accelerator.save_state` and `accelerator.load_state`."
 NOT_THIS_ACCELERATOR = (
     "a DeepSpeed engine that this `Accelerator` did not prepare. Use the `Accelerator` that did, or pass the engine "
     "itself as the model."
 )
-
-
-def wrapper_for(engine: Any) -> Wrapper:
-    """Describes the optimizer of `engine`, for which `engine_problem` is `None`."""
-    return _WRAPPERS.get(type(engine.optimizer), Wrapper)(engine)
 
 
 def engine_problem(engine: Any) -> str | None:
@@ -65,11 +43,12 @@ def engine_problem(engine: Any) -> str | None:
         cause = "tensor parallelism (AutoTP) is not supported: each process has slices that look like whole weights"
     elif any(offload is not None and offload.device == "nvme" for offload in offloads):
         cause = "NVMe offload is not supported: the state is in swap files"
-    elif vars(engine).get("_deepcompile_active"):
+    elif adapter.uses_deepcompile(engine):
         cause = "DeepCompile is not supported: it keeps copies of the state that cannot be refreshed"
     elif type(engine) is not DeepSpeedEngine:
         cause = f"`{type(engine).__name__}` is not supported: where it keeps its weights is not known"
-    elif outer is not None and outer is not engine.basic_optimizer and type(outer) not in _WRAPPERS:
+    elif outer is not None and outer is not engine.basic_optimizer and type(outer) not in adapter.WRAPPERS:
+        # By exact class: ZenFlow, SuperOffload, Reflow and MiCS are subclasses that keep their state elsewhere.
         cause = f"`{type(outer).__name__}` is not supported: where it keeps its state is not known"
     elif getattr(outer, "offloaded_states", None):
         return "DeepSpeed's `offload_states` has moved the state away. Call `model.reload_states()` first."
@@ -107,25 +86,14 @@ def parameter_problem(parameter: torch.Tensor) -> str | None:
     return None
 
 
-def is_in_use(parameter: torch.Tensor) -> bool:
-    """Whether some engine's optimizer has taken `parameter` over, or its hooks are fetching it."""
-    marks = parameter.__dict__
-    return (
-        marks.get("_hp_mapping") is not None
-        or marks.get("_z3_optimizer") is not None
-        or bool(marks.get("ds_active_sub_modules"))
-        or getattr(marks.get("ds_status"), "name", None) == "INFLIGHT"
-    )
-
-
 def is_placeholder(optimizer: Any) -> bool:
     """Whether `optimizer` is what an engine has in place of one. `prepare` lists it among the optimizers."""
-    return isinstance(optimizer, DeepSpeedZeRoOffload) or not getattr(optimizer, "using_real_optimizer", True)
+    return isinstance(optimizer, adapter.DeepSpeedZeRoOffload) or not getattr(optimizer, "using_real_optimizer", True)
 
 
 def looks_taken_over(optimizer: Any) -> bool:
     """Whether `optimizer` is one of DeepSpeed's wrappers, or has its groups as they leave them."""
-    if isinstance(optimizer, tuple(_WRAPPERS)):
+    if isinstance(optimizer, adapter.WRAPPERS):
         return True
     groups = [group["params"] for group in optimizer.param_groups]
     flat = (len(g) == 1 and type(g[0]) is torch.Tensor and g[0].ndim == 1 and g[0].numel() > 1 for g in groups)

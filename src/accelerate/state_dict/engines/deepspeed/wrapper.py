@@ -11,106 +11,73 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""What DeepSpeed's optimizer wrappers have in common. On its own it describes stage 0 in fp32, which has none."""
+"""The master weights in the wrapper that DeepSpeed puts around an optimizer, at any stage."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+import torch.distributed as dist
 
 from ...geometry.ranges import FlatTensor
-from ...geometry.shard import Shard
-from ..optimizer import LocalOptimizer, Member, Unit
+from ...geometry.shard import Shard, whole_shard
+from . import adapter
 
 
 # The most that refreshing the weights holds beside the state itself.
-CHUNK_BYTES = 32 * 2**20
+_CHUNK_BYTES = 32 * 2**20
 
 
 class Master(NamedTuple):
     """This process's part of a parameter's master weights."""
 
-    parameter: nn.Parameter
+    parameter: Any
     shard: Shard
     # The same part of the weights that the model computes with, if they are less precise.
     rounded: Shard | None
 
 
-class Flat(NamedTuple):
-    """This process's flat partition of some parameters of one group."""
-
-    group: int
-    master: torch.Tensor
-    # The weights that the model computes with, laid out like `master`.
-    weights: torch.Tensor
-    members: Sequence[Member]
-
-
 class Wrapper:
-    """Describes the optimizer of one `deepspeed.DeepSpeedEngine`."""
-
     def __init__(self, engine: Any) -> None:
-        self.engine = engine
-        # DeepSpeed's own object. Without a wrapper it is the torch optimizer, or `None`.
-        self.outer = engine.optimizer
+        self.engine, self.outer = engine, engine.optimizer
 
     @property
     def inner(self) -> torch.optim.Optimizer:
-        return self.outer
-
-    @property
-    def loss_scaler(self) -> Any:
-        """The object that has `cur_scale`, if the loss scale is dynamic."""
-        return None
+        return self.outer.optimizer if isinstance(self.outer, adapter.WRAPPERS) else self.outer
 
     @cached_property
-    def flats(self) -> Sequence[Flat]:
-        return ()
+    def partitions(self) -> list[adapter.Partition]:
+        return list(adapter.partitions(self.outer))
 
     def masters(self) -> Iterator[Master]:
-        for flat in self.flats:
-            master, weights = FlatTensor(flat.master), FlatTensor(flat.weights)
-            rounds = flat.master.itemsize > flat.weights.itemsize
-            for member in flat.members:
-                yield Master(member.parameter, member.shard(master), member.shard(weights) if rounds else None)  # type: ignore[arg-type]
-
-    def layout(self, stand_ins: Mapping[int, nn.Parameter]) -> LocalOptimizer:
-        """The layout of `inner`. `stand_ins` has those of ZeRO-3 parameters, by the `id` of the parameter."""
-        if self.flats:
-            units = [Unit(flat.master, flat.group, flat.master, flat.members) for flat in self.flats]
-        else:
-            units = [Unit(p, i, p) for i, group in enumerate(self.inner.param_groups) for p in group["params"]]
-        return LocalOptimizer(self.inner, units)
+        for _, master, weights, members in self.partitions:
+            rounds = master.itemsize > weights.itemsize
+            if members is None:
+                yield Master(weights, whole_shard(master.detach()), whole_shard(weights.detach()) if rounds else None)
+                continue
+            precise, rounded = FlatTensor(master), FlatTensor(weights)
+            for member in members:
+                yield Master(member.parameter, member.shard(precise), member.shard(rounded) if rounds else None)
 
     def refresh_weights(self) -> None:
         """Derive the model's weights from the masters, as the end of a step does. Called on every process."""
-        for flat in self.flats:
-            master, weights = flat.master.detach(), flat.weights.detach()
+        if isinstance(self.outer, adapter.STAGE_0):
+            # Their steps do not rely on a parameter still being a view of a flat buffer either.
+            for parameter, shard, _ in self.masters():
+                parameter.data.copy_(shard.views[0])
+            return
+        for _, master, weights, _ in self.partitions:
             if master.data_ptr() != weights.data_ptr():
                 # A cast between devices goes through a temporary of the size of the copy.
-                size = CHUNK_BYTES // master.itemsize
-                for target, source in zip(weights.split(size), master.split(size)):
-                    target.copy_(source)
-
-    def after_optimizer_load(self) -> None:
-        """Bring what the wrapper derives from the slots of `inner` up to date."""
-
-
-def members_between(parameters: Sequence[nn.Parameter], offsets: Sequence[int], start: int, stop: int) -> list[Member]:
-    """The members of the partition `start:stop` of a flat buffer that has each of `parameters` at its offset."""
-    members = []
-    for parameter, offset in zip(parameters, offsets):
-        first, last = max(start - offset, 0), min(stop - offset, parameter.numel())
-        place = (first, last, offset + first - start) if first < last else (0, 0, 0)
-        members.append(Member(parameter, tuple(parameter.shape), *place))
-    return members
-
-
-def back_to_back(parameters: Sequence[nn.Parameter]) -> list[int]:
-    """The offsets of `parameters` in a flat buffer that has no gaps."""
-    return [0, *itertools.accumulate(parameter.numel() for parameter in parameters[:-1])]
+                size = _CHUNK_BYTES // master.itemsize
+                for destination, source in zip(weights.detach().split(size), master.detach().split(size)):
+                    destination.copy_(source)
+        # gloo's all-gather, which `update_lp_params` uses, makes a second copy of a group. A broadcast works in place.
+        for pieces, processes in adapter.split_weights(self.outer):
+            for owner, piece in enumerate(pieces if len(pieces) > 1 else ()):
+                for chunk in piece.detach().split(_CHUNK_BYTES // piece.itemsize):
+                    dist.broadcast(chunk, group=processes, group_src=owner)
+        adapter.relink_parameters(self.outer)

@@ -15,8 +15,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -24,23 +22,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor import Shard as ShardPlacement
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from ....utils import DistributedType, get_model_tp_size
-from ...geometry.boxes import Boxes, Shape, cached, index_of, whole
+from ...geometry.boxes import Boxes, Shape
+from ...geometry.mesh import place
 from ...geometry.shard import Shard
 from ..base import Engine, modules_of
 from ..optimizer import LocalOptimizer
+from . import adapter
 
 
-# The `(start, length)` runs of one dimension that a process holds, in the order that it holds them.
-Runs = list[tuple[int, int]]
-# One split of a tensor: the dimension, the stride factor, the number of chunks, and which one this process has.
-Split = tuple[int, int, int, int]
+# The whole shape, the local shape, this process's boxes, and what selects each from the local tensor.
+_Geometry = tuple[Shape, Shape, Boxes, Any]
 
 
 class DTensorEngine(Engine):
@@ -48,9 +43,7 @@ class DTensorEngine(Engine):
         super().__init__(*args)
         self.discards_optimizer_state = self.accelerator.distributed_type == DistributedType.FSDP
         self._gathered = self.models
-        self._geometries: dict[Any, tuple[Shape, Shape, Boxes, Any]] = {}
-        # A parameter's slots often share one spec. It is kept here so that its `id` stays its own.
-        self._by_spec: dict[int, tuple[Any, tuple[Shape, Shape, Boxes, Any]]] = {}
+        self._geometries: dict[Any, _Geometry] = {}
 
     def is_distributed(self, tensor: Any) -> bool:
         return type(tensor) is DTensor
@@ -73,33 +66,30 @@ class DTensorEngine(Engine):
                     "This model is split for tensor parallelism into plain tensors, whose places in the whole are not "
                     "known. Use a release of transformers that splits it into DTensors."
                 )
-            if type(parameter) is nn.Parameter and "_fsdp_flattened" in parameter.__dict__:
+            if type(parameter) is nn.Parameter and adapter.is_fsdp1_slice(parameter):
                 raise NotImplementedError(
                     "This is one process's slice of an FSDP1 model that is neither prepared nor in this call. Pass "
                     "that model too."
                 )
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
-        layout = super().optimizer(optimizer)
-        self._refuse_slices(unit.tensor for unit in layout.units)
-        return layout
+        local = super().optimizer(optimizer)
+        self._refuse_slices(unit.tensor for unit in local.units)
+        return local
 
     def shard(self, tensor: torch.Tensor) -> Shard:
         if type(tensor) is nn.Parameter or self._tensor_parallel_slices:
             self._refuse_slices([tensor])
         if type(tensor) is not DTensor:
             return super().shard(tensor)
-        local = tensor._local_tensor
+        local = adapter.local_tensor(tensor)
         if type(local) is not torch.Tensor or local.is_meta:
-            local = super().shard(local.wait() if type(local) is AsyncCollectiveTensor else local).views[0]
-        spec = tensor._spec
-        known = self._by_spec.get(id(spec))
-        if known is None:
-            # By the mesh's identity: an unpickled one equals the live one, yet has the coordinates of whoever saved it.
-            key = (id(spec.mesh), spec.placements, spec.shape, getattr(spec, "shard_order", None))
-            geometry = self._geometries.get(key) or self._geometries.setdefault(key, _geometry(tensor))
-            known = self._by_spec[id(spec)] = spec, geometry
-        shape, local_shape, boxes, indexes = known[1]
+            local = super().shard(local).views[0]
+        spec = adapter.spec_of(tensor)
+        # By the mesh's identity: an unpickled one equals the live one, yet has the coordinates of whoever saved it.
+        key = (id(spec.mesh), spec.placements, spec.shape, adapter.split_order(spec))
+        geometry = self._geometries.get(key) or self._geometries.setdefault(key, _geometry(tensor))
+        shape, local_shape, boxes, indexes = geometry
         if boxes and local.shape != local_shape:
             raise NotImplementedError(
                 f"is a DTensor whose local shape {tuple(local.shape)} does not follow from its placements "
@@ -113,7 +103,7 @@ class DTensorEngine(Engine):
         if dtype != tensor.dtype:
             return torch.empty_like(tensor, dtype=dtype)
         # The same result without DTensor's dispatch, which costs more than moving a small tensor.
-        return DTensor(torch.empty_like(tensor._local_tensor), tensor._spec, requires_grad=False)
+        return adapter.with_spec(torch.empty_like(adapter.local_tensor(tensor)), adapter.spec_of(tensor))
 
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
@@ -138,15 +128,14 @@ def _is_tensor_parallel(parameter: torch.Tensor) -> bool:
     return not all(name.startswith(("dp", "cp")) for name in names)
 
 
-def _geometry(tensor: DTensor) -> tuple[Shape, Shape, Boxes, Any]:
-    """The whole shape, the local shape, this process's boxes, and what selects each from the local tensor."""
+def _geometry(tensor: DTensor) -> _Geometry:
     shape, mesh = tuple(tensor.shape), tensor.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return shape, (), (), ()
     splits = {}
     for axis, placement in enumerate(tensor.placements):
-        if type(placement) in (ShardPlacement, _StridedShard):
+        if type(placement) in adapter.SPLITTING:
             factor = getattr(placement, "split_factor", 1)
             splits[axis] = (placement.dim % len(shape), factor, mesh.size(axis), coordinate[axis])  # type: ignore[attr-defined]
         elif type(placement) is not Replicate:
@@ -156,47 +145,6 @@ def _geometry(tensor: DTensor) -> tuple[Shape, Shape, Boxes, Any]:
             )
     order = list(splits)
     if all(factor == 1 for _, factor, _, _ in splits.values()):
-        explicit = [axis for entry in getattr(tensor._spec, "shard_order", None) or () for axis in entry.mesh_dims]
+        explicit = [axis for entry in adapter.split_order(adapter.spec_of(tensor)) for axis in entry.mesh_dims]
         order = explicit if sorted(explicit) == order else order
     return shape, *place(shape, tuple(splits[axis] for axis in order))
-
-
-@cached
-def place(shape: Shape, splits: tuple[Split, ...]) -> tuple[Shape, Boxes, Any]:
-    """The local shape and boxes that `splits` leave a process with, and what selects each from its local tensor."""
-    runs: list[Runs] = [[(0, n)] for n in shape]
-    for dim, factor, count, index in _unstrided(splits):
-        groups = [_chunk(runs[dim], factor, i) for i in range(factor)]
-        runs[dim] = [run for group in groups for run in _chunk(group, count, index)]
-    local_shape = tuple(sum(length for _, length in held) for held in runs)
-    starts = [itertools.accumulate((length for _, length in held), initial=0) for held in runs]
-    boxes, indexes = [], []
-    for block in itertools.product(*map(zip, runs, starts)):
-        size = tuple(length for (_, length), _ in block)
-        boxes.append((tuple(start for (start, _), _ in block), size))
-        indexes.append(index_of((tuple(local for _, local in block), size), whole(local_shape)[0]))
-    return local_shape, tuple(boxes), tuple(indexes)
-
-
-def _unstrided(splits: tuple[Split, ...]) -> list[Split]:
-    """
-    FSDP2 marks its split as strided where it came after tensor parallelism's, on the same dimension. Applying the two
-    in their true order also gives the right rows for uneven sizes, which the strided reading does not.
-    """
-    for i, (dim, factor, count, index) in enumerate(splits):
-        later = [split for split in splits[i + 1 :] if split[0] == dim]
-        if factor > 1 and factor == math.prod(split[2] for split in later) and all(s[1] == 1 for s in later):
-            return [*splits[:i], *_unstrided(splits[i + 1 :]), (dim, 1, count, index)]
-    return list(splits)
-
-
-def _chunk(runs: Runs, count: int, index: int) -> Runs:
-    """What `torch.chunk` gives as chunk `index` of `count`."""
-    size = -(-sum(length for _, length in runs) // count)
-    chunk, position = [], 0
-    for start, length in runs:
-        low, high = max(index * size - position, 0), min((index + 1) * size - position, length)
-        if low < high:
-            chunk.append((start + low, high - low))
-        position += length
-    return chunk

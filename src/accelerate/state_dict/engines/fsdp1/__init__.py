@@ -11,29 +11,23 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""FSDP1, which keeps each wrapped unit's parameters in one flat tensor and gives each process a range of it."""
+"""FSDP1, which keeps each wrapped module's parameters in one flat tensor and gives each process a range of it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import _state_dict_utils as fsdp_hooks
-from torch.distributed.fsdp._common_utils import TrainingState
-from torch.distributed.utils import _replace_by_prefix
 
 from ...geometry.ranges import FlatTensor
-from ..base import Partitioned, modules_of, stand_in, swapped
+from ..base import Partitioned, modules_of, swapped
 from ..dtensor import DTensorEngine
 from ..optimizer import LocalOptimizer, Member, Unit
-
-
-_INNER = "_fsdp_wrapped_module."
+from . import adapter
 
 
 class FSDP1Engine(DTensorEngine):
@@ -44,123 +38,68 @@ class FSDP1Engine(DTensorEngine):
         return any(isinstance(module, FSDP) for module in modules_of(models))
 
     @cached_property
-    def _units(self) -> list[FSDP]:
-        units = list(dict.fromkeys(unit for model in self.models for unit in FSDP.fsdp_modules(model)))
-        for unit in units:
-            # The part of FSDP's state-dict pre-hook that waits for the device and initializes lazily, root first.
-            # The rest of that hook would gather the parameters.
-            fsdp_hooks._common_pre_state_dict_hook(unit, unit)
-        return units
+    def _wrappers(self) -> list[FSDP]:
+        wrappers = list(dict.fromkeys(module for model in self.models for module in FSDP.fsdp_modules(model)))
+        for wrapper in wrappers:
+            adapter.initialize(wrapper)
+        return wrappers
 
     @cached_property
-    def _members(self) -> dict[Any, list[Member]]:
-        """The parameters in each flat parameter, by its handle."""
-        return {unit._handle: list(_members_of(unit._handle.flat_param)) for unit in self._units if unit._handle}
+    def _flats(self) -> list[adapter.FlatParameter]:
+        return list(filter(None, map(adapter.flat_parameter, self._wrappers)))
 
     @cached_property
     def partitioned(self) -> dict[int, Partitioned]:
         entries = []
-        for handle, members in self._members.items():
-            flat, local = handle.flat_param, FlatTensor(handle.flat_param._local_shard)
-            holders = {(info.module, info.param_name): [] for info in flat._param_infos}  # type: ignore[var-annotated]
-            for info in flat._shared_param_infos:
-                holders[info.prim_module, info.prim_param_name].append((info.module, info.param_name))
-            for member, (first, others) in zip(members, holders.items()):
-                entries.append(Partitioned(member.parameter, [first, *others], member.shard(local)))  # type: ignore[arg-type]
+        for flat in self._flats:
+            local = FlatTensor(flat.local)
+            for member, holders in zip(flat.members, flat.holders):
+                entries.append(Partitioned(member.parameter, holders, member.shard(local)))
         return {id(entry.stand_in): entry for entry in entries}
 
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
-        """Also stands in for FSDP's own hooks, which gather every unit, with ones that only keep its names."""
-        swaps: list[tuple[Any, Any, Any]] = []
-        for unit in self._units:
-            tables = (
-                unit._state_dict_pre_hooks,
-                unit._state_dict_hooks,
-                unit._load_state_dict_pre_hooks,
-                unit._load_state_dict_post_hooks,
-            )
-            for table, ours in zip(tables, (_do_nothing, _drop_inner_name, _add_inner_name, _do_nothing)):
-                swaps += [(table, key, ours) for key, hook in table.items() if _is_fsdps(hook)]
-            if "_flat_param" in unit.module._parameters:
-                swaps.append((unit.module._parameters, "_flat_param", None))
+        swaps = [swap for wrapper in self._wrappers for swap in adapter.swaps_against_gathering(wrapper)]
         with swapped(swaps), super().exposed(model):
             yield
 
     def before_load(self) -> None:
-        if any(unit.training_state == TrainingState.SUMMON_FULL_PARAMS for unit in self._units):
+        if any(map(adapter.is_summoned, self._wrappers)):
             raise RuntimeError(
                 "The end of `summon_full_params` would write its copy of the weights over the load. Load outside it."
             )
         super().before_load()
-        # After a forward with no backward some units stay gathered, and the next forward would use that copy.
-        for handle in self._members:
-            if handle.uses_sharded_strategy and not handle.needs_unshard():
-                handle.reshard(True)
-                handle.post_reshard()
-            handle._prefetched = False
+        # After a forward with no backward some modules stay gathered, and the next forward would use that copy.
+        for flat in self._flats:
+            flat.drop_gathered_copy()
 
     def after_model_load(self, model: nn.Module) -> None:
         # Before the first step, parameters can still view the memory that they had before `prepare` upcast the shard
         # or offloading pinned it. The first forward would use that memory, or copy it over the shard.
         modules = set(model.modules())
-        for handle in self._members:
-            flat = handle.flat_param
-            if any(info.module in modules for info in (*flat._param_infos, *flat._shared_param_infos)):
-                handle._use_sharded_flat_param()
+        for flat in self._flats:
+            if any(module in modules for holders in flat.holders for module, _ in holders):
+                flat.point_parameters_at_shard()
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
-        known: dict[int, tuple[torch.Tensor, list[Member], bool]] = {}
-        for handle, members in self._members.items():
-            flat = handle.flat_param
-            known[id(flat)] = (flat._local_shard, members, False)
+        known: dict[int, tuple[torch.Tensor, list[Member] | None, bool]] = {}
+        for flat in self._flats:
+            known[id(flat.tensor)] = (flat.local, flat.members, False)
             # With `use_orig_params`, the optimizer steps each parameter's slice, and passes over the empty ones.
-            for parameter, member in zip(flat._params or (), members):
+            for parameter, member in zip(flat.originals, flat.members):
                 count = member.stop - member.start
-                like = flat._local_shard[member.offset : member.offset + count]
-                if not handle.uses_sharded_strategy:
-                    like = member.shard(FlatTensor(flat._local_shard)).views[0] if count else like
+                like = flat.local[member.offset : member.offset + count]
+                if count and not flat.is_sharded:
+                    like = member.shard(FlatTensor(flat.local)).views[0]
                 known[id(parameter)] = (like, [member._replace(offset=0)], not count)
 
-        units = []
-        for position, group in enumerate(optimizer.param_groups):
-            for tensor in group["params"]:
-                like, members, idle = known.get(id(tensor), (tensor, None, False))  # type: ignore[assignment]
-                units.append(Unit(tensor, position, like, members, idle))
+        units = [
+            Unit(tensor, position, *known.get(id(tensor), (tensor, None, False)))
+            for position, group in enumerate(optimizer.param_groups)
+            for tensor in group["params"]
+        ]
         self._refuse_slices(unit.tensor for unit in units if unit.members is None)
-        layout = LocalOptimizer(optimizer, units)
-        layout.scattered = any(handle._use_orig_params for handle in self._members)
-        layout.ordered = layout.scattered or all(unit.members is None for unit in units)
-        return layout
-
-
-def _members_of(flat: Any) -> Iterator[Member]:
-    if any(extension is not None for extension in flat._param_extensions):
-        raise NotImplementedError("FSDP1 over tensor-parallel parameters is not supported. Use FSDP2 for that.")
-    originals = flat._params or [flat] * len(flat._shapes)
-    layouts = zip(originals, flat._shapes, flat._strides, flat._contiguities, flat._shard_param_infos)
-    for original, shape, strides, contiguous, info in layouts:
-        parameter = stand_in(shape, flat.dtype, original.requires_grad)
-        # FSDP flattens a parameter such as a `channels_last` one as it lies in memory.
-        order = None if contiguous else tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
-        if info.in_shard:
-            start, stop, offset = info.intra_param_start_idx, info.intra_param_end_idx + 1, info.offset_in_shard
-        else:
-            start = stop = offset = 0
-        yield Member(parameter, tuple(shape), start, stop, offset, order)
-
-
-def _is_fsdps(hook: Any) -> bool:
-    return getattr(hook, "__module__", None) == fsdp_hooks.__name__
-
-
-def _do_nothing(*args: Any) -> None:
-    pass
-
-
-def _drop_inner_name(module: nn.Module, state: dict[str, Any], prefix: str, *args: Any) -> None:
-    _replace_by_prefix(state, prefix + _INNER, prefix)
-
-
-def _add_inner_name(state: dict[str, Any], prefix: str, *args: Any) -> None:
-    _replace_by_prefix(state, prefix, prefix + _INNER)
+        local = LocalOptimizer(optimizer, units)
+        local.scattered = any(flat.originals for flat in self._flats)
+        local.ordered = local.scattered or all(unit.members is None for unit in units)
+        return local

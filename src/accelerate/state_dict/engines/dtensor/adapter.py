@@ -1,0 +1,52 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The private names of DTensor and FSDP2 that this engine uses, as of torch 2.13."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+
+# The placements that split a tensor. Each has a `dim`, and the strided one has a `split_factor`.
+SPLITTING = (Shard, _StridedShard)
+
+# Has `mesh`, `placements` and `shape`. The public properties go through DTensor's dispatch, which is slow.
+spec_of: Callable[[DTensor], Any] = attrgetter("_spec")
+
+
+def local_tensor(tensor: DTensor) -> torch.Tensor:
+    """What `to_local` gives, without its autograd function."""
+    local = tensor._local_tensor
+    return local.wait() if type(local) is AsyncCollectiveTensor else local
+
+
+def with_spec(local: torch.Tensor, spec: Any) -> DTensor:
+    return DTensor(local, spec, requires_grad=False)
+
+
+def split_order(spec: Any) -> tuple[Any, ...]:
+    """For each split dimension, its `mesh_dims` in the order in which they were applied. Older releases do not say."""
+    return getattr(spec, "shard_order", None) or ()
+
+
+def is_fsdp1_slice(parameter: torch.Tensor) -> bool:
+    """With `use_orig_params`, FSDP1 leaves this process's slice in the original parameter, and marks it."""
+    return "_fsdp_flattened" in parameter.__dict__

@@ -1,0 +1,119 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The private names of FSDP1 that this engine uses, as of torch 2.13. FSDP1 has no public way to read a slice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import _state_dict_utils
+from torch.distributed.fsdp._common_utils import TrainingState
+from torch.distributed.utils import _replace_by_prefix
+
+from ... import torch_adapter
+from ..base import stand_in
+from ..optimizer import Member
+
+
+_INNER = "_fsdp_wrapped_module."
+
+
+class FlatParameter:
+    """The parameters of one FSDP module, which lie end to end in a tensor that the processes share out."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.tensor = flat = handle.flat_param
+        if any(extension is not None for extension in flat._param_extensions):
+            raise NotImplementedError("FSDP1 over tensor-parallel parameters is not supported. Use FSDP2 for that.")
+        self.local = flat._local_shard
+        self.is_sharded = handle.uses_sharded_strategy
+        # The user's own parameters, with `use_orig_params`.
+        self.originals = flat._params or ()
+        self.members = list(self._members())
+        # For each member: every `(module, attribute)` that has it.
+        holders = {(info.module, info.param_name): [(info.module, info.param_name)] for info in flat._param_infos}
+        for info in flat._shared_param_infos:
+            holders[info.prim_module, info.prim_param_name].append((info.module, info.param_name))
+        self.holders = list(holders.values())
+
+    def _members(self) -> Iterator[Member]:
+        flat = self.tensor
+        originals = self.originals or [flat] * len(flat._shapes)
+        columns = zip(originals, flat._shapes, flat._strides, flat._contiguities, flat._shard_param_infos)
+        for original, shape, strides, contiguous, info in columns:
+            # FSDP flattens a parameter such as a `channels_last` one as it lies in memory.
+            order = None if contiguous else tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
+            if info.in_shard:
+                start, stop, offset = info.intra_param_start_idx, info.intra_param_end_idx + 1, info.offset_in_shard
+            else:
+                start = stop = offset = 0
+            yield Member(stand_in(shape, flat.dtype, original.requires_grad), tuple(shape), start, stop, offset, order)
+
+    def drop_gathered_copy(self) -> None:
+        if self.is_sharded and not self._handle.needs_unshard():
+            self._handle.reshard(True)
+            self._handle.post_reshard()
+        self._handle._prefetched = False
+
+    def point_parameters_at_shard(self) -> None:
+        self._handle._use_sharded_flat_param()
+
+
+def flat_parameter(module: FSDP) -> FlatParameter | None:
+    return FlatParameter(module._handle) if module._handle else None
+
+
+def initialize(module: FSDP) -> None:
+    """The part of FSDP's state-dict pre-hook that waits for the device and initializes lazily. Call it root first."""
+    _state_dict_utils._common_pre_state_dict_hook(module, module)
+
+
+def is_summoned(module: FSDP) -> bool:
+    return module.training_state == TrainingState.SUMMON_FULL_PARAMS
+
+
+def swaps_against_gathering(module: FSDP) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
+    """
+    What to swap so that `state_dict` and `load_state_dict` keep FSDP's names, run the user's hooks, and move no data.
+
+    FSDP's own hooks gather each module whole on every process before they name its parameters. In the benchmark a
+    get through them takes 3 to 4 times as long, and up to 160 MiB more.
+    """
+    for table, ours in (
+        (torch_adapter.state_dict_pre_hooks(module), _do_nothing),
+        (torch_adapter.state_dict_post_hooks(module), _drop_inner_name),
+        (torch_adapter.load_pre_hooks(module), _add_inner_name),
+        (torch_adapter.load_post_hooks(module), _do_nothing),
+    ):
+        for key, hook in table.items():
+            if getattr(hook, "__module__", None) == _state_dict_utils.__name__:
+                yield table, key, ours
+    if "_flat_param" in torch_adapter.own_parameters(module.module):
+        yield torch_adapter.own_parameters(module.module), "_flat_param", None
+
+
+def _do_nothing(*args: Any) -> None:
+    pass
+
+
+def _drop_inner_name(module: nn.Module, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    _replace_by_prefix(state, prefix + _INNER, prefix)
+
+
+def _add_inner_name(state: dict[str, Any], prefix: str, *args: Any) -> None:
+    _replace_by_prefix(state, prefix, prefix + _INNER)

@@ -1,0 +1,86 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+The private names of torch that every engine needs, as of torch 2.13. Each engine has its own in its `adapter.py`, and
+no other file uses any. Check these files against a new release.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+# The attributes under which torch.compile, FSDP1, activation checkpointing and XLA's SPMD FSDP keep their module.
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_module")
+# Ends the key under which a module's `state_dict` has its `get_extra_state()`.
+EXTRA_STATE = "_extra_state"
+
+# A module's own tables, by name. Its public iterators leave out the second name of a tied weight, and are read-only.
+_Table = Callable[[nn.Module], dict[Any, Any]]
+own_parameters: _Table = attrgetter("_parameters")
+own_buffers: _Table = attrgetter("_buffers")
+children: _Table = attrgetter("_modules")
+state_dict_pre_hooks: _Table = attrgetter("_state_dict_pre_hooks")
+state_dict_post_hooks: _Table = attrgetter("_state_dict_hooks")
+load_pre_hooks: _Table = attrgetter("_load_state_dict_pre_hooks")
+load_post_hooks: _Table = attrgetter("_load_state_dict_post_hooks")
+
+
+def own_load_method(module: nn.Module) -> Callable[..., None] | None:
+    """The `_load_from_state_dict` of the module's class, unless that is `nn.Module`'s."""
+    method = type(module)._load_from_state_dict
+    return None if method is nn.Module._load_from_state_dict else method
+
+
+def module_versions(state: Mapping[str, Any]) -> Any:
+    """What a module's `state_dict` carries beside its entries: the version of each module's class."""
+    return getattr(state, "_metadata", None)
+
+
+def with_module_versions(state: Mapping[str, Any], versions: Any) -> dict[str, Any]:
+    marked = OrderedDict(state)
+    marked._metadata = versions  # type: ignore[attr-defined]
+    return marked
+
+
+def optimizer_load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """Those that run before a load, and those that run after it."""
+    before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
+    return list(before.values()), list(after.values())
+
+
+def copy_all(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """One call for many copies. For small tensors, Python's cost for each would exceed that of the copy."""
+    torch._foreach_copy_(destinations, sources)  # type: ignore[arg-type]
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def default_backend(device: torch.device) -> Any:
+    """The gloo or NCCL object that serves `device` in the default process group."""
+    return dist.distributed_c10d._get_default_group()._get_backend(device)
+
+
+def collective_timeout(device: torch.device) -> timedelta:
+    return getattr(getattr(default_backend(device), "options", None), "_timeout", dist.default_pg_timeout)
