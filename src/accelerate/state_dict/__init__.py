@@ -14,7 +14,7 @@
 """
 The code behind `Accelerator.get_state_dict` and `Accelerator.load_from_state_dict`.
 
-`objects` says what the state of each kind of target is, `engines` says where its data lives, and `transfer` moves it.
-Nothing is imported here, so that `import accelerate` pays only for the names that it exports and for tracking
-dataloaders.
+`get` and `load` are the two pipelines. `objects` says what the state of each kind of target is, `engines` says where its
+data lives, and `transport` moves it. Nothing is imported here, so that `import accelerate` pays only for the names that
+it exports.
 """

@@ -38,7 +38,7 @@ from accelerate.state_dict.transport import rendezvous
 from accelerate.utils import DistributedType, gather_object, is_deepspeed_available
 
 from ..checks import Box, assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
-from ..harness import NUM_GPUS, Job, assert_same, launch, launch_outcomes, make_accelerator
+from ..harness import NUM_GPUS, Job, assert_same, launch, launch_outcomes, make_accelerator, tiered
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero3"] if is_deepspeed_available() else [])]
@@ -91,6 +91,14 @@ def restarted():
 
 def end_right_after_a_call(form):
     job = trained("ddp", steps=1)
+    # gloo's threads now run only while this one sleeps, and never get the GIL unless it is handed to them. So they are
+    # still tidying up after the last collective when the group is destroyed.
+    core = {min(os.sched_getaffinity(0))}
+    for thread in map(int, os.listdir("/proc/self/task")):
+        os.sched_setaffinity(thread, core)
+        if thread != os.getpid():
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+    sys.setswitchinterval(10)
     job.accelerator.get_state_dict(job.targets, form=form)
     job.accelerator.end_training()
     job.accelerator.free_memory()
@@ -211,7 +219,7 @@ def killed(victim, method):
         accelerator.load_from_state_dict(state, model)
 
 
-def misfits(engine):
+def mismatches(engine):
     job = trained(engine)
     good = snapshot(job)
     job.train(1)
@@ -309,10 +317,9 @@ class FaultsTest(unittest.TestCase):
         assert "has not been called on process 0" in outcomes[1].output
 
     @parameterized.expand(["full", "sharded"])
+    @unittest.skipIf(sys.platform != "linux", "test sets the priority of threads, on Linux")
     def test_script_that_ends_right_after_a_call_does_not_hang(self, form):
-        # It is a race, which a single run would mostly win.
-        for _ in range(1 if NUM_GPUS else 20):
-            assert launch(end_right_after_a_call, 2, form) == [None, None]
+        assert launch(end_right_after_a_call, 2, form) == [None, None]
 
     def test_keys_left_by_an_earlier_attempt_settle_nothing(self):
         launch(restarted, 2)
@@ -328,7 +335,7 @@ class FaultsTest(unittest.TestCase):
         with pytest.raises(NotImplementedError, match="Megatron-LM.*save_state"):
             engine_class(SimpleNamespace(distributed_type=DistributedType.MEGATRON_LM))
 
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1"])
     def test_hook_that_fails_on_one_process(self, engine):
         launch(failing_hooks, 2, engine)
 
@@ -336,7 +343,7 @@ class FaultsTest(unittest.TestCase):
     def test_allocation_that_fails_on_one_process(self):
         launch(failed_allocation, 2)
 
-    @parameterized.expand([(2, "get_state_dict"), (1, "load_from_state_dict"), (0, "get_state_dict")])
+    @tiered([(2, "get_state_dict"), (1, "load_from_state_dict"), (0, "get_state_dict")], quick=[(2, "get_state_dict")])
     @unittest.skipIf(NUM_GPUS > 1, "NCCL's watchdog ends the other processes itself")
     def test_process_killed_during_a_transfer(self, victim, method):
         outcomes = launch_outcomes(killed, 4, victim, method)
@@ -344,9 +351,9 @@ class FaultsTest(unittest.TestCase):
         (message,) = {str(outcome.error) for outcome in outcomes}
         assert message.startswith(f"`{method}` lost process {victim}.")
 
-    @parameterized.expand(ENGINES)
-    def test_every_misfit_is_listed(self, engine):
-        launch(misfits, 2, engine)
+    @tiered(ENGINES, quick=["fsdp2"])
+    def test_every_mismatch_is_listed(self, engine):
+        launch(mismatches, 2, engine)
 
     def test_dict_that_contains_itself(self):
         launch(cycles, 2)

@@ -51,7 +51,7 @@ class Shard:
         self.write = write
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Pickles carry the description alone. Data moves in `transfer`.
+        # Pickles carry the description alone. The data goes through a `Mover`.
         return Shard, (self.shape, self.dtype)
 
     @property

@@ -31,7 +31,7 @@ from ..objects.custom import CustomTarget
 from ..objects.scaler import ENGINE_SCALES_LOSS
 from ..targets import Targets
 from ..transport import runtime_for
-from ..transport.call import Call, undisturbed
+from ..transport.call import Call, without_autograd
 from .gather import gather
 
 
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from ...accelerator import Accelerator
 
 
-@undisturbed()
+@without_autograd()
 def get_state(
     accelerator: Accelerator,
     obj: Any,

@@ -30,7 +30,7 @@ from ..objects.base import LoadPlan, Target
 from ..objects.context import LoadContext
 from ..targets import Targets
 from ..transport import runtime_for
-from ..transport.call import Call, undisturbed
+from ..transport.call import Call, without_autograd
 from .deliver import check_own_pieces, plan_deliveries
 from .reconcile import ONE_STATE, reconcile
 from .source import Outline, Source, check_arguments, is_empty
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from ...accelerator import Accelerator
 
 
-@undisturbed()
+@without_autograd()
 def load_state(
     accelerator: Accelerator, state: Any, into: Any, *, strict: bool, map_location: Any, trainable_only: bool
 ) -> tuple[LoadResult, list[str]]:

@@ -15,7 +15,6 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import pickle
 import secrets
@@ -34,24 +33,16 @@ from .runtime import Runtime
 # Errors of these types explain themselves. Any other is reported as a `RuntimeError` that names it.
 _PLAIN_ERRORS = (StateMismatchError, TypeError, ValueError, NotImplementedError, RuntimeError)
 _SHOWN = 4
-# The same for both methods, so that the collectives of two different calls still match.
+# How many yes-or-no facts a process can bring to a call. Both methods send this many, so that if one process gets while
+# another loads, their first collective still matches and can report that.
 _FLAGS = 4
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
-    """
-    No autograd. No inference mode either, whose tensors an optimizer could not update later. And no cycle collection:
-    the records made for each tensor would set off a scan of the whole heap, for which every process would wait.
-    """
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        if collecting:
-            gc.enable()
+def without_autograd() -> Iterator[None]:
+    """Also leaves inference mode, since an optimizer could not update the tensors that a load made in it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class Call:
@@ -60,23 +51,24 @@ class Call:
     def __init__(self, runtime: Runtime, method: str) -> None:
         self.runtime, self.comm = runtime, runtime.comm
         self.method = method
-        # The targets and options in words, to be set during `opening`.
+        # The targets and options in words, which must be the same on every process. Set it inside `opening`.
         self.signature = ""
-        # Also to be set then. Afterwards, each is whether any process set it.
+        # Facts that may differ between processes, such as "I was given a state". Set them inside `opening`. After
+        # it, each is true if it was true on any process.
         self.flags = [False] * _FLAGS
         # The same on every process, and on no other call.
         self.id = ""
 
     @contextmanager
     def opening(self) -> Iterator[None]:
-        """The first `step`, after which the processes meet, compare `signature`s, join `flags` and agree on an `id`."""
+        """The first `step`. After the block, waits for every process, and checks that all made the same call."""
         errors: list[Exception] = []
         with _collecting(errors):
             yield
         signature = f"{self.method}({self.signature})"
         self.id = self.comm.arrive(self.method, None if errors else _digest(f"{signature}{self.flags}"))
         if self.id:
-            # All came with the same, so a collective would have nothing to tell.
+            # The rendezvous has shown that nobody failed, and that signatures and flags are equal everywhere.
             return
         digest = _digest(signature)
         # From the system, so that none of the user's generators is drawn from.

@@ -35,10 +35,11 @@ PATIENCE = 30.0
 ROLL_CALL = 10.0
 
 _GO = "go"
-# More than there are processes, so that one counter holds two counts.
-_MANY = 1 << 30
+# Each process adds 1 to a counter, and this too if its call differs from the first one's. That way the last to arrive
+# learns from one atomic addition both that all are there and whether they agree.
+_DISSENT = 1 << 30
 _calls = itertools.count()
-# A job that torchrun restarts finds the keys of its last attempt. Under a name of its own, it meets none of them.
+# A job that torchrun restarts finds the keys of its last attempt. Under a name of its own, it reads none of them.
 _job_name = ""
 # Accelerate's own logger is silent on all but the main process, which may be the absent one.
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def name_job(name: str) -> None:
 
 
 class Rendezvous:
-    """One call's meeting of all processes."""
+    """Waits for all processes at the start of one call."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, method: str) -> None:
         self.store = store
@@ -73,13 +74,13 @@ class Rendezvous:
         self.prefix = f"accelerate/state_dict/{_job_name}/{next(_calls)}"
         verdict = f"{self.prefix}/verdict"
         if self.store.check([verdict]) and not self.store.get(verdict).decode().startswith(_GO):
-            # The others gave up on this meeting. Passing over it brings the counters back in step.
+            # The others gave up on this call. Passing over it brings the counters back in step.
             return None
         self.store.set(f"{self.prefix}/arrived/{self.rank}", "")
         outcome = _GO
         first = self.store.compare_set(f"{self.prefix}/digest", "", str(digest)).decode()
         dissents = digest is None or first != str(digest)
-        dissenters, count = divmod(self.store.add(f"{self.prefix}/count", 1 + dissents * _MANY), _MANY)
+        dissenters, count = divmod(self.store.add(f"{self.prefix}/count", 1 + dissents * _DISSENT), _DISSENT)
         if count < self.size:
             if not self._wait([verdict], min(PATIENCE, timeout)) and timeout > PATIENCE:
                 logger.warning(
@@ -104,7 +105,7 @@ class Rendezvous:
         )
 
     def tidy(self) -> None:
-        """Remove this meeting's keys. Call it after a collective, when nobody reads them any more."""
+        """Remove this call's keys. Call it after a collective, when nobody reads them any more."""
         self.store.delete_key(f"{self.prefix}/arrived/{self.rank}")
         if self.rank == 0:
             for key in ("digest", "count", "verdict"):
