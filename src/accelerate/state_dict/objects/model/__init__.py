@@ -22,17 +22,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import torch_adapter
-from ..engines.base import Partitioned, swapped
-from ..format.layout import HEADER, Path, at
-from ..format.tree import is_dense
-from ..geometry.shard import CPU, SavedTensor, Shard, whole_shard
-from ..torch_adapter import EXTRA_STATE, load_post_hooks, load_pre_hooks, own_parameters
-from .base import LoadPlan, Section, Target
-from .context import Context, GetContext, LoadContext, ReadItem
-from .masters import unless_they_round
-from .names import match_names
-from .report import same_values
+from ... import torch_adapter
+from ...engines.base import Partitioned, swapped
+from ...format.layout import HEADER, Path, at
+from ...format.tree import is_dense
+from ...geometry.shard import CPU, SavedTensor, Shard, whole_shard
+from ...torch_adapter import EXTRA_STATE, load_post_hooks, load_pre_hooks, own_parameters
+from ..base import LoadPlan, Section, Target
+from ..context import Context, GetContext, LoadContext, ReadItem
+from ..masters import unless_they_round
+from ..names import match_names
+from ..report import same_values
 
 
 class LiveModel:
