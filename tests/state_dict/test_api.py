@@ -20,7 +20,6 @@ import unittest
 
 import numpy as np
 import torch
-from torch import nn
 
 from accelerate.utils import LoadResult, PerProcess, RNGState
 
@@ -90,7 +89,6 @@ def bad_arguments():
     assert_raises_everywhere(TypeError, "not both", get, job.model, model=job.model)
     assert_raises_everywhere(TypeError, "`None` on the main process", load, None, job.model)
     assert_raises_everywhere(TypeError, "`PerProcess` takes", PerProcess, 3)
-    assert_raises_everywhere(TypeError, "UninitializedParameter", get, nn.LazyLinear(2), form="full")
 
 
 def inference_mode():

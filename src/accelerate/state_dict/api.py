@@ -19,13 +19,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class _All:
+@dataclass(frozen=True, eq=False, repr=False)
+class _Default:
+    name: str
+
     def __repr__(self) -> str:
-        return "ALL"
+        return self.name
 
 
 # Stands for everything prepared or registered. `None` would hide `get_state_dict(accelerator.scaler)` with no scaler.
-ALL: Any = _All()
+ALL: Any = _Default("ALL")
+# The default of `out`. A loop that reuses its last result starts with `out=None`, and that must be a snapshot too.
+NOT_GIVEN: Any = _Default("NOT_GIVEN")
 
 
 @dataclass

@@ -22,6 +22,10 @@ class ProcessCountError(StateMismatchError):
     """The saved state belongs to another number of processes. `strict=False` skips it."""
 
 
+class DifferentCallsError(ValueError):
+    """The processes passed different targets or options."""
+
+
 class ProcessLostError(RuntimeError):
     """A process is absent or has died, so the others cannot even agree on an error."""
 

@@ -31,6 +31,10 @@ from torch import nn
 
 # The attributes under which torch.compile, FSDP1, activation checkpointing and XLA's SPMD FSDP keep their module.
 WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_module")
+# Those whose wrapper has hooks that keep the attribute out of the keys of a `state_dict`.
+UNLISTED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# The package that FSDP2's hooks come from.
+FSDP2_CODE = "torch.distributed.fsdp._fully_shard"
 # Ends the key under which a module's `state_dict` has its `get_extra_state()`.
 EXTRA_STATE = "_extra_state"
 
@@ -70,7 +74,27 @@ def optimizer_load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], l
 
 def copy_all(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """One call for many copies. For small tensors, Python's cost for each would exceed that of the copy."""
-    torch._foreach_copy_(destinations, sources)  # type: ignore[arg-type]
+    if any(map(torch.Tensor.is_conj, destinations)) or any(map(torch.Tensor.is_neg, destinations)):
+        # The batched copy cannot write through a view that conjugates or negates.
+        for destination, source in zip(destinations, sources):
+            destination.copy_(source)
+    else:
+        torch._foreach_copy_(destinations, sources)  # type: ignore[arg-type]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Goes up with each change in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors and other objects refer to `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def swap_data(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Unlike `torch.utils.swap_tensors`, this keeps their attributes, and allows the weak references that RNNs hold."""
+    torch._C._swap_tensor_impl(a, b)
 
 
 def default_store() -> dist.Store:

@@ -25,7 +25,8 @@ from torch import nn
 
 from ..geometry.boxes import Shape, cached
 from ..geometry.shard import Shard, whole_shard
-from ..torch_adapter import WRAPPED, children, own_parameters
+from ..torch_adapter import WRAPPED, children, own_parameters, swap_data
+from .offload import Offloaded
 from .optimizer import LocalOptimizer, Unit
 
 
@@ -77,20 +78,27 @@ class Engine:
         inner = next((children(model)[name] for name in names if name in children(model)), None)
         return model if inner is None else self.unwrapped(inner)
 
+    def is_bare(self, model: nn.Module) -> bool:
+        """Whether no engine spreads `model` over processes or keeps its copies equal, as with a pipeline stage."""
+        if self.partitioned or isinstance(model, self.wrappers) or any(map(self.is_distributed, model.parameters())):
+            return False
+        return not any(isinstance(module, self.wrappers) for module in model.modules())
+
     def shard(self, tensor: torch.Tensor) -> Shard:
         """This process's part of `tensor`."""
         if type(tensor) not in (torch.Tensor, nn.Parameter):
             raise TypeError(
-                f"is a `{type(tensor).__name__}`, a tensor subclass whose data cannot be described. Quantized weights, "
-                "low-bit optimizer state and uninitialized lazy parameters are not supported. If these are frozen "
-                "weights, leave them out with `trainable_only=True`."
+                f"is a `{type(tensor).__name__}`, a tensor subclass whose data cannot be described. Quantized weights "
+                "and low-bit optimizer state are not supported. If these are frozen weights, leave them out with "
+                "`trainable_only=True`."
             )
         if tensor.is_meta:
-            raise ValueError(
-                "is on the meta device and has no data. Materialize the model first, with "
-                "`model.to_empty(device=accelerator.device)`."
-            )
+            raise ValueError("is on the meta device, and has no data yet. Load or initialize it first.")
         return whole_shard(tensor)
+
+    def local(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor whose memory holds this process's part of `tensor`."""
+        return tensor
 
     def incoming_shard(self, tensor: torch.Tensor) -> Shard:
         """Like `shard`, for a tensor of the state that is being loaded, which is only read."""
@@ -104,9 +112,13 @@ class Engine:
         """Whether a saved tensor of `shape` that takes the place of `tensor` must be made by `empty_like`."""
         return self.is_distributed(tensor)
 
-    def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """A new tensor with the shape, device and partitioning of `tensor`."""
-        return torch.empty_like(tensor, dtype=dtype)
+    def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
+        """A new tensor with the shape and partitioning of `tensor`, and by default on its device."""
+        return torch.empty_like(tensor, dtype=dtype, device=device)
+
+    def materialize(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
+        """Give the meta `tensor` the memory of `new`, from `empty_like`. Optimizers and ties go by its identity."""
+        swap_data(tensor, new.detach().requires_grad_(tensor.requires_grad))
 
     @cached_property
     def partitioned(self) -> dict[int, Partitioned]:
@@ -116,8 +128,16 @@ class Engine:
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
         """While this is open, `model` holds its sharded parameters or their stand-ins, so its own methods see them."""
-        with swapped(self._stand_in_swaps):
+        with swapped(self._stand_in_swaps), swapped(self.offloaded.swaps):
             yield
+
+    @cached_property
+    def offloaded(self) -> Offloaded:
+        return Offloaded(self._modules)
+
+    @cached_property
+    def _modules(self) -> list[nn.Module]:
+        return modules_of(self.models)
 
     @cached_property
     def _stand_in_swaps(self) -> list[tuple[dict[str, Any], str, nn.Parameter]]:

@@ -65,9 +65,9 @@ class XLAEngine(Engine):
     def needs_same_sharding(self, tensor: torch.Tensor, shape: Shape) -> bool:
         return tensor.shape == shape and adapter.is_tiled(_unwrapped(tensor))
 
-    def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
         tensor = _unwrapped(tensor)
-        new = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
+        new = torch.empty(tensor.shape, dtype=dtype, device=device or tensor.device)
         if adapter.is_tiled(tensor):
             adapter.tile_like(new, tensor)
         return new

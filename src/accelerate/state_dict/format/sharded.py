@@ -33,6 +33,7 @@ from ..errors import StateMismatchError, name_processes
 from ..geometry.boxes import Boxes, volume
 from ..geometry.ranges import FlatViews
 from ..geometry.shard import Shard, host_tensor
+from ..transport.call import join
 from ..transport.comm import BUCKET_BYTES
 from ..transport.mover import Mover
 from ..transport.stacks import fill_on_host
@@ -233,6 +234,8 @@ def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: se
                 _merge(ours[key], value, (*path, key), scattered, joined)
             elif path in scattered:
                 ours[key] = value
+    elif isinstance(ours, list) and path in scattered:
+        join(ours, theirs)
     elif isinstance(ours, (list, tuple)) and isinstance(theirs, (list, tuple)):
         for position, (a, b) in enumerate(zip(ours, theirs)):
             _merge(a, b, (*path, position), scattered, joined)

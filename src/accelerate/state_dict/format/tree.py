@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from ..errors import StateMismatchError
 from ..geometry.shard import CPU, SavedTensor, Shard
@@ -29,6 +30,7 @@ from .layout import MAX_DEPTH, Path, at, show
 
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_UNINITIALIZED = (UninitializedParameter, UninitializedBuffer)
 _LEAVES = frozenset({Shard, SavedTensor, torch.Tensor})
 
 
@@ -82,7 +84,9 @@ def find(tree: Any, path: Path) -> Any:
 
 def is_dense(value: Any) -> bool:
     """Whether `value` is a tensor that boxes can describe. Other tensors are small or rare, and travel pickled."""
-    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized
+    if not isinstance(value, torch.Tensor) or isinstance(value, _UNINITIALIZED):
+        return False
+    return value.layout is torch.strided and not value.is_quantized
 
 
 def can_hold(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -114,6 +118,8 @@ def from_numpy(value: Any) -> Any:
 
 def copy_to_cpu(value: Any, path: Path) -> Any:
     """A private copy of an object that `rebuild` does not look into."""
+    if isinstance(value, _UNINITIALIZED):
+        return type(value)(value.requires_grad, CPU, value.dtype)  # type: ignore[call-arg, arg-type]
     if isinstance(value, torch.Tensor):
         return value.detach().to(CPU, copy=True)
     copies: dict[int, Any] = {}

@@ -20,19 +20,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..api import NOT_GIVEN
 from ..engines import engine_class
 from ..format.layout import HEADER, at, new_header
 from ..format.sample import sample
 from ..format.sharded import pack
 from ..format.tree import find
-from ..objects.base import Target
+from ..objects.base import AbsentTarget, Target
 from ..objects.context import GetContext
 from ..objects.custom import CustomTarget
 from ..objects.scaler import ENGINE_SCALES_LOSS
-from ..targets import Targets
+from ..targets import Targets, open_call
 from ..transport import runtime_for
 from ..transport.call import Call, without_autograd
 from .gather import gather
+from .stages import Holdings
 
 
 if TYPE_CHECKING:
@@ -52,29 +54,35 @@ def get_state(
     out: Any,
 ) -> tuple[Any, list[str]]:
     """The state of `obj`, and the warnings to give."""
-    call = Call(runtime_for(accelerator), "get_state_dict")
+    out = None if out is NOT_GIVEN else out
     form, all_processes, trainable_only = "full" if form is None else form, bool(all_processes), bool(trainable_only)
-    with call.opening():
-        _check_options(unwrap, form, all_processes, dtype, out)
-        targets = Targets(obj, accelerator)
-        call.signature = f"{targets.signature()}, {form=}, {all_processes=}, {trainable_only=}, {dtype=}"
 
-    with call.step():
+    def read_arguments(call: Call) -> Targets:
+        _check_options(unwrap, form, all_processes, dtype, out)
+        return Targets(obj, accelerator)
+
+    options = f"{form=}, {all_processes=}, {trainable_only=}, {dtype=}"
+    call, targets = open_call(accelerator, "get_state_dict", options, read_arguments)
+
+    with call.step() as describing:
         ctx = GetContext(accelerator, call, targets.models, trainable_only, dtype=dtype)
         described = _describe(targets.tree, ctx)
         if not isinstance(targets.tree, Target) or targets.tree.has_header:
             scaling = {ENGINE_SCALES_LOSS: True} if ctx.engine.scales_loss else {}
             described[HEADER] = {**described.get(HEADER, {}), **new_header(ctx.size), **ctx.header, **scaling}
-        if form == "sharded":
-            mover = ctx.runtime.mover(sends=False)
-            state, fill = pack(described, ctx.scattered, ctx.rank, ctx.size, call.id, out)
-    if ctx.engine.shows_slices:
-        _warn_of_slices(targets, described, ctx)
+        if ctx.size > 1:
+            holdings = Holdings(targets, described, ctx)
+            describing.compare = holdings.summary
+    if describing.differs:
+        holdings.compare()
+
     if form == "sharded":
         with call.step():
-            fill(mover)
+            state, fill = pack(described, ctx.scattered, ctx.rank, ctx.size, call.id, out)
+            fill(ctx.runtime.mover(sends=False))
     else:
-        state = gather(described, ctx, all_processes, out)
+        call.union([{} if (found := find(described, path)) is None else found for path in ctx.scattered], to_all=False)
+        state = gather(described, call, all_processes, out)
     call.comm.leave()
     return state, ctx.warnings
 
@@ -94,20 +102,11 @@ def _check_options(unwrap: bool, form: str, all_processes: bool, dtype: Any, out
 
 def _describe(node: Any, ctx: GetContext) -> Any:
     if isinstance(node, dict):
-        return {key: _describe(child, ctx) for key, child in node.items() if child is not None}
+        return {
+            key: _describe(child, ctx)
+            for key, child in node.items()
+            if not isinstance(child, (type(None), AbsentTarget))
+        }
     if isinstance(node, list):
         return [_describe(child, ctx) for child in node]
     return None if node is None else node.describe(ctx)
-
-
-def _warn_of_slices(targets: Targets, described: Any, ctx: GetContext) -> None:
-    """An average of parameters that the engine shows as flat slices is itself a slice, and nothing marks it as one."""
-    for target in targets.all:
-        if type(target) is CustomTarget and ctx.call.differs(sample(find(described, target.path))):
-            ctx.warnings.append(
-                at(
-                    target.path,
-                    f"This `{type(target.obj).__name__}` holds other tensors on each process, as a copy of FSDP1 or "
-                    "ZeRO-3 parameters does, and a full state keeps only the main process's. Wrap it in `PerProcess`.",
-                )
-            )

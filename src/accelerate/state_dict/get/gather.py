@@ -26,24 +26,22 @@ from typing import Any
 import torch
 
 from ..format.layout import at
-from ..format.tree import find
 from ..geometry.shard import Shard, whole_shard
-from ..objects.context import GetContext
 from ..transport import stacks
+from ..transport.call import Call
 from ..transport.mover import Copy, Mover, Part, run_rounds
 from ..transport.plan import Run, Uncovered, nbytes, orders_for, plan_gather
 from .result import Result, shards_of
 
 
-def gather(described: Any, ctx: GetContext, all_processes: bool, out: Any) -> Any:
-    call, comm = ctx.call, ctx.call.comm
-    to_all = all_processes and ctx.size > 1
-    call.union([find(described, path) for path in ctx.scattered], to_all=False)
+def gather(described: Any, call: Call, all_processes: bool, out: Any) -> Any:
+    comm = call.comm
+    to_all = all_processes and comm.size > 1
 
     # 1. The main process asks for the tensors that it does not hold whole.
     with call.step():
-        mover = ctx.runtime.mover()
-        side = (_Sender if ctx.rank else _Receiver)(described, out, mover)
+        mover = call.runtime.mover()
+        side = (_Sender if comm.rank else _Receiver)(described, out, mover)
         request = side.ask(to_all)
     request = comm.broadcast(request)
 

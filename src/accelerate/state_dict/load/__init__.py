@@ -26,14 +26,17 @@ from ..engines import engine_class
 from ..errors import ProcessLostError, StateMismatchError, name_processes
 from ..format.layout import show
 from ..geometry.shard import CPU
-from ..objects.base import LoadPlan, Target
+from ..objects.base import CallPlan, LoadPlan, Target
 from ..objects.context import LoadContext
-from ..targets import Targets
+from ..objects.report import check_own_pieces
+from ..targets import Targets, open_call
 from ..transport import runtime_for
 from ..transport.call import Call, without_autograd
-from .deliver import check_own_pieces, plan_deliveries
+from .deliver import plan_deliveries
+from .fetch import allow_fetching
 from .reconcile import ONE_STATE, reconcile
 from .source import Outline, Source, check_arguments, is_empty
+from .stages import join_reports
 
 
 if TYPE_CHECKING:
@@ -45,15 +48,18 @@ def load_state(
     accelerator: Accelerator, state: Any, into: Any, *, strict: bool, map_location: Any, trainable_only: bool
 ) -> tuple[LoadResult, list[str]]:
     """Load `state` into `into`. Also returns the warnings to give."""
-    call = Call(runtime_for(accelerator), "load_from_state_dict")
-    strict, trainable_only = bool(strict), bool(trainable_only)
-    with call.opening():
-        device = default_device(map_location, accelerator.device, accelerator.num_processes)
+    strict, trainable_only, given = bool(strict), bool(trainable_only), not is_empty(state)
+
+    def read_arguments(call: Call) -> Targets:
+        default_device(map_location, accelerator.device, accelerator.num_processes)
         check_arguments(state, into)
-        targets = Targets(into, accelerator)
-        call.signature = f"{targets.signature()}, {strict=}, {map_location=}, {trainable_only=}"
-        given, is_main = not is_empty(state), call.comm.rank == 0
+        is_main = call.comm.rank == 0
         call.flags = [given and is_main, given and not is_main, not given, state is None]
+        return Targets(into, accelerator)
+
+    options = f"{strict=}, {map_location=}, {trainable_only=}"
+    call, targets = open_call(accelerator, "load_from_state_dict", options, read_arguments)
+    device = default_device(map_location, accelerator.device, accelerator.num_processes)
     from_main = _main_is_source(call, given)
 
     with call.step():
@@ -67,15 +73,21 @@ def load_state(
     elif source:
         reconcile(source, targets, ctx)
 
-    with call.step():
+    allow_fetching(ctx, source.tensors if source else ())
+    with call.step() as checking:
         plans = _check(source.outline if source else pickle.loads(blob), targets, ctx)
-    with call.step():
+        result = ctx.report.result
+        checking.compare = repr([result.missing_keys, result.unexpected_keys])
+    agree = not checking.differs or join_reports(ctx.report, call) or targets.one_sided
+    with call.step() as allocating:
+        ctx.report.raise_if_any()
         ctx.engine.before_load()
         mover = ctx.runtime.mover(sends=from_main)
         reads = {target: plan.allocate(ctx) for target, plan in plans.items()}
         for target in () if from_main else plans:
             check_own_pieces(reads[target], target.path)
-    if call.differs(repr([[target.path for target in plans], sorted(ctx.report.result.missing_keys)])):
+        allocating.compare = repr([target.path for target in plans])
+    if allocating.differs or not agree:
         raise StateMismatchError(
             f"The processes do not agree on what the state has, and nothing was loaded. {ONE_STATE}"
         )
@@ -130,14 +142,18 @@ def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> dict[Target,
         report.hint("If this is the state of one object, pass that object as the second argument.")
 
     plans = {}
-    for path, section in outline.sections.items():
+    # In the order of loading, since a model's load can change the shapes that its optimizer has to fit.
+    for target in sorted(targets.all, key=lambda target: target.load_order):
+        plan = None
         try:
-            if plan := by_path[path].check(section, ctx):
-                plans[by_path[path]] = plan
+            if target.path in outline.sections:
+                plan = target.check(outline.sections[target.path], ctx)
         except StateMismatchError as error:
             report.mismatch((), str(error))
-    report.raise_if_any()
-    return {target: plans[target] for target in sorted(plans, key=lambda target: target.load_order)}
+        # A process that lacks a target cannot know whether the others have anything to write to it.
+        if plan or targets.one_sided:
+            plans[target] = plan or CallPlan(lambda: None)
+    return plans
 
 
 def _write(plans: dict[Target, LoadPlan], deliveries: list[Callable[[], None]], ctx: LoadContext) -> None:
@@ -159,7 +175,7 @@ def _write(plans: dict[Target, LoadPlan], deliveries: list[Callable[[], None]], 
             # The engine's copies must follow what was written, also if that is only a part.
             plan.refresh(ctx)
             raise
-        if plan.needs_refresh:
+        if target.needs_refresh:
             with ctx.call.step(note):
                 plan.refresh(ctx)
         done.append(name)

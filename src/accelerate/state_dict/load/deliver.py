@@ -24,11 +24,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..format.layout import Path
-from ..geometry.boxes import Boxes, alike, covers
+from ..geometry.boxes import Boxes, alike
 from ..geometry.shard import SavedTensor, Shard
 from ..objects.context import ReadItem
-from ..objects.report import wrong_slice
 from ..transport import stacks
 from ..transport.call import Call
 from ..transport.mover import Mover, Part, run_rounds
@@ -48,13 +46,6 @@ class _Schedule(NamedTuple):
     rounds: list[list[Run]]
     # For each group: whether all processes need the same of it, as under DDP, so that one broadcast serves them.
     to_all: list[bool]
-
-
-def check_own_pieces(reads: Sequence[ReadItem], path: Path) -> None:
-    """A process that reads for itself may have been given only pieces."""
-    for saved, shard in reads:
-        if not (saved.is_whole or saved.boxes == shard.boxes or all(covers(saved.boxes, box) for box in shard.boxes)):
-            raise wrong_slice(saved, path)
 
 
 def plan_deliveries(

@@ -33,7 +33,8 @@ ONE_STATE = "Pass the state on the main process alone, with `None` on all others
 
 
 def reconcile(source: Source, targets: Targets, ctx: LoadContext) -> None:
-    call, sections = ctx.call, source.outline.sections
+    call = ctx.call
+    sections = {path: section for path, section in source.outline.sections.items() if path not in targets.one_sided}
     if ctx.size == 1:
         return
     if call.differs(repr([list(sections), source.hollow])):

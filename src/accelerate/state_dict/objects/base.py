@@ -40,9 +40,6 @@ class Section(NamedTuple):
 class LoadPlan:
     """How one target is to be loaded. Every plan of a call is allocated before the first one is committed."""
 
-    # Whether it has a `refresh`. That may communicate, so this is the same on every process.
-    needs_refresh = False
-
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         """Make room without changing the target, and say where each saved tensor is to go."""
         return []
@@ -94,6 +91,8 @@ class Target:
     has_header = True
     # Whether `check` gets the saved tensors themselves, and not a `SavedTensor` for each. Only for small state.
     needs_values = False
+    # Whether its plan has a `refresh`.
+    needs_refresh = False
 
     def __init__(self, obj: Any, path: Path) -> None:
         self.obj = obj
@@ -128,6 +127,20 @@ class Target:
                 f"checkpoint, pass only the {self.kind}'s entry, or pass the targets in a dict with the same keys.",
             )
         )
+
+
+class AbsentTarget(Target):
+    """Stands for a target that only other processes have, such as their pipeline stage, and takes the same steps."""
+
+    def __init__(self, kind: type[Target], path: Path) -> None:
+        super().__init__(None, path)
+        self.kind, self.load_order, self.needs_refresh = kind.kind, kind.load_order, kind.needs_refresh
+
+    def check(self, section: Section, ctx: LoadContext) -> None:
+        pass
+
+    def check_absent(self, header: dict[str, Any], ctx: LoadContext) -> None:
+        pass
 
 
 class PerProcessTarget(Target):

@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from ...accelerator import Accelerator
 
 # A saved tensor, and the live shard that is to get its part of it.
-ReadItem = tuple[SavedTensor, Shard]
+ReadItem = tuple[Any, Shard]
 
 
 class Context:
@@ -102,6 +102,12 @@ class LoadContext(Context):
         self.from_main = from_main
         # The saved bools, numbers and strings.
         self.values: dict[Path, Any] = {}
+        # For the `id` of each parameter that the load will materialize or resize: a tensor like the one it becomes.
+        self.future: dict[int, torch.Tensor] = {}
+        # Carries out reads at once, from inside any step and on any of the processes. The pipeline sets it.
+        self.fetch: Callable[[Sequence[ReadItem]], None]
+        # The tensors of which `fetch` may need other processes' pieces, under names that all processes give them.
+        self.offered: dict[Any, Shard] = {}
 
     def skip(self, path: Path, why: str) -> None:
         """Go on without the state at `path`, and tell the user so."""

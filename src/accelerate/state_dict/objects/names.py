@@ -24,7 +24,7 @@ from torch import nn
 from ..engines.base import Engine
 from ..errors import StateMismatchError
 from ..format.layout import Path, at
-from ..torch_adapter import WRAPPED, children, own_buffers, own_parameters
+from ..torch_adapter import UNLISTED, WRAPPED, children, own_buffers, own_parameters
 
 
 LOOSE = "_loose."
@@ -44,13 +44,16 @@ class ModelIndex:
         self.modules: list[tuple[str, nn.Module]] = []
         self.parameters: dict[str, torch.Tensor] = {}
         self.buffers: dict[str, torch.Tensor] = {}
+        # For each module's bare prefix: the prefix of its entries in the model's own `state_dict`.
+        self._prefixes: dict[str, str] = {}
         self._wrappers = engine.wrappers
         # Where a wrapper's `module` is. A user's submodule of that name is part of the model.
         self._wrapped: list[str] = []
         with engine.exposed(model):
-            self._add(model, "", "")
+            self._add(model, "", "", "")
 
-    def _add(self, module: nn.Module, bare: str, actual: str) -> None:
+    def _add(self, module: nn.Module, bare: str, actual: str, own: str) -> None:
+        self._prefixes[bare] = own
         self.modules.append((bare, module))
         for name, parameter in own_parameters(module).items():
             if parameter is not None:
@@ -62,12 +65,12 @@ class ModelIndex:
             if child is None:
                 continue
             if name in WRAPPED:
-                self._add(child, bare, actual)
+                self._add(child, bare, actual, own if name in UNLISTED else f"{own}{name}.")
             elif name == "module" and isinstance(module, self._wrappers):
                 self._wrapped.insert(0, actual)
-                self._add(child, bare, f"{actual}module.")
+                self._add(child, bare, f"{actual}module.", f"{own}module.")
             else:
-                self._add(child, f"{bare}{name}.", f"{actual}{name}.")
+                self._add(child, f"{bare}{name}.", f"{actual}{name}.", f"{own}{name}.")
 
     def bare(self, key: str) -> str:
         """The bare name for a key of the model's own `state_dict`."""
@@ -76,6 +79,13 @@ class ModelIndex:
             if key.startswith(f"{prefix}module."):
                 key = prefix + key[len(prefix) + len("module.") :]
         return key
+
+    def own(self, name: str) -> str:
+        """The reverse of `bare`, also for a name that the model does not have."""
+        prefix = name
+        while prefix not in self._prefixes:
+            prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
+        return self._prefixes[prefix] + name[len(prefix) :]
 
 
 def name_parameters(

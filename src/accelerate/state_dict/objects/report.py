@@ -16,7 +16,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ import torch
 from ..api import LoadResult
 from ..errors import StateMismatchError
 from ..format.layout import Path, at, show
-from ..geometry.boxes import Shape, intersect, split
+from ..geometry.boxes import Shape, covers, intersect, split
 from ..geometry.shard import SavedTensor, Shard
 from ..transport.comm import BUCKET_BYTES
 
@@ -39,6 +39,8 @@ class Report:
         self.result = LoadResult()
         self.problems: list[str] = []
         self.hints: list[str] = []
+        # For each dict that is keyed by parameter name: the names that the state has. Pipeline stages share them out.
+        self.names: dict[Path, Collection[Any]] = {}
 
     def missing(self, path: Path) -> None:
         self.result.missing_keys.append(show(path))
@@ -109,6 +111,13 @@ def wrong_slice(saved: Shard, path: Path) -> StateMismatchError:
             "the process that saved it: take the state with `accelerator.get_state_dict`.",
         )
     )
+
+
+def check_own_pieces(reads: Iterable[tuple[SavedTensor, Shard]], path: Path) -> None:
+    """A process that reads for itself may have been given only pieces."""
+    for saved, shard in reads:
+        if not (saved.is_whole or saved.boxes == shard.boxes or all(covers(saved.boxes, box) for box in shard.boxes)):
+            raise wrong_slice(saved, path)
 
 
 def same_values(a: SavedTensor, b: SavedTensor) -> bool:

@@ -19,13 +19,14 @@ import itertools
 import pickle
 import secrets
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 
-from ..errors import ProcessLostError, StateMismatchError, name_processes
+from ..errors import DifferentCallsError, ProcessLostError, StateMismatchError, name_processes
 from .rendezvous import name_job
 from .runtime import Runtime
 
@@ -45,6 +46,13 @@ def without_autograd() -> Iterator[None]:
         yield
 
 
+@dataclass
+class Step:
+    # Set it inside the block. Afterwards `differs` says whether it was not the same on every process.
+    compare: str = ""
+    differs: bool = False
+
+
 class Call:
     """One call of a public method, on every process."""
 
@@ -58,6 +66,7 @@ class Call:
         self.flags = [False] * _FLAGS
         # The same on every process, and on no other call.
         self.id = ""
+        self.when_summoned: Callable[[], None]
 
     @contextmanager
     def opening(self) -> Iterator[None]:
@@ -80,7 +89,7 @@ class Call:
             self._raise_shared(errors, "")
         if highest != -negated_lowest:
             calls = _by_process([blob.decode() for blob in self.comm.all_gather(signature.encode(errors="replace"))])
-            raise ValueError(
+            raise DifferentCallsError(
                 "The processes made different calls. Each must pass the same targets, in the same order, and the same "
                 f"options.\n{calls}"
             )
@@ -90,16 +99,31 @@ class Call:
             name_job(self.id)
 
     @contextmanager
-    def step(self, note: str = "") -> Iterator[None]:
+    def step(self, note: str = "") -> Iterator[Step]:
         """
         Run the block, then raise everywhere if it raised anywhere. Nothing that can fail on one process alone may come
         before a collective in the block. `note` says how far the call got, and makes any error a `RuntimeError`.
         """
-        errors: list[Exception] = []
+        step, errors = Step(), []  # type: ignore[var-annotated]
         with _collecting(errors):
-            yield
-        if self.comm.maximum([bool(errors)])[0]:
+            yield step
+        while True:
+            digest = _digest(step.compare)
+            summoned, failed, highest, negated_lowest = self.comm.maximum([False, bool(errors), digest, -digest])
+            if not summoned:
+                break
+            with _collecting(errors):
+                self.when_summoned()
+        if failed:
             self._raise_shared(errors, note)
+        step.differs = highest != -negated_lowest
+
+    def summon(self) -> None:
+        """
+        From inside a step, before collectives that the others may not expect. When this returns, each of them has
+        either summoned too, or has reached the end of the step and is calling `when_summoned`.
+        """
+        self.comm.maximum([True, False, 0, 0])
 
     def differs(self, text: str) -> bool:
         """Whether `text` is not the same on every process."""
@@ -110,10 +134,10 @@ class Call:
         ends = self.comm.maximum([sign * digest for digest in map(_digest, texts) for sign in (1, -1)])
         return [highest != -negated_lowest for highest, negated_lowest in zip(ends[::2], ends[1::2])]
 
-    def union(self, dicts: Sequence[dict[Any, Any]], to_all: bool) -> None:
+    def union(self, dicts: Sequence[Any], to_all: bool) -> None:
         """
         Add to each of `dicts` the entries that only other processes have in theirs, on the main process or on all. A
-        shard among them arrives as a description, without its data.
+        shard among them arrives as a description, without its data. A list counts as a dict with only keys.
         """
         differ = self._which_differ([repr(list(entries)) for entries in dicts]) if dicts else ()
         uneven = list(itertools.compress(dicts, differ))
@@ -122,7 +146,7 @@ class Call:
 
         def add(blob: bytes) -> None:
             for ours, theirs in zip(uneven, pickle.loads(blob)):
-                ours.update({key: value for key, value in theirs.items() if key not in ours})
+                join(ours, theirs)
 
         with self.step():
             blob = pickle.dumps(uneven if self.comm.rank else [])
@@ -150,6 +174,14 @@ class Call:
         messages = [message for _, message in outcomes]
         text = messages[0] if len(set(messages)) == 1 else _by_process(messages)
         raise kind(f"{text}\n{note}" if note else text) from error
+
+
+def join(ours: Any, theirs: Any) -> None:
+    """Add the entries of a dict, or the items of a list, that only `theirs` has."""
+    if isinstance(ours, list):
+        ours[:] = dict.fromkeys([*ours, *theirs])
+    elif isinstance(theirs, dict):
+        ours.update({key: value for key, value in theirs.items() if key not in ours})
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from ....utils.deepspeed import DeepSpeedSchedulerWrapper
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard
 from ...torch_adapter import own_parameters
-from ..base import Engine, Partitioned, modules_of
+from ..base import Engine, Partitioned
 from ..optimizer import LocalOptimizer
 from . import adapter, support
 from .extras import Extras, has_loaded_masters
@@ -65,10 +65,6 @@ class DeepSpeedEngine(Engine):
     @classmethod
     def prepared_optimizers(cls, accelerator: Accelerator) -> list[Any]:
         return [prepared for prepared in accelerator._optimizers if not support.is_placeholder(prepared.optimizer)]
-
-    @cached_property
-    def _modules(self) -> list[nn.Module]:
-        return modules_of((*self.accelerator._models, *self.models))
 
     @cached_property
     def _engines(self) -> list[Any]:

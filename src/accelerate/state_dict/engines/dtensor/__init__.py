@@ -29,7 +29,7 @@ from ....utils import DistributedType, get_model_tp_size
 from ...geometry.boxes import Boxes, Shape
 from ...geometry.mesh import place
 from ...geometry.shard import Shard
-from ..base import Engine, modules_of
+from ..base import Engine
 from ..optimizer import LocalOptimizer
 from . import adapter
 
@@ -42,7 +42,7 @@ class DTensorEngine(Engine):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.discards_optimizer_state = self.accelerator.distributed_type == DistributedType.FSDP
-        self._gathered = self.models
+        self._resharded = False
         self._geometries: dict[Any, _Geometry] = {}
 
     def is_distributed(self, tensor: Any) -> bool:
@@ -97,13 +97,23 @@ class DTensorEngine(Engine):
             )
         return Shard(shape, local.dtype, boxes, (local,) if len(boxes) == 1 else [local[i] for i in indexes])
 
-    def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def local(self, tensor: torch.Tensor) -> torch.Tensor:
+        return adapter.local_tensor(tensor) if type(tensor) is DTensor else tensor
+
+    def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
         if type(tensor) is not DTensor:
-            return super().empty_like(tensor, dtype)
+            return super().empty_like(tensor, dtype, device)
         if dtype != tensor.dtype:
-            return torch.empty_like(tensor, dtype=dtype)
+            return torch.empty_like(tensor, dtype=dtype, device=device)
         # The same result without DTensor's dispatch, which costs more than moving a small tensor.
-        return adapter.with_spec(torch.empty_like(adapter.local_tensor(tensor)), adapter.spec_of(tensor))
+        return adapter.with_spec(
+            torch.empty_like(adapter.local_tensor(tensor), device=device), adapter.spec_of(tensor)
+        )
+
+    def materialize(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
+        super().materialize(tensor, new)
+        if type(tensor) is DTensor:
+            adapter.set_local_tensor(tensor, self.local(new))
 
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
@@ -116,10 +126,10 @@ class DTensorEngine(Engine):
 
     def _reshard(self) -> None:
         # After a forward with no backward, modules still hold gathered parameters that the optimizer does not know.
-        models, self._gathered = self._gathered, ()
-        for module in modules_of(models):
+        for module in () if self._resharded else self._modules:
             if isinstance(module, FSDPModule):
                 module.reshard()
+        self._resharded = True
 
 
 def _is_tensor_parallel(parameter: torch.Tensor) -> bool:

@@ -38,6 +38,10 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
     return local.wait() if type(local) is AsyncCollectiveTensor else local
 
 
+def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:
+    tensor._local_tensor = local
+
+
 def with_spec(local: torch.Tensor, spec: Any) -> DTensor:
     return DTensor(local, spec, requires_grad=False)
 

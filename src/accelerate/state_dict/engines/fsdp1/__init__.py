@@ -60,6 +60,9 @@ class FSDP1Engine(DTensorEngine):
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
         swaps = [swap for wrapper in self._wrappers for swap in adapter.swaps_against_gathering(wrapper)]
+        # Without `use_orig_params` a module has a view of the flat parameter as an attribute, which hides a stand-in.
+        for entry in self.partitioned.values():
+            swaps += [(vars(module), name, entry.stand_in) for module, name in entry.holders if name in vars(module)]
         with swapped(swaps), super().exposed(model):
             yield
 

@@ -47,6 +47,8 @@ class LiveOptimizer:
             )
         indexes = [ctx.index(model) for model in ctx.engine.models]
         self.local = local = ctx.engine.optimizer(inner)
+        if future := getattr(ctx, "future", None):
+            local.units = [unit._replace(like=future.get(id(unit.like), unit.like)) for unit in local.units]
         self.name = type(local.optimizer).__name__
         parameters = [
             parameter

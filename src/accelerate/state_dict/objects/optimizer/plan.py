@@ -79,6 +79,7 @@ class OptimizerPlan(LoadPlan):
         known = self.live.known
         live = dict.fromkeys(name for group in self.live.groups for name in group)
         saved = dict.fromkeys(name for group in saved_groups for name in group)
+        ctx.report.names[(*self.path, "state")] = [*saved, *state]
         # Engines differ in whether their groups keep frozen parameters, which have no state either way.
         missing = [name for name in live if name not in saved and known[name].requires_grad]
         unexpected = [name for name in state if name not in live or name not in saved] + [

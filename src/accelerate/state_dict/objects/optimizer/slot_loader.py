@@ -52,7 +52,7 @@ class SlotLoader:
         required = [self.recipe.required(group) if self.recipe else frozenset() for group in self.options]
         allowed = self.recipe and self.recipe.allowed()
         for unit, names, live in zip(self.units, self.names, self.live):
-            shapes = [unit.tensor.shape] if unit.members is None else [member.shape for member in unit.members]
+            shapes = [unit.like.shape] if unit.members is None else [member.shape for member in unit.members]
             sliced = unit.members is not None or self.ctx.engine.is_distributed(unit.tensor)
             own_dtype = unit.like.dtype
             for name, shape in zip(names, shapes):
@@ -143,7 +143,7 @@ class SlotLoader:
     def _allocate_own(
         self, unit: Unit, saved: Mapping[str, Any], live: Mapping[str, Any], reads: list[ReadItem]
     ) -> dict[str, Any]:
-        engine, shape = self.ctx.engine, unit.tensor.shape
+        engine, shape = self.ctx.engine, unit.like.shape
         slots = {}
         for slot, value in saved.items():
             current: Any = live.get(slot)

@@ -1,0 +1,328 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Modules that rename, resize or supply entries while they load. Plain torch says what the result must be."""
+
+import copy
+import unittest
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.ao import quantization
+from torch.nn.utils import parametrizations
+
+from accelerate.test_utils.testing import slow
+from accelerate.utils import gather_object
+
+from ..checks import assert_raises_everywhere, on_main
+from ..harness import NUM_GPUS, HostPeak, assert_same, launch, make_accelerator, require_peak_memory, tiered
+from ..resuming import from_bytes, to_bytes
+
+
+ENGINES = ["ddp", "fsdp2", "fsdp1", "fsdp1_flat", "zero2", "zero3"]
+
+
+def seeded(seed, build, *args):
+    torch.manual_seed(seed)
+    return build(*args)
+
+
+def prepared(accelerator, model):
+    if accelerator.state.distributed_type == "DEEPSPEED":
+        return accelerator.prepare(model, torch.optim.SGD(model.parameters()))[0]
+    return accelerator.prepare(model)
+
+
+def qat():
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(3, 5), quantization.DeQuantStub())
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    return quantization.prepare_qat(model)
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(5), nn.LazyBatchNorm1d(), nn.Dropout(0.5))
+
+
+def step(model, optimizer):
+    model(torch.randn(4, 3, device=next(model.parameters()).device)).square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def resumes_like_torch():
+    accelerator = make_accelerator("single")
+    for build in (qat, lazy):
+        for form in ("full", "sharded"):
+            model, fresh = seeded(0, build), seeded(1, build)
+            optimizer, fresh_optimizer = torch.optim.AdamW(model.parameters()), torch.optim.AdamW(fresh.parameters())
+            step(model, optimizer)
+            file = to_bytes(accelerator.get_state_dict({"optimizer": optimizer, "model": model}, form=form))
+            accelerator.load_from_state_dict(from_bytes(file), {"optimizer": fresh_optimizer, "model": fresh})
+            assert_same(fresh.state_dict(), model.state_dict())
+            seeded(2, step, model, optimizer), seeded(2, step, fresh, fresh_optimizer)
+            assert_same(fresh.state_dict(), model.state_dict())
+
+    unused = lazy()
+    accelerator.load_from_state_dict(accelerator.get_state_dict(lazy(), form="full"), unused)
+    assert unused[0].has_uninitialized_params()
+
+    trained = qat()
+    trained(torch.randn(4, 3))
+    converted, fresh, x = quantization.convert(trained), quantization.convert(qat()), torch.randn(4, 3)
+    accelerator.load_from_state_dict(accelerator.get_state_dict(converted, form="full"), fresh)
+    assert_same(fresh(x), converted(x))
+
+
+def module_versions():
+    accelerator = make_accelerator("single")
+    # As in files from before batch norm counted its batches. Only a dict that says it is newer must have the count.
+    newer = nn.BatchNorm1d(3).state_dict()
+    del newer["num_batches_tracked"]
+    newer["weight"].fill_(2)
+    model, oracle = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
+    with pytest.raises(RuntimeError):
+        oracle.load_state_dict(newer)
+    with pytest.raises(ValueError, match="num_batches_tracked: is missing"):
+        accelerator.load_from_state_dict(newer, model)
+    oracle.load_state_dict(dict(newer)), accelerator.load_from_state_dict(dict(newer), model)
+    assert_same(model.state_dict(), oracle.state_dict())
+
+
+def refusal_undoes_the_rehearsal():
+    accelerator = make_accelerator("single")
+    for build in (qat, lazy):
+        source = seeded(0, build)
+        source(torch.randn(4, 3))
+        model = seeded(1, build)
+        model.log = []
+
+        def noisy(module, *args):
+            module.log.append(torch.rand(1))
+            module.touched = True
+            handle.remove()
+
+        handle = model.register_load_state_dict_pre_hook(noisy)
+        before, tensors, rng = (
+            repr(model.state_dict()),
+            list(model.state_dict(keep_vars=True).values()),
+            torch.get_rng_state(),
+        )
+        state = source.state_dict()
+        last = [name for name in state if name.endswith("bias")][-1]
+        for bad in ({**state, "extra": torch.ones(1)}, {k: v for k, v in state.items() if k != last}):
+            with pytest.raises(ValueError, match="nothing was loaded"):
+                accelerator.load_from_state_dict(bad, model)
+        with pytest.raises(ValueError, match="epoch: should be a"):
+            accelerator.load_from_state_dict({"model": state, "epoch": []}, {"model": model, "epoch": 0})
+        assert repr(model.state_dict()) == before and torch.equal(torch.get_rng_state(), rng)
+        assert all(a is b for a, b in zip(model.state_dict(keep_vars=True).values(), tensors, strict=True))
+        assert model.log == [] and not hasattr(model, "touched")
+        accelerator.load_from_state_dict(state, model)
+        assert len(model.log) == 1
+
+
+class Fused(nn.Linear):
+    """Once had two weights and no bias, and keeps things that it works out while loading."""
+
+    def _load_from_state_dict(self, state, prefix, *args):
+        if f"{prefix}top" in state:
+            state[f"{prefix}weight"] = torch.cat([state.pop(f"{prefix}top"), state.pop(f"{prefix}bottom")])
+            state[f"{prefix}bias"] = torch.full((self.out_features,), 0.5)
+        self.kept = state.pop(f"{prefix}note", None)
+        super()._load_from_state_dict(state, prefix, *args)
+        self.total = whole(self.weight).sum().item()
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+class Net(nn.Sequential):
+    _no_split_modules = ["Fused"]
+
+    def __init__(self):
+        super().__init__(parametrizations.weight_norm(nn.Linear(3, 7)), Fused(7, 5), nn.Linear(5, 2))
+        self.register_load_state_dict_post_hook(Net.halve)
+
+    @staticmethod
+    def halve(module, keys):
+        module[2].bias.data.mul_(0.5)
+
+
+def old_file():
+    torch.manual_seed(5)
+    shapes = {"0.weight_g": (7, 1), "0.weight_v": (7, 3), "0.bias": (7,), "1.top": (2, 7), "1.bottom": (3, 7)}
+    return {
+        name: torch.randn(shape)
+        for name, shape in {**shapes, "1.note": (3,), "2.weight": (2, 5), "2.bias": (2,)}.items()
+    }
+
+
+def adapts(engine):
+    accelerator = make_accelerator(engine)
+    oracle, x = Net(), torch.ones(2, 3)
+    oracle.load_state_dict(old_file())
+    for state in (old_file(), on_main(accelerator, old_file())):
+        net = seeded(1, Net)
+        fused, model = net[1], prepared(accelerator, net)
+        before = accelerator.get_state_dict(model, all_processes=True)
+        bad = state and {**state, "1.top": torch.ones(4, 7)}
+        assert_raises_everywhere(
+            ValueError, "size mismatch for .*weight", accelerator.load_from_state_dict, bad, model
+        )
+        assert_same(accelerator.get_state_dict(model, all_processes=True), before)
+
+        result = accelerator.load_from_state_dict(state, model)
+        assert result.missing_keys == result.unexpected_keys == []
+        assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.state_dict())
+        assert_same((fused.kept, fused.total), (oracle[1].kept, oracle[1].total), rtol=1e-6 * bool(NUM_GPUS))
+        with torch.no_grad():
+            torch.testing.assert_close(model(x.to(accelerator.device)).cpu(), oracle(x))
+
+    # Its own pieces, although the load code reads whole tensors.
+    own = accelerator.get_state_dict(model, form="sharded")
+    oracle.load_state_dict(copy.deepcopy(oracle.state_dict()))
+    for state in (own, on_main(accelerator, gather_object([own]))):
+        net = seeded(2, Net)
+        fused, model = net[1], prepared(accelerator, net)
+        accelerator.load_from_state_dict(state, model)
+        assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.state_dict())
+        assert_same(fused.total, oracle[1].total, rtol=1e-6 * bool(NUM_GPUS))
+
+
+def unusual_hooks(engine):
+    accelerator = make_accelerator(engine)
+    state, seen = seeded(0, nn.Linear, 3, 5).state_dict(), []
+
+    def reads_on_one_process(module, state, prefix, *args):
+        if accelerator.process_index == 1:
+            seen.append(state[f"{prefix}bias"].tolist())
+
+    def writes_through_numpy(module, state, prefix, *args):
+        state[f"{prefix}bias"].numpy()[0] = 7
+
+    def replaces(module, keys):
+        module.bias = nn.Parameter(torch.ones(5))
+
+    def assigns_data(module, keys):
+        module.bias.data = module.bias * 3
+
+    for hook in (reads_on_one_process, writes_through_numpy, replaces, assigns_data):
+        oracle, linear = nn.Linear(3, 5), nn.Linear(3, 5)
+        for each in (oracle, linear):
+            is_post = hook in (replaces, assigns_data)
+            (each.register_load_state_dict_post_hook if is_post else each.register_load_state_dict_pre_hook)(hook)
+        model = prepared(accelerator, linear)
+        own = accelerator.get_state_dict(prepared(accelerator, seeded(0, nn.Linear, 3, 5)), form="sharded")
+        accelerator.load_from_state_dict(own, model)
+        oracle.load_state_dict(copy.deepcopy(state))
+        assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.state_dict())
+    assert seen == [state["bias"].tolist()] * 2 * accelerator.process_index
+
+
+class Large(nn.Sequential):
+    _no_split_modules = ["Linear"]
+
+    def __init__(self):
+        super().__init__(*(nn.Linear(1024, 1024) for _ in range(48)))
+        self.register_load_state_dict_pre_hook(Large.rename)
+        self.register_load_state_dict_post_hook(Large.measure)
+
+    @staticmethod
+    def rename(module, state, prefix, *args):
+        for key in [key for key in state if key.endswith(".w")]:
+            state[f"{key}eight"] = state.pop(key)
+
+    @staticmethod
+    def measure(module, keys):
+        module.largest = max(whole(layer.weight).max().item() for layer in module)
+
+
+def bounded_memory(engine):
+    accelerator = make_accelerator(engine)
+    large = seeded(0, Large)
+    largest = max(layer.weight.max().item() for layer in large)
+    model = prepared(accelerator, large)
+    own, full = accelerator.get_state_dict(model, form="sharded"), accelerator.get_state_dict(model, form="full")
+    rises = []
+    for state in (own, {name.replace("weight", "w"): value for name, value in full.items()}):
+        large.largest, peak = None, HostPeak()
+        accelerator.load_from_state_dict(state, model)
+        rises.append(peak.rise())
+        assert large.largest == largest
+    return max(rises)
+
+
+def module_samples():
+    from torch.testing._internal.common_modules import module_db
+
+    accelerator, count = make_accelerator("single"), 0
+    warnings.simplefilter("ignore")
+    for info in module_db:
+        samples = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=False, training=True)
+        for sample in (sample for sample in samples if sample.forward_input is not None):
+
+            def build():
+                return info.module_cls(
+                    *copy.deepcopy(sample.constructor_input.args), **copy.deepcopy(sample.constructor_input.kwargs)
+                )
+
+            def forward(module):
+                return seeded(
+                    3, lambda: module(*copy.deepcopy(sample.forward_input.args), **sample.forward_input.kwargs)
+                )
+
+            source = seeded(0, build)
+            forward(source)
+            for form in ("full", "sharded"):
+                ours, oracle = seeded(1, build), seeded(1, build)
+                oracle.load_state_dict(source.state_dict())
+                accelerator.load_from_state_dict(
+                    from_bytes(to_bytes(accelerator.get_state_dict(source, form=form))), ours
+                )
+                assert_same(ours.state_dict(), oracle.state_dict(), path=info.name)
+                assert_same(forward(ours), forward(oracle), path=info.name)
+            count += 1
+    return len(module_db), count
+
+
+def on_one_process():
+    warnings.simplefilter("ignore")
+    resumes_like_torch()
+    module_versions()
+    refusal_undoes_the_rehearsal()
+
+
+class AdaptingTest(unittest.TestCase):
+    def test_observers_lazy_modules_and_older_versions(self):
+        launch(on_one_process, 1)
+
+    @tiered(ENGINES, quick=["fsdp2", "zero3"])
+    def test_load_code_sees_whole_tensors(self, engine):
+        launch(adapts, 2, engine)
+
+    @tiered(["fsdp1", "zero2", "zero3"], quick=["fsdp1"])
+    def test_unusual_hooks_on_partitioned_parameters(self, engine):
+        launch(unusual_hooks, 2, engine)
+
+    @tiered(ENGINES, quick=["fsdp1"])
+    @require_peak_memory
+    def test_hooks_on_the_root_take_bounded_memory(self, engine):
+        assert max(launch(bounded_memory, 2, engine)) < 128 << 20
+
+    @slow
+    def test_torchs_own_module_samples(self):
+        kinds, samples = launch(module_samples, 1, timeout=240)[0]
+        assert samples > kinds > 100
