@@ -83,9 +83,6 @@ def from_meta():
         fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
     weights = on_main(accelerator, oracle.model_state())
-    assert_raises_everywhere(ValueError, "meta device.*to_empty", accelerator.load_from_state_dict, weights, model)
-
-    model.to_empty(device=accelerator.device)
     accelerator.load_from_state_dict(weights, model)
     assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.model_state())
     assert_same(model(global_batch(0).to(accelerator.device)).item(), oracle.train(1)[0], **ROUNDING)

@@ -271,13 +271,12 @@ def module_samples():
     accelerator, count = make_accelerator("single"), 0
     warnings.simplefilter("ignore")
     for info in module_db:
-        samples = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=False, training=True)
+        samples = info.module_inputs_func(info, device="cpu", dtype=torch.float64, requires_grad=False, training=True)
         for sample in (sample for sample in samples if sample.forward_input is not None):
 
             def build():
-                return info.module_cls(
-                    *copy.deepcopy(sample.constructor_input.args), **copy.deepcopy(sample.constructor_input.kwargs)
-                )
+                arguments = copy.deepcopy(sample.constructor_input)
+                return info.module_cls(*arguments.args, **arguments.kwargs).double()
 
             def forward(module):
                 return seeded(

@@ -75,5 +75,5 @@ def _versions(state: Any, live: LiveModel) -> list[Any]:
     by_name: dict[str, Any] = {live.index.bare(f"{key}."): entry for key, entry in saved.items() if key}
     by_name.setdefault("", saved.get("", {}))
     return [
-        {key: dict(by_name.get(live.index.bare(f"{key}." if key else ""), now)) for key, now in live.versions.items()}
+        {key: {**by_name.get(live.index.bare(f"{key}." if key else ""), now)} for key, now in live.versions.items()}
     ]

@@ -151,6 +151,8 @@ def _substitute(tensor: Any, name: str, live: LiveModel, tensors: OnDemand, rehe
         ctx.offered["live", live.path, name] = entry.shard
         empty = torch.empty(entry.shard.shape, dtype=entry.shard.dtype, device=CPU)
         new = tensors.make(empty, entry.shard, True, None if rehearsal else entry.shard)
+    elif isinstance(tensor, nn.UninitializedBuffer):
+        return nn.UninitializedBuffer(tensor.requires_grad, tensor.device, tensor.dtype)
     elif not (engine.is_distributed(tensor) or is_dense(tensor)):
         return copy.deepcopy(tensor)
     else:

@@ -33,6 +33,7 @@ from torch.overrides import TorchFunctionMode
 from ...geometry.shard import SavedTensor, Shard, whole_shard
 from ...torch_adapter import users_of, version_of
 from ...transport.comm import BUCKET_BYTES
+from ...transport.heap import trim_heap
 from ...transport.plan import nbytes
 from ..context import LoadContext, ReadItem
 
@@ -190,6 +191,7 @@ class OnDemand(TorchFunctionMode):
         # By whole sizes, so that all processes fetch at the same moments.
         if sum(map(_whole_bytes, self.filled)) > _ROOM_BYTES:
             self._empty([e for e in self.filled if e not in needed and (e.is_untouched or (e.home and not e.escaped))])
+            trim_heap()
         # Code that reads one tensor mostly reads the next ones too, and each fetch takes several collectives.
         entries, room = list(self.entries.values()), BUCKET_BYTES
         for entry in entries[entries.index(batch[-1]) + 1 :]:

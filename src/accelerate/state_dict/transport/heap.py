@@ -1,0 +1,26 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Keeps the host's resident memory down while tensors pass through it."""
+
+import ctypes
+import sys
+
+
+def trim_heap() -> None:
+    """
+    Give freed memory back to the system. glibc does not reuse the hole that a tensor leaves for the next one of that
+    size, since aligning it takes a few more bytes. Passing 192 MiB through 40 MiB of tensors left 190 MiB resident.
+    """
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
