@@ -74,6 +74,8 @@ def _versions(state: Any, live: LiveModel) -> list[Any]:
         return [live.versions, None]
     by_name: dict[str, Any] = {live.index.bare(f"{key}."): entry for key, entry in saved.items() if key}
     by_name.setdefault("", saved.get("", {}))
-    return [
-        {key: {**by_name.get(live.index.bare(f"{key}." if key else ""), now)} for key, now in live.versions.items()}
-    ]
+    versions = {}
+    for key, now in live.versions.items():
+        name = live.index.bare(f"{key}." if key else "")
+        versions[key] = dict(by_name[name] if name in by_name else now)
+    return [versions]

@@ -152,7 +152,7 @@ def _substitute(tensor: Any, name: str, live: LiveModel, tensors: OnDemand, rehe
         empty = torch.empty(entry.shard.shape, dtype=entry.shard.dtype, device=CPU)
         new = tensors.make(empty, entry.shard, True, None if rehearsal else entry.shard)
     elif isinstance(tensor, nn.UninitializedBuffer):
-        return nn.UninitializedBuffer(tensor.requires_grad, tensor.device, tensor.dtype)
+        return nn.UninitializedBuffer(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[arg-type]
     elif not (engine.is_distributed(tensor) or is_dense(tensor)):
         return copy.deepcopy(tensor)
     else:
