@@ -142,8 +142,8 @@ def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> dict[Target,
         report.hint("If this is the state of one object, pass that object as the second argument.")
 
     plans = {}
-    # In the order of loading, since a model's load can change the shapes that its optimizer has to fit.
-    for target in sorted(targets.all, key=lambda target: target.load_order):
+    # Models first, since their load can change the shapes that an optimizer has to fit.
+    for target in sorted(targets.all, key=lambda target: target.kind != "model"):
         plan = None
         try:
             if target.path in outline.sections:
@@ -153,7 +153,7 @@ def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> dict[Target,
         # A process that lacks a target cannot know whether the others have anything to write to it.
         if plan or targets.one_sided:
             plans[target] = plan or CallPlan(lambda: None)
-    return plans
+    return {target: plans[target] for target in sorted(plans, key=lambda target: target.load_order)}
 
 
 def _write(plans: dict[Target, LoadPlan], deliveries: list[Callable[[], None]], ctx: LoadContext) -> None:

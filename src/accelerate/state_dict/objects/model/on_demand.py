@@ -111,8 +111,8 @@ class OnDemand(TorchFunctionMode):
         tensors = [(tensor, self._key(tensor)) for tensor in _tensors_in([args, kwargs])]
         if any(key in self.noted for _, key in tensors):
             self._do_noted()
+        self._fill([self.entries[key] for _, key in tensors if key in self.entries])
         used = [(self.entries[key], tensor, version_of(tensor)) for tensor, key in tensors if key in self.entries]
-        self._fill([entry for entry, _, _ in used])
         try:
             return func(*args, **(kwargs or {}))
         finally:
