@@ -13,17 +13,20 @@
 # limitations under the License.
 """What a program pays that never calls either method. Each function gives seconds in all, and our share."""
 
+import inspect
 import re
 import subprocess
 import sys
 import tempfile
 import timeit
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler, Sampler, TensorDataset
 
 from accelerate.data_loader import prepare_data_loader
-from accelerate.data_loader_state import rng as dataloader_rng
 
 
 def import_share() -> tuple[float, float]:
@@ -38,9 +41,45 @@ def import_share() -> tuple[float, float]:
     return total / 1e6, sum(int(own) for own, _, name in modules if name.startswith(ours)) / 1e6
 
 
-def batch_costs() -> tuple[float, float]:
-    """Our share is the reading of the global generators, which is nearly all that tracking does for a batch."""
-    loader = prepare_data_loader(DataLoader(TensorDataset(torch.zeros(8000, 4)), batch_size=4), torch.device("cpu"))
-    read_generators, _ = dataloader_rng.watch(loader.base_dataloader)  # type: ignore[attr-defined]
-    epoch = min(timeit.repeat(lambda: sum(1 for _ in loader), number=1, repeat=5))
-    return epoch / len(loader), min(timeit.repeat(read_generators, number=1000)) / 1000
+class Rows(Dataset):
+    """A dataset of the user's own, which for all that the tracking knows may draw random numbers."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor]:
+        return (self.rows[index],)
+
+
+class Mixture(Sampler):
+    def __init__(self, parts: int) -> None:
+        self.parts = [RandomSampler(range(4), generator=torch.Generator()) for _ in range(parts)]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.parts[0])
+
+
+def tracking_costs() -> dict[str, tuple[float, float]]:
+    rows = torch.zeros(2000, 4)
+    costs = {}
+    for name, dataset in (("a `TensorDataset`", TensorDataset(rows)), ("your own `Dataset`", Rows(rows))):
+        loader = DataLoader(dataset, batch_size=4)
+        total, ours = _epoch_cost(loader)
+        costs[f"A batch of {name}"] = total / len(loader), ours / len(loader)
+    costs["An epoch of one batch, with 20,000 sub-samplers"] = _epoch_cost(
+        DataLoader(Rows(rows), 4, sampler=Mixture(20_000))
+    )
+    return costs
+
+
+def _epoch_cost(loader: DataLoader) -> tuple[float, float]:
+    """Our share is the difference to Accelerate's own loop, which is run in turns with it and no tracking."""
+    prepared: Any = prepare_data_loader(loader, torch.device("cpu"))
+    untracked = SimpleNamespace(resumes=False, open=lambda loader: iter(loader.base_dataloader))
+    own_loop = inspect.unwrap(type(prepared).__iter__)
+    loops = (lambda: sum(1 for _ in prepared), lambda: sum(1 for _ in own_loop(prepared, untracked)))
+    total, without = map(min, zip(*([timeit.timeit(loop, number=1) for loop in loops] for _ in range(20))))
+    return total, total - without

@@ -146,12 +146,12 @@ def plan_table(plans: dict[tuple[str, int], Plan]) -> str:
     return _table("Planning for a 70B Llama", header, rows)
 
 
-def bystander_table(imports: tuple[float, float], batches: tuple[float, float]) -> str:
+def bystander_table(imports: tuple[float, float], tracking: dict[str, tuple[float, float]]) -> str:
     rows = [
         ["`import accelerate`, ms", *(f"{seconds * 1e3:,.0f}" for seconds in imports)],
-        ["A batch of a prepared dataloader, µs", *(f"{seconds * 1e6:,.0f}" for seconds in batches)],
+        *([f"{name}, µs", *(f"{seconds * 1e6:,.0f}" for seconds in costs)] for name, costs in tracking.items()),
     ]
-    return _table("Programs that never save", ["", "In all", "Of which in `accelerate.state_dict`"], rows)
+    return _table("Programs that never save", ["", "In all", "Of which the fork adds"], rows)
 
 
 def chart(results: Results, path: str) -> None:

@@ -112,7 +112,7 @@ def main() -> None:
     plans = {(engine, size): scale.plan(engine, size) for engine in ("fsdp2", "zero3") for size in args.simulate}
     print(report.plan_table(plans))
     if not args.operations and args.simulate:
-        print(report.bystander_table(bystanders.import_share(), bystanders.batch_costs()))
+        print(report.bystander_table(bystanders.import_share(), bystanders.tracking_costs()))
     if args.chart:
         report.chart(results, args.chart)
 

@@ -32,9 +32,9 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from accelerate import skip_first_batches
 from accelerate.data_loader import DataLoaderShard
-from accelerate.data_loader_state.checkpoint import capture, is_dataloader, plan_restore
-from accelerate.data_loader_state.rng import watch
-from accelerate.data_loader_state.setup import datasets
+from accelerate.data_loader_state import checkpoint
+from accelerate.data_loader_state.checkpoint import is_dataloader
+from accelerate.data_loader_state.structure import Structure
 from accelerate.state_dict.errors import ProcessCountError, StateMismatchError
 from accelerate.test_utils.testing import require_torchdata_stateful_dataloader, slow
 
@@ -115,11 +115,11 @@ def global_batches(per_process):
 
 
 def save_stream():
-    return run_and_save(*CASES["stream"].prepare(seed=0))[1][2][1]["data"]
+    return run_and_save(*CASES["stream_sharded"].prepare(seed=0))[1][2][1]["data"]
 
 
 def load_stream(state):
-    accelerator, dataloader = CASES["stream"].prepare(seed=0)
+    accelerator, dataloader = CASES["stream_sharded"].prepare(seed=0)
     with pytest.raises(ValueError, match=r"iterable dataset was saved on 2 process\(es\)"):
         accelerator.load_from_state_dict(state, dataloader)
     with warnings.catch_warnings(action="ignore"):
@@ -172,6 +172,18 @@ def loaded(state, case=CASES["shuffled"], **overrides):
     accelerator, dataloader = case.prepare(seed=1, **overrides)
     load(accelerator, dataloader, state)
     return accelerator, dataloader
+
+
+def capture(dataloader):
+    entry = checkpoint.capture(dataloader, notes := [])
+    for note in notes:
+        warnings.warn(note)
+    return entry
+
+
+def plan_restore(*arguments):
+    commit = checkpoint.plan_restore(*arguments, notes := [])
+    return lambda: (commit(), *map(warnings.warn, notes))
 
 
 def entry_after(case, batches):
@@ -476,6 +488,7 @@ class FitTest(unittest.TestCase):
             with pytest.raises(StateMismatchError, match=re.escape(message)):
                 plan_restore(dataloader, [entry], 0, 1)
             assert_same(capture(dataloader), before)
+        stream = CASES["stream_sharded"]
         with pytest.raises(ProcessCountError):
             plan_restore(stream.prepare(seed=1)[1], [entry_after(stream, 2)] * 2, 0, 1)
 
@@ -588,24 +601,14 @@ class NeverSavingTest(unittest.TestCase):
         assert run(loaded(states[2][1], shared)[1]) == expected[2:]
 
     @in_a_process
-    def test_numpy_is_read_again_after_any_draw(self):
-        _, dataloader = CASES["sequential"].prepare(seed=0)
-        read, _ = watch(dataloader.base_dataloader)
-        assert read()["numpy"] is read()["numpy"]
-        # The second normal number is held in reserve, and drawing it moves nothing else.
-        for draw in (np.random.rand, np.random.randn, np.random.randn, lambda: np.random.seed(1), np.random.rand):
-            draw()
-            np.testing.assert_equal(read()["numpy"][1], np.random.get_state(legacy=False))
-
-    @in_a_process
     def test_the_search_for_datasets_is_bounded(self):
         dataset = Numbers()
         dataset.datasets = [("file", 0), {"x": 1}, torch.zeros(1), "text", inner := Numbers()]
         accelerator, dataloader = Case(dataset=lambda: dataset).prepare(seed=0)
-        assert datasets(dataloader.base_dataloader) == [dataset, inner]
+        assert Structure(dataloader).datasets == [dataset, inner]
 
         dataset.datasets = [Numbers() for _ in range(2000)]
-        assert len(datasets(dataloader.base_dataloader)) == 1024
+        assert len(Structure(dataloader).datasets) == 1024
         capture(dataloader)
         dataset.datasets.append(Noisy(random.Random()))
         with pytest.warns(UserWarning, match="only the first 1024"):

@@ -13,6 +13,7 @@
 # limitations under the License.
 """XLA's wrapper reads batches in a thread, far ahead of the loop."""
 
+import itertools
 import unittest
 
 import pytest
@@ -78,6 +79,9 @@ def resume_behind_the_thread():
     next(iter(dataloader))
     with pytest.warns(UserWarning, match="was left at batch 3 of epoch 0, and this one starts from the beginning"):
         assert len(list(dataloader)) == 50
+    load(accelerator, dataloader, states[2][1])
+    with pytest.warns(UserWarning, match="`itertools.cycle` keeps"):
+        next(itertools.cycle(dataloader))
 
 
 def _run_loader(stop_at, file, first_epoch=None, load_at=0):

@@ -38,7 +38,7 @@ class DataLoaderTarget(PerProcessTarget):
     needs_values = True
 
     def entry(self, ctx: GetContext) -> Any:
-        return ctx.describe(rebuild(capture(self.obj), _pack, self.path), self.path, plain=False)
+        return ctx.describe(rebuild(capture(self.obj, ctx.warnings), _pack, self.path), self.path, plain=False)
 
     def scattered_dict(self, state: Any) -> Any:
         return state
@@ -47,7 +47,7 @@ class DataLoaderTarget(PerProcessTarget):
         entries = [self.saved_entry(section, rank) for rank in range(self.saved_count(section))]
         entries = rebuild(entries, _unpack, self.path, stop=_is_packed)
         try:
-            return CallPlan(plan_restore(self.obj, entries, ctx.rank, ctx.size))
+            return CallPlan(plan_restore(self.obj, entries, ctx.rank, ctx.size, ctx.warnings))
         except ProcessCountError as error:
             self.refuse_count(str(error), ctx)
             return None

@@ -1,0 +1,239 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The tracking does no harm to a program that never saves."""
+
+import random
+import sys
+import threading
+import unittest
+import weakref
+from collections.abc import Mapping
+
+import numpy as np
+import pytest
+import torch
+from parameterized import parameterized
+from torch.utils.data import DataLoader, Sampler, Subset, TensorDataset
+
+from accelerate.data_loader_state.structure import MAX_SEARCHED
+from accelerate.utils import DataLoaderConfiguration
+
+from ..harness import launch, make_accelerator
+from .dataloader_cases import CASES, LENGTH, SHUFFLE, Case, Custom, Numbers, load, no_warnings, run, run_and_save, save
+
+
+def compiled_loops():
+    def whole(dataloader):
+        return [batch * 2 for batch in dataloader]
+
+    def step(batches):
+        return next(batches) * 2
+
+    def both(dataloader, wrap):
+        batches = iter(dataloader)
+        return torch.cat([*(wrap(step)(batches) for _ in range(7)), *wrap(whole)(dataloader)]).tolist()
+
+    for case in (CASES["shuffled"], Case(SHUFFLE, config={"dispatch_batches": True})):
+        # The compiler cannot follow a dispatcher's broadcasts, so there is no process group.
+        accelerator = make_accelerator("single", dataloader_config=DataLoaderConfiguration(**case.config))
+        expected = both(case.prepare(0, accelerator)[1], lambda function: function), torch.rand(())
+        assert (both(case.prepare(0, accelerator)[1], torch.compile(backend="eager")), torch.rand(())) == expected
+
+        accelerator, dataloader = case.prepare(0, accelerator)
+        steps, states = run_and_save(accelerator, dataloader, only=2)
+        load(accelerator, dataloader, states[0][1])
+        rest = torch.compile(whole, backend="eager")(dataloader)
+        assert [(batch / 2).tolist() for batch in rest] == [step[2] for step in steps[2:7]]
+
+
+class Lazy(Mapping):
+    touched = 0
+
+    def __getitem__(self, key):
+        Lazy.touched += 1
+        return torch.rand(())
+
+    def __iter__(self):
+        return iter("x")
+
+    def __len__(self):
+        return 1
+
+
+def odd_batches():
+    # A copy of the mask would take a terabyte.
+    makers = [Lazy, lambda: torch.ones(1, 1, dtype=torch.bool).expand(2**20, 2**20)]
+    if hasattr(torch, "float4_e2m1fn_x2"):
+        makers.append(lambda: torch.zeros(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+    sys.unraisablehook = (errors := []).append
+    accelerator, _ = CASES["sequential"].prepare(seed=0)
+    for make in makers:
+        dataloader = DataLoader(range(6), collate_fn=lambda _, make=make: make())
+        dataloader = accelerator.prepare_data_loader(dataloader, device_placement=False)
+        for _ in dataloader:
+            save(accelerator, dataloader)
+            break
+    assert (Lazy.touched, errors) == (0, [])
+
+
+def a_break_frees_the_batch_that_was_read_ahead():
+    made = []
+
+    def collate(samples):
+        made.append(weakref.ref(batch := torch.stack(samples)))
+        return batch
+
+    _, dataloader = Case({"collate_fn": collate}).prepare(seed=0)
+    next(iter(dataloader))
+    assert [reference() for reference in made] == [None, None]
+
+
+class Proxy:
+    __slots__ = ("fields",)
+
+    def __init__(self):
+        self.fields = {}
+
+    def __getattr__(self, name):
+        if name.startswith("__getitems") or name == "set_epoch":
+            raise AttributeError(name)
+        return self.fields[name]
+
+    def __len__(self):
+        return LENGTH
+
+    def __getitem__(self, index):
+        return torch.tensor(float(index))
+
+
+class Stateless(random.Random):
+    def getstate(self):
+        raise NotImplementedError
+
+
+def objects_that_refuse_to_be_searched():
+    dataset = Subset(Proxy(), range(LENGTH))
+    dataset.rng = Stateless()
+    case = Case(SHUFFLE, lambda: dataset)
+    expected, states = run_and_save(*case.prepare(seed=0))
+    accelerator, dataloader = case.prepare(seed=1)
+    load(accelerator, dataloader, states[2][1])
+    assert run(dataloader) == expected[2:]
+
+
+def a_thread_that_changes_the_attributes():
+    dataset, stop = Numbers(2), threading.Event()
+    vars(dataset).update((f"cached_{index}", index) for index in range(2000))
+
+    def churn():
+        while not stop.is_set():
+            if vars(dataset).pop("latest", None) is None:
+                dataset.latest = 1
+
+    _, dataloader = Case(dataset=lambda: dataset).prepare(seed=0)
+    sys.setswitchinterval(1e-5)
+    (thread := threading.Thread(target=churn)).start()
+    try:
+        assert all(len(list(dataloader)) == 1 for _ in range(50))
+    finally:
+        stop.set()
+        thread.join()
+
+
+class Part(Sampler):
+    visited = set()
+
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __getattribute__(self, name):
+        Part.visited.add(id(self))
+        return super().__getattribute__(name)
+
+
+class Many(Sampler):
+    def __init__(self):
+        self.parts = [Part() for _ in range(2 * MAX_SEARCHED)]
+
+    def __iter__(self):
+        return iter(range(LENGTH))
+
+
+def the_search_for_samplers_is_bounded():
+    accelerator, dataloader = Case(lambda: {"sampler": Many()}).prepare(seed=0)
+    list(dataloader)
+    assert len(Part.visited) <= MAX_SEARCHED
+    with pytest.warns(UserWarning, match="only the first 1024"):
+        save(accelerator, dataloader)
+
+
+class Uncopied(Numbers):
+    copies = 0
+
+    def __deepcopy__(self, memo):
+        Uncopied.copies += 1
+        return self
+
+
+class AllAttributes(Custom):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return iter(range(LENGTH))
+
+    def state_dict(self):
+        return vars(self)
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def a_samplers_state_dict_does_not_copy_the_data():
+    dataset = Uncopied()
+    _, dataloader = Case({"sampler": AllAttributes(dataset)}, lambda: dataset).prepare(seed=0)
+    assert (len(list(dataloader)), Uncopied.copies) == (7, 0)
+
+
+def generators_are_read_once_an_epoch_where_no_read_can_draw():
+    calls, get_state = [], np.random.get_state
+    np.random.get_state = lambda **options: calls.append(1) or get_state(**options)
+    tensors = TensorDataset(torch.arange(LENGTH))
+    for dataset, expected in ((tensors, 1), (Subset(tensors, range(9)), 1), (Subset(Numbers(), range(LENGTH)), 8)):
+        calls.clear()
+        list(Case(SHUFFLE, lambda dataset=dataset: dataset).prepare(seed=0)[1])
+        assert len(calls) == expected
+
+
+def strictly(function):
+    with no_warnings():
+        function()
+
+
+class BystanderTest(unittest.TestCase):
+    @parameterized.expand(
+        [
+            (compiled_loops,),
+            (odd_batches,),
+            (a_break_frees_the_batch_that_was_read_ahead,),
+            (objects_that_refuse_to_be_searched,),
+            (a_thread_that_changes_the_attributes,),
+            (the_search_for_samplers_is_bounded,),
+            (a_samplers_state_dict_does_not_copy_the_data,),
+            (generators_are_read_once_an_epoch_where_no_read_can_draw,),
+        ],
+        name_func=lambda _, __, case: f"test_{case.args[0].__name__}",
+    )
+    def test_program(self, function):
+        launch(strictly, 1, function)
