@@ -24,7 +24,7 @@ import json
 import math
 import reprlib
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -40,6 +40,8 @@ _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 # Stands in a path for a key or a member of a set, which has no index of its own.
 _KEY = "<key>"
+# Python takes quadratic time over keys with equal hashes, and a file can choose numbers that have them.
+_MAX_COLLISIONS = 256
 
 
 def flatten_state_dict(state: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
@@ -64,7 +66,7 @@ def flatten_state_dict(state: Any) -> tuple[dict[str, torch.Tensor], dict[str, s
 
     Raises:
         `TypeError`: If a value has any other type.
-        `ValueError`: If the state contains itself or is nested too deeply.
+        `ValueError`: If the state contains itself, is nested too deeply, or has hundreds of keys with one hash.
 
     Example:
 
@@ -131,6 +133,10 @@ def _check_depth(path: Path) -> None:
         raise ValueError(f"`{show(path[:6])}/...` is nested more than {MAX_DEPTH} levels deep.")
 
 
+def _collide(keys: Collection[Any]) -> bool:
+    return len(keys) > _MAX_COLLISIONS and max(Counter(map(hash, keys)).values()) > _MAX_COLLISIONS
+
+
 class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
@@ -171,6 +177,8 @@ class _Encoder:
     def encode_container(self, value: Any, path: Path, hashed: bool) -> list[Any]:
         if id(value) in self.ancestors:
             raise ValueError(f"Cannot flatten {_show(path)}: it contains itself.")
+        if isinstance(value, (Mapping, set, frozenset)) and _collide(value):
+            raise ValueError(f"Cannot flatten {_show(path)}: more than {_MAX_COLLISIONS} of its keys have one hash.")
         _check_depth(path)
         self.ancestors.add(id(value))
         kind = type(value)
@@ -275,7 +283,7 @@ class _Decoder:
 
     def decode_keys(self, nodes: list[Any], path: Path) -> list[Any]:
         keys = [self.decode(node, (*path, _KEY)) for node in nodes]
-        if not all(map(_is_key, keys)) or len(set(keys)) != len(keys):
+        if not all(map(_is_key, keys)) or _collide(keys) or len(set(keys)) != len(keys):
             raise _damaged(path, nodes)
         return keys
 

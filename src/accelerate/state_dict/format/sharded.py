@@ -30,7 +30,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import StateMismatchError, name_processes
-from ..geometry.boxes import Boxes, volume
+from ..geometry.boxes import Boxes, Shape, cached, volume
 from ..geometry.ranges import FlatViews
 from ..geometry.shard import Shard, host_tensor
 from ..transport.call import join
@@ -189,6 +189,8 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
     tensors, tree = part.get("tensors"), part.get("tree")
     if not (isinstance(tensors, (list, tuple)) and isinstance(tree, (list, tuple)) and len(tree) == 2):
         raise _damaged(path, "it needs `tensors` and `tree`")
+    if not (isinstance(tree[1], (list, tuple)) and all(isinstance(where, (list, tuple)) for where in tree[1])):
+        raise _damaged(path, "its `tree` should end in a list of paths")
     shards: dict[tuple[Any, ...], Shard] = {}
 
     def leaf(value: Any, where: Path) -> Any:
@@ -198,6 +200,7 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
             _, shape, dtype, boxes, first, *row = value
             # References to no data have no position of their own, and ties among them do not matter.
             if value not in shards or not boxes:
+                shape, boxes = _geometry(shape, boxes)
                 views = tensors[first : first + len(boxes)]
                 if not all(_has_data(view, _DTYPES[dtype]) for view in views):
                     raise ValueError
@@ -206,11 +209,21 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
                 if min(first, *row, 0) < 0 or [tuple(view.shape) for view in views] != [size for _, size in boxes]:
                     raise ValueError
                 shards[value] = Shard(shape, _DTYPES[dtype], boxes, views)
-        except (ValueError, TypeError, LookupError, AttributeError):
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
             raise _damaged(where, "this tensor's data is missing, or has another shape or type") from None
         return shards[value]
 
     return rebuild(tree[0], leaf, path, stop=_is_reference), [tuple(where) for where in tree[1]]
+
+
+@cached
+def _geometry(shape: Any, boxes: Any) -> tuple[Shape, Boxes]:
+    """A reference's shape and boxes as integers. Raises unless each box lies inside the shape."""
+    exact = tuple(map(int, shape)), tuple((tuple(map(int, offset)), tuple(map(int, size))) for offset, size in boxes)
+    spans = [span for box in exact[1] for span in zip(*box, exact[0], strict=True)]
+    if exact != (shape, boxes) or min(shape, default=0) < 0 or not all(0 <= i <= n - size for i, size, n in spans):
+        raise ValueError
+    return exact
 
 
 def _has_data(tensor: Any, dtype: torch.dtype) -> bool:

@@ -15,16 +15,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import StateMismatchError
+from ..format.layout import HEADER
 from ..format.sample import sample
 from ..format.tree import find
+from ..format.values import as_number
 from ..objects.context import LoadContext
-from ..objects.custom import ValueTarget
+from ..objects.custom import StepTarget, ValueTarget
 from ..objects.model import ModelTarget
 from ..objects.optimizer import OptimizerTarget
+from ..objects.scaler import ScalerTarget
+from ..objects.scheduler import SchedulerTarget
 from ..targets import Targets
 from .source import Source
 
@@ -46,24 +50,43 @@ def reconcile(source: Source, targets: Targets, ctx: LoadContext) -> None:
             "The processes were given sharded dicts from different saves, and nothing was loaded."
         )
     states = {target: sections[target.path].state for target in targets.all if target.path in sections}
+    optimizers = [state for target, state in states.items() if isinstance(target, OptimizerTarget)]
+    groups = [group for state in optimizers for group in _items(find(state, ("param_groups",)))]
+    weights = []
     if source.save_ids:
         scattered = [target.scattered_dict(state) for target, state in states.items()]
         call.union([entries if isinstance(entries, dict) else {} for entries in scattered], to_all=True)
-        return
+    else:
+        rates = [as_number(find(group, ("lr",))) for group in groups]
+        if call.differs(repr([list(map(_latest_step, optimizers)), rates])):
+            raise StateMismatchError(
+                "The processes were given optimizer states from different steps, or with different learning rates, "
+                f"and nothing was loaded. Check that each read the same file. {ONE_STATE} If each process has an "
+                "optimizer of its own, wrap it in `PerProcess`."
+            )
+        weights = [state for target, state in states.items() if isinstance(target, (ModelTarget, OptimizerTarget))]
 
-    steps = [_latest_step(state) for target, state in states.items() if isinstance(target, OptimizerTarget)]
-    if call.differs(repr(steps)):
-        raise StateMismatchError(
-            "The processes were given optimizer states from different steps, and nothing was loaded. Check that each "
-            f"read the same file. {ONE_STATE}"
-        )
-    weights = [state for target, state in states.items() if isinstance(target, (ModelTarget, OptimizerTarget))]
-    values = [getattr(state, "number", state) for target, state in states.items() if isinstance(target, ValueTarget)]
-    if call.differs(sample(weights) + repr(values)):
+    options = [{**group, "params": None, "param_names": None} for group in groups if isinstance(group, Mapping)]
+    small = (SchedulerTarget, ScalerTarget, StepTarget, *(() if source.save_ids else (ValueTarget,)))
+    values = [state for target, state in states.items() if isinstance(target, small)]
+    if call.differs(sample(weights) + repr(_plain([options, values]))):
         ctx.warnings.append(
             "The processes were given states with different values, and each has loaded its own. If they should "
             "agree, check that each read the same file, or pass the state on the main process alone."
         )
+
+
+def _items(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else ()
+
+
+def _plain(state: Any) -> Any:
+    """The numbers and strings in `state`. Any other object might print its address, which no two processes share."""
+    if isinstance(state, Mapping):
+        return [_plain(value) for key, value in state.items() if key != HEADER]
+    if isinstance(state, (list, tuple)):
+        return list(map(_plain, state))
+    return state if isinstance(state, str) else as_number(state)
 
 
 def _latest_step(state: Any) -> float:

@@ -24,6 +24,7 @@ import torch
 from ..api import LoadResult
 from ..errors import StateMismatchError
 from ..format.layout import Path, at, show
+from ..format.values import misfits
 from ..geometry.boxes import Shape, covers, intersect, split
 from ..geometry.shard import SavedTensor, Shard
 from ..transport.comm import BUCKET_BYTES
@@ -71,6 +72,10 @@ class Report:
         else:
             return True
         return False
+
+    def compare(self, saved: Mapping[Any, Any], live: Mapping[Any, Any], path: Path, builtin: bool) -> None:
+        """Report the values in `saved` that cannot replace those that `live` has under the same keys."""
+        self.problems += misfits(saved, {key: live[key] for key in live if key in saved}, path, builtin)
 
     def raise_if_any(self) -> None:
         lines = _shortened(self.problems)

@@ -76,8 +76,14 @@ class RNGTarget(_RandomTarget):
     def try_out(self, entry: Any, ctx: LoadContext) -> Callable[[], None]:
         version, words, gauss = entry["python"]
         python = (version, tuple(words), gauss)
-        random.Random().setstate(python)
+        spare = random.Random()
+        spare.setstate(python)
+        spare.gauss(0, 1)
         copy.deepcopy(np.random.mtrand._rand).set_state(entry["numpy"])
+        # NumPy takes any position, and would then read outside its table.
+        table = entry["numpy"]["state"]
+        if "pos" in table and not 0 <= table["pos"] <= len(table["key"]):
+            raise ValueError(f"NumPy's position is {table['pos']}")
         torch.Generator(CPU).set_state(entry["torch"])
         devices = list(entry["devices"])
         if entry["device_type"] != ctx.accelerator.device.type:

@@ -22,7 +22,6 @@ from ..format.layout import HEADER
 from ..geometry.shard import SavedTensor
 from .base import CallPlan, LoadPlan, Section, Target
 from .context import GetContext, LoadContext
-from .report import describe
 
 
 # In the header of a state whose engine scaled the loss itself, and so had no `GradScaler`.
@@ -64,6 +63,5 @@ class ScalerTarget(Target):
                 ctx.report.missing((*self.path, key))
             elif key not in live:
                 ctx.report.unexpected((*self.path, key))
-            elif type(live[key]) in (int, float) and type(saved[key]) not in (int, float):
-                ctx.report.mismatch((*self.path, key), f"should be a number, and is {describe(section.state[key])}.")
+        ctx.report.compare(section.state, live, self.path, builtin=True)
         return CallPlan(lambda: self.obj.load_state_dict({key: saved.get(key, value) for key, value in live.items()}))

@@ -123,6 +123,9 @@ def _fit(
         elif closed:
             report.unexpected((*path, key))
             del state[key]
+    # `_fit` looks into inner schedulers itself. Of another class's attributes, only the base class's are known.
+    known = live.keys() - {"_schedulers", "lr_lambdas", "verbose"} if closed else {"last_epoch", "base_lrs"}
+    report.compare(state, {key: value for key, value in live.items() if key in known}, path, builtin=closed)
     for key in _FIXED_LENGTH:
         ours, theirs = live.get(key), state.get(key)
         if not isinstance(ours, list):
@@ -130,6 +133,10 @@ def _fit(
         if not isinstance(theirs, (list, tuple)) or len(theirs) != len(ours):
             found = f"{len(theirs)} items" if isinstance(theirs, (list, tuple)) else describe(theirs)
             report.mismatch((*path, key), f"has {found} in the state, and {len(ours)} items here.")
-        elif key == "_schedulers" and all(isinstance(item, Mapping) for item in theirs):
+        elif key == "lr_lambdas" and not all(item is None or isinstance(item, Mapping) for item in theirs):
+            report.mismatch((*path, key), "should be a list with `None` or a dict for each function.")
+        elif key == "_schedulers" and not all(isinstance(item, Mapping) for item in theirs):
+            report.mismatch((*path, key), "should be a list with a dict for each scheduler.")
+        elif key == "_schedulers":
             state[key] = [_fit(a, b, closed, (*path, key, i), report) for i, (a, b) in enumerate(zip(theirs, ours))]
     return state

@@ -29,26 +29,21 @@ from its config that `prepare` did not return. Settings such as `loss_scale_wind
 from __future__ import annotations
 
 import copy
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ...errors import StateMismatchError
+from ...format.tree import find
+from ...format.values import misfits
 from . import adapter
 
 
 KEY = "deepspeed"
-_COUNTERS = {"global_steps": int, "global_samples": int, "skipped_steps": int, "micro_steps": int}
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
+_SCALERS = ("loss_scaler", "grad_scaler")
 _LOSS_SCALER = {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int}
-_GRAD_SCALER = {
-    "scale": float,
-    "growth_factor": float,
-    "backoff_factor": float,
-    "growth_interval": int,
-    "_growth_tracker": int,
-}
 
 # For each engine whose masters came from `master_weights`, its `global_steps` at the time.
 _masters_loaded_at: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -87,25 +82,20 @@ class Extras:
             )
         if KEY not in header:
             return
-        saved = header[KEY]
-        _require(saved, {**_COUNTERS, "overflow": bool}, KEY)
-        for name, fields, scale in (
-            ("loss_scaler", _LOSS_SCALER, "cur_scale"),
-            ("grad_scaler", _GRAD_SCALER, "scale"),
-        ):
-            if name in saved:
-                _require(saved[name], fields, f"{KEY}/{name}")
-                if not 0 < saved[name][scale] < math.inf:
-                    raise StateMismatchError(
-                        f"`{KEY}/{name}` in the header is damaged: its scale is {saved[name][scale]}."
-                    )
-        if "lr_scheduler" in saved:
-            _require(saved["lr_scheduler"], {"class": str, "state": Mapping}, f"{KEY}/lr_scheduler")
-            was, now = saved["lr_scheduler"]["class"], type(self.engine.lr_scheduler).__name__
-            if self.engine.lr_scheduler is not None and was != now:
+        saved, live, scheduler = header[KEY], self.get()[KEY], self.engine.lr_scheduler
+        # A state from another precision has other scalers.
+        fields = [*_COUNTERS, "overflow", *(key for key in _SCALERS if isinstance(saved, Mapping) and key in saved)]
+        problems = list(misfits(saved, {key: live[key] for key in fields if key in live}, (KEY,), builtin=True))
+        if scheduler is not None and not problems and "lr_scheduler" in saved:
+            was, now = find(saved, ("lr_scheduler", "class")), type(scheduler).__name__
+            if was != now:
                 raise StateMismatchError(
                     f"The DeepSpeed config had the scheduler `{was}` when this was saved, and now has `{now}`."
                 )
+            path, builtin = (KEY, "lr_scheduler", "state"), type(scheduler).__module__.startswith("deepspeed.")
+            problems += misfits(find(header, path) or {}, scheduler.state_dict(), path, builtin)
+        if problems:
+            raise StateMismatchError(f"A value in the header is damaged. {' '.join(problems)}")
 
     def load(self, header: Mapping[str, Any], masters_loaded: bool) -> None:
         saved = header.get(KEY, {})
@@ -130,12 +120,3 @@ class Extras:
             _masters_loaded_at[self.engine] = self.engine.global_steps
         else:
             _masters_loaded_at.pop(self.engine, None)
-
-
-def _require(saved: object, fields: Mapping[str, type], name: str) -> None:
-    for field, kind in fields.items():
-        value = saved.get(field) if isinstance(saved, Mapping) else None
-        if not isinstance(value, (int, float) if kind is float else kind):
-            raise StateMismatchError(
-                f"`{name}` in the header is damaged: it should have `{field}`, of type `{kind.__name__}`."
-            )

@@ -88,10 +88,11 @@ def pair_groups(
     """For each live group that has one, the position of the saved group with its parameters."""
     group_of = {name: position for position, group in enumerate(saved) for name in group}
     pairs: dict[int, int] = {}
+    last = -1
     for position, group in enumerate(live):
         found = {group_of[name]: name for name in group if name in group_of}
         # Schedulers go by position, so groups may not merge, split or change places.
-        if len(found) > 1 or (found and pairs and min(found) <= max(pairs.values())):
+        if len(found) > 1 or (found and min(found) <= last):
             origins = ", ".join(f"{name!r} in group {origin}" for origin, name in found.items())
             report.mismatch(
                 (*path, "param_groups", position),
@@ -99,7 +100,7 @@ def pair_groups(
                 "same order.",
             )
         elif found:
-            pairs[position] = min(found)
+            pairs[position] = last = min(found)
     if len(saved) == len(live):
         pairs.update({i: i for i, group in enumerate(live) if not group and not saved[i]})
     return pairs

@@ -121,7 +121,7 @@ class LiveOptimizer:
     ) -> dict[str, Any]:
         described = {}
         engine = ctx.engine
-        shape, distributed = unit.tensor.shape, engine.is_distributed(unit.tensor)
+        shape, distributed = unit.like.shape, engine.is_distributed(unit.tensor)
         for slot, value in slots.items():
             spans = engine.is_distributed(value)
             if spans or is_dense(value):

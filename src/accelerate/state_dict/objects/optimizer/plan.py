@@ -19,7 +19,7 @@ from typing import Any
 
 from ...engines.optimizer import OptimizerState
 from ...errors import StateMismatchError
-from ...format.layout import HEADER, at
+from ...format.layout import HEADER, Path, at
 from ...geometry.shard import CPU, SavedTensor, Shard
 from ..base import LoadPlan
 from ..context import LoadContext, ReadItem
@@ -29,7 +29,7 @@ from ..report import RETAKE
 from .groups import merge_option, pair_groups, rename_saved
 from .live import MASTERS, SHARED, LiveOptimizer
 from .slot_loader import SlotLoader
-from .slots import LOCAL_OPTIONS, recipe_for
+from .slots import LOCAL_OPTIONS, SCHEDULER_OPTIONS, is_builtin, recipe_for
 
 
 class OptimizerPlan(LoadPlan):
@@ -53,16 +53,19 @@ class OptimizerPlan(LoadPlan):
         rename = rename_saved(groups, state, live.groups, live.known, live.local.drops_frozen, self.path)
         saved_groups = [[rename[key] for key in group["params"] if key in rename] for group in groups]
         state = {rename.get(key, key): slots for key, slots in state.items()}
+        pairs = pair_groups(saved_groups, live.groups, self.path, ctx.report)
         # The saved options for each live group.
         self.options = {
             i: {k: v for k, v in groups[position].items() if k != "params" and k not in LOCAL_OPTIONS}
-            for i, position in pair_groups(saved_groups, live.groups, self.path, ctx.report).items()
+            for i, position in pairs.items()
         }
         recipe = recipe_for(live.local.optimizer)
         if recipe and any(recipe.option not in options for options in self.options.values()):
             raise StateMismatchError(
                 at(self.path, f"The state is another kind of optimizer's: `{live.name}` has `{recipe.option}`.")
             )
+        for i, position in pairs.items():
+            self._check_options(self.options[i], live.state.groups[i], (*self.path, "param_groups", position), ctx)
         names = self._check_names(saved_groups, state, ctx)
         self.slots = SlotLoader(
             live, [{**group, **self.options.get(i, {})} for i, group in enumerate(live.state.groups)], ctx
@@ -73,6 +76,20 @@ class OptimizerPlan(LoadPlan):
         self.has_unusable_masters = self.has_stale_masters = False
         for key, master in masters.items():
             self._check_master(rename.get(key, key), master, names, ctx)
+
+    def _check_options(self, saved: dict[str, Any], group: dict[str, Any], path: Path, ctx: LoadContext) -> None:
+        optimizer = self.live.local.optimizer
+        builtin, defaults = is_builtin(optimizer), getattr(optimizer, "defaults", {})
+        # Any other key is the user's, and may hold anything.
+        live = {
+            key: value for key, value in group.items() if key in defaults or key in SCHEDULER_OPTIONS or key == "lr"
+        }
+        ctx.report.compare(saved, live, path, builtin)
+        for key, value in live.items():
+            # Flags come with new releases, and differ between torch's and DeepSpeed's versions of an optimizer.
+            is_required = key == "lr" or (builtin and key in defaults and not isinstance(value, (bool, type(None))))
+            if is_required and key not in saved:
+                ctx.report.missing((*path, key))
 
     def _check_names(self, saved_groups: list[list[Any]], state: dict[Any, Any], ctx: LoadContext) -> set[str]:
         """Report the parameters that only one side has, and return those that both have."""
@@ -113,6 +130,7 @@ class OptimizerPlan(LoadPlan):
         self.options = ctx.place(self.options, dict(enumerate(live.groups)), reads, CPU)
         self.shared = ctx.place(self.shared, live.shared, reads)
         self.other = ctx.place(self.other, live.other, reads)
+        self.header = ctx.place(self.header, None, reads, CPU)
 
         def on_skip() -> None:
             self.has_stale_masters = True

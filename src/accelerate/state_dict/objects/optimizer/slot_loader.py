@@ -48,7 +48,10 @@ class SlotLoader:
         self.fills: list[tuple[torch.Tensor, Any]] = []
 
     def check(self, state: Mapping[Any, Any], listed: set[str], irregular: set[str]) -> None:
-        per_element = PER_ELEMENT - irregular
+        per_element = PER_ELEMENT if self.recipe else PER_ELEMENT - irregular
+        # SGD's momentum is sparse for sparse gradients, and older releases leave it at `None`.
+        always_dense = self.recipe and self.optimizer_name != "SGD"
+        is_factored = self.recipe and self.optimizer_name == "Adafactor"
         required = [self.recipe.required(group) if self.recipe else frozenset() for group in self.options]
         allowed = self.recipe and self.recipe.allowed()
         for unit, names, live in zip(self.units, self.names, self.live):
@@ -58,15 +61,18 @@ class SlotLoader:
             for name, shape in zip(names, shapes):
                 if name not in listed:
                     continue
-                slots = self._known_slots(name, state.get(name, {}), required[unit.group], allowed)
+                needed = required[unit.group]
+                if is_factored:
+                    needed |= {"row_var", "col_var"} if len(shape) > 1 else {"variance"}
+                slots = self._known_slots(name, state.get(name, {}), needed, allowed)
                 if slots is None:
                     continue
                 self.saved[name] = slots
                 for slot, value in slots.items():
-                    if not sliced and isinstance(value, torch.Tensor) and value.shape == shape:
-                        # Sparse, as SGD's momentum is for sparse gradients. A dense one would be a `SavedTensor`.
+                    if not (sliced or always_dense) and isinstance(value, torch.Tensor) and value.shape == shape:
+                        # It is sparse, since a dense one would be a `SavedTensor`.
                         continue
-                    if slot in per_element and value is not None:
+                    if slot in per_element and (value is not None or always_dense):
                         # Third-party optimizers also keep low-bit state under the usual names.
                         dtype = own_dtype if self.recipe or sliced else getattr(value, "dtype", own_dtype)
                         self.ctx.report.fits(value, shape, dtype, (*self.path, name, slot))
@@ -91,20 +97,22 @@ class SlotLoader:
         return {slot: slots[slot] for slot in slots if slot in allowed} if required <= slots.keys() else None
 
     def _check_other(self, value: Any, shape: Sequence[int], sliced: bool, live: Any, name: str, slot: str) -> None:
-        report = self.ctx.report
+        report, path = self.ctx.report, (*self.path, name, slot)
         if slot == "step" or (slot in COUNTERS and self.recipe):
-            if _number(value) is None:
-                report.mismatch((*self.path, name, slot), f"should be one number, and is {describe(value)}.")
+            number = _number(value)
+            if number is None or type(number) is complex:
+                report.mismatch(path, f"should be one number, and is {describe(value)}.")
+            elif self.recipe and slot == "step" and not 0 <= number < 2**63:
+                report.mismatch(path, f"should be a count, and is {number}.")
+        elif factored := self.recipe and factored_shape(slot, tuple(shape)):
+            report.fits(value, tuple(shape) if sliced else factored, torch.float32, path)
         elif type(value) is SavedTensor:
-            factored = self.recipe and factored_shape(slot, tuple(shape))
-            if factored or (sliced and value.shape):
-                report.fits(value, tuple(shape if sliced else factored or ()), value.dtype, (*self.path, name, slot))
-            elif isinstance(live, torch.Tensor) and live.shape == shape and not sliced:
-                report.fits(value, tuple(shape), value.dtype, (*self.path, name, slot))
+            if value.shape if sliced else isinstance(live, torch.Tensor) and live.shape == shape:
+                report.fits(value, tuple(shape), value.dtype, path)
         elif sliced and type(value) not in ATOMS:
-            report.mismatch(
-                (*self.path, name, slot), f"is {describe(value)}, which cannot be split between the processes."
-            )
+            report.mismatch(path, f"is {describe(value)}, which cannot be split between the processes.")
+        else:
+            report.compare({slot: value}, {slot: live}, path[:-1], builtin=False)
 
     def _check_shared_counters(self, names: Sequence[str]) -> None:
         """A flat partition has one step count for all of its parameters."""

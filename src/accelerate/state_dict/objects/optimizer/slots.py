@@ -61,11 +61,16 @@ PER_ELEMENT = frozenset().union(*(r.allowed() for r in _RECIPES.values())) - COU
 WHOLE_TENSOR_OPTIMIZERS = ("Adafactor", "LBFGS", "Muon")
 # These choose an implementation for the hardware at hand, so a load leaves them as they are.
 LOCAL_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "param_names"})
+# What torch's schedulers add to a group.
+SCHEDULER_OPTIONS = frozenset({"initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"})
+
+
+def is_builtin(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer).__module__.startswith(("torch.optim.", "deepspeed.ops."))
 
 
 def recipe_for(optimizer: torch.optim.Optimizer) -> Recipe | None:
-    kind = type(optimizer)
-    return _RECIPES.get(kind.__name__) if kind.__module__.startswith(("torch.optim.", "deepspeed.ops.")) else None
+    return _RECIPES.get(type(optimizer).__name__) if is_builtin(optimizer) else None
 
 
 def factored_shape(slot: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
