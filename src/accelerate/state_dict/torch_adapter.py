@@ -72,6 +72,11 @@ def optimizer_load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], l
     return list(before.values()), list(after.values())
 
 
+def has_scheduler(optimizer: Any) -> bool:
+    """Whether an `LRScheduler` was built on `optimizer`. Each but `ReduceLROnPlateau` marks the optimizer's `step`."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
 def copy_all(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """One call for many copies. For small tensors, Python's cost for each would exceed that of the copy."""
     if any(map(torch.Tensor.is_conj, destinations)) or any(map(torch.Tensor.is_neg, destinations)):

@@ -82,7 +82,7 @@ class LocalOptimizer:
     scattered = False
     # Whether each group has its parameters in the order that the user gave. If not, the model's order is taken.
     ordered = True
-    # Whether the engine has taken frozen parameters out of the groups.
+    # Whether the engine has taken frozen and empty parameters out of the groups.
     drops_frozen = False
 
     def __init__(self, optimizer: torch.optim.Optimizer, units: Sequence[Unit]) -> None:

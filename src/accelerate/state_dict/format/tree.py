@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,16 @@ def find(tree: Any, path: Path) -> Any:
         else:
             return None
     return tree
+
+
+def dicts_with(tree: Any, key: str, path: Path = ()) -> Iterator[Path]:
+    """The paths of the dicts in `tree` that have `key`."""
+    if isinstance(tree, Mapping) and key in tree:
+        yield path
+    if isinstance(tree, (Mapping, list, tuple)) and len(path) < MAX_DEPTH:
+        for name, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            if type(item) not in ATOMS and type(item) not in _LEAVES:
+                yield from dicts_with(item, key, (*path, name))
 
 
 def is_dense(value: Any) -> bool:

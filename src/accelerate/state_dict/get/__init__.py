@@ -30,6 +30,7 @@ from ..objects.base import AbsentTarget, Target
 from ..objects.context import GetContext
 from ..objects.custom import CustomTarget
 from ..objects.scaler import ENGINE_SCALES_LOSS
+from ..objects.scheduler import warn_of_unsaved_schedulers
 from ..targets import Targets, open_call
 from ..transport import runtime_for
 from ..transport.call import Call, without_autograd
@@ -67,6 +68,8 @@ def get_state(
     with call.step() as describing:
         ctx = GetContext(accelerator, call, targets.models, trainable_only, dtype=dtype)
         described = _describe(targets.tree, ctx)
+        if targets.is_everything:
+            warn_of_unsaved_schedulers(described, ctx)
         if not isinstance(targets.tree, Target) or targets.tree.has_header:
             scaling = {ENGINE_SCALES_LOSS: True} if ctx.engine.scales_loss else {}
             described[HEADER] = {**described.get(HEADER, {}), **new_header(ctx.size), **ctx.header, **scaling}

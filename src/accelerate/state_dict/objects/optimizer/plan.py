@@ -17,6 +17,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ...engines.optimizer import OptimizerState
 from ...errors import StateMismatchError
 from ...format.layout import HEADER, Path, at
@@ -52,7 +54,7 @@ class OptimizerPlan(LoadPlan):
 
         rename = rename_saved(groups, state, live.groups, live.known, live.local.drops_frozen, self.path)
         saved_groups = [[rename[key] for key in group["params"] if key in rename] for group in groups]
-        state = {rename.get(key, key): slots for key, slots in state.items()}
+        state, masters = ({rename.get(key, key): value for key, value in part.items()} for part in (state, masters))
         pairs = pair_groups(saved_groups, live.groups, self.path, ctx.report)
         # The saved options for each live group.
         self.options = {
@@ -66,6 +68,8 @@ class OptimizerPlan(LoadPlan):
             )
         for i, position in pairs.items():
             self._check_options(self.options[i], live.state.groups[i], (*self.path, "param_groups", position), ctx)
+        if live.local.drops_frozen:
+            state, masters = self._without_dropped(state, "state", ctx), self._without_dropped(masters, MASTERS, ctx)
         names = self._check_names(saved_groups, state, ctx)
         self.slots = SlotLoader(
             live, [{**group, **self.options.get(i, {})} for i, group in enumerate(live.state.groups)], ctx
@@ -74,8 +78,8 @@ class OptimizerPlan(LoadPlan):
 
         self.masters: list[tuple[SavedTensor, Shard, Shard]] = []
         self.has_unusable_masters = self.has_stale_masters = False
-        for key, master in masters.items():
-            self._check_master(rename.get(key, key), master, names, ctx)
+        for name, master in masters.items():
+            self._check_master(name, master, names, ctx)
 
     def _check_options(self, saved: dict[str, Any], group: dict[str, Any], path: Path, ctx: LoadContext) -> None:
         optimizer = self.live.local.optimizer
@@ -91,18 +95,28 @@ class OptimizerPlan(LoadPlan):
             if is_required and key not in saved:
                 ctx.report.missing((*path, key))
 
+    def _without_dropped(self, by_name: dict[Any, Any], part: str, ctx: LoadContext) -> dict[Any, Any]:
+        """Skip what was saved for parameters that the engine has taken out of the optimizer."""
+        known, stepped = self.live.known, set().union(*self.live.groups)
+        kept = dict(by_name)
+        for name in by_name:
+            if name not in stepped and name in known and not _is_trained(known[name]):
+                ctx.report.skipped((*self.path, part, name))
+                del kept[name]
+        return kept
+
     def _check_names(self, saved_groups: list[list[Any]], state: dict[Any, Any], ctx: LoadContext) -> set[str]:
         """Report the parameters that only one side has, and return those that both have."""
         known = self.live.known
         live = dict.fromkeys(name for group in self.live.groups for name in group)
         saved = dict.fromkeys(name for group in saved_groups for name in group)
         ctx.report.names[(*self.path, "state")] = [*saved, *state]
-        # Engines differ in whether their groups keep frozen parameters, which have no state either way.
-        missing = [name for name in live if name not in saved and known[name].requires_grad]
+        # Engines differ in whether their groups keep the parameters that are not trained.
+        missing = [name for name in live if name not in saved and _is_trained(known[name])]
         unexpected = [name for name in state if name not in live or name not in saved] + [
             name
             for name in saved
-            if name not in live and name not in state and (name not in known or known[name].requires_grad)
+            if name not in live and name not in state and (name not in known or _is_trained(known[name]))
         ]
         for name in missing:
             ctx.report.missing((*self.path, "state", name))
@@ -161,3 +175,7 @@ class OptimizerPlan(LoadPlan):
                 "An optimizer was loaded in the middle of gradient accumulation. The gradients accumulated so far stay "
                 "where they are. Load where `accelerator.sync_gradients` is true, or clear them."
             )
+
+
+def _is_trained(parameter: torch.Tensor) -> bool:
+    return parameter.requires_grad and (torch.nn.parameter.is_lazy(parameter) or parameter.numel() > 0)
