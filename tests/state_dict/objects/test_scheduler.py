@@ -14,6 +14,7 @@
 """Every scheduler of torch and transformers goes on with the same rates."""
 
 import functools
+import tempfile
 import unittest
 
 import numpy as np
@@ -22,9 +23,11 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import SWALR
 
+from accelerate.test_utils.testing import slow
 from accelerate.utils import is_transformers_available
 
-from ..harness import launch, make_accelerator
+from ..checks import Box, warnings_of
+from ..harness import launch, make_accelerator, require_transformers
 from ..resuming import from_bytes, to_bytes
 
 
@@ -108,6 +111,49 @@ def schedulers():
     assert set(lr_scheduler.__all__) - seen == {"LRScheduler"}
 
 
+def unsaved_scheduler():
+    def warns(keep, after_prepare=True):
+        accelerator = make_accelerator("single")
+        first, second = (torch.optim.SGD([nn.Parameter(torch.ones(1))]) for _ in "ab")
+        _, _, prepared = accelerator.prepare(first, lr_scheduler.StepLR(first, 1), second)
+        assert warnings_of(accelerator.get_state_dict)[1] == ""
+        keep(accelerator, lr_scheduler.StepLR(prepared if after_prepare else second, 1))
+        assert warnings_of(accelerator.get_state_dict, {"optimizer": prepared})[1] == ""
+        return warnings_of(accelerator.get_state_dict)[1]
+
+    for after_prepare in (True, False):
+        assert warns(lambda *_: None, after_prepare).startswith("optimizers/1: This optimizer has a scheduler")
+        assert not warns(lambda accelerator, scheduler: accelerator.prepare(scheduler), after_prepare)
+    assert not warns(lambda accelerator, scheduler: accelerator.register_for_checkpointing(scheduler))
+    assert not warns(lambda accelerator, s: accelerator.register_for_checkpointing(Box(inside=s.state_dict())))
+    assert warns(lambda accelerator, _: accelerator.register_for_checkpointing(Box(epoch=1)))
+
+
+def in_trainer():
+    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+    make_accelerator("single")
+    config = LlamaConfig(vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(folder, max_steps=2, save_strategy="no", report_to=[])
+        samples = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
+        trainer = Trainer(LlamaForCausalLM(config), arguments, train_dataset=samples)
+        trainer.train()
+    accelerator = trainer.accelerator
+    assert "This optimizer has a scheduler" in warnings_of(accelerator.get_state_dict)[1]
+    accelerator.register_for_checkpointing(trainer.lr_scheduler)
+    state, warned = warnings_of(accelerator.get_state_dict)
+    assert "scheduler" not in warned and state["custom"][0]["last_epoch"] == 2
+
+
 class SchedulerTest(unittest.TestCase):
+    @slow
+    @require_transformers
+    def test_scheduler_of_transformers_trainer_is_noticed(self):
+        launch(in_trainer, 1)
+
+    def test_scheduler_that_everything_lacks_is_noticed(self):
+        launch(unsaved_scheduler, 1)
+
     def test_every_scheduler(self):
         launch(schedulers, 1)

@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,7 +24,7 @@ import torch
 from torch import nn
 
 from ..geometry.boxes import Shape, cached
-from ..geometry.shard import Shard, whole_shard
+from ..geometry.shard import Placement, SavedTensor, Shard, whole_shard
 from ..torch_adapter import WRAPPED, children, own_parameters, swap_data
 from .offload import Offloaded
 from .optimizer import LocalOptimizer, Unit
@@ -120,6 +120,17 @@ class Engine:
         """Give the meta `tensor` the memory of `new`, from `empty_like`. Optimizers and ties go by its identity."""
         swap_data(tensor, new.detach().requires_grad_(tensor.requires_grad))
 
+    def placement(self, tensor: torch.Tensor) -> Placement | None:
+        """How `tensor` is sharded, if it is distributed."""
+        return None
+
+    def sharder(self, held: Iterable[Any]) -> Callable[[SavedTensor], torch.Tensor | None] | None:
+        """
+        What makes a new tensor that is sharded as a saved one was, or gives `None` if no mesh fits. The meshes are the
+        job's and those among `held`. Returns `None` if there are none.
+        """
+        return None
+
     @cached_property
     def partitioned(self) -> dict[int, Partitioned]:
         """The partitioned parameters of all of `models`, by the `id` of the stand-in."""
@@ -158,6 +169,10 @@ class Engine:
         """What `optimizer` steps on this process. It is the one that an `AcceleratedOptimizer` wraps."""
         units = [Unit(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
         return LocalOptimizer(optimizer, units)
+
+    def own_loader(self, obj: Any) -> Callable[[Any], object] | None:
+        """What loads this process's `obj.state_dict()`, if that is the engine's and `load_state_dict` does not."""
+        return None
 
     def steps_scheduler(self, scheduler: object) -> bool:
         """Whether the engine itself steps this prepared scheduler, once for each optimizer step."""

@@ -21,10 +21,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..format.layout import Path
 from ..geometry.boxes import Shape
 from ..geometry.ranges import FlatTensor
 from ..geometry.shard import Shard
 from ..torch_adapter import optimizer_load_hooks
+from .nesting import find_entries, nest, unnest
 
 
 class Member(NamedTuple):
@@ -73,6 +75,8 @@ class OptimizerState(NamedTuple):
     shared: dict[Any, Any]
     # What the optimizer's class or hooks add beside "state" and "param_groups".
     other: dict[str, Any]
+    # Where its own `state_dict` has those two: `()` unless it nests them, and `None` if nowhere.
+    nesting: Path | None
 
 
 class LocalOptimizer:
@@ -92,21 +96,21 @@ class LocalOptimizer:
 
     def read(self) -> OptimizerState:
         """The live state, not copied. Runs the optimizer's state-dict hooks."""
-        packed = dict(self._own_state_dict())
+        own = self._own_state_dict()
+        nesting = find_entries(own, len(self.units))
+        packed = unnest(own, nesting, self.optimizer.param_groups)
         state, groups = dict(packed.pop("state")), packed.pop("param_groups")
-        indexes = [index for group in groups for index in group["params"]]
-        if len(indexes) != len(self.units):
-            raise NotImplementedError(
-                f"`{type(self.optimizer).__name__}.state_dict()` does not list the parameters of its groups."
-            )
+        indexes = range(len(self.units)) if nesting is None else [i for group in groups for i in group["params"]]
         slots = [state.get(index, {}) for index in indexes]
         for index in indexes:
             state.pop(index, None)
-        return OptimizerState([{k: v for k, v in g.items() if k != "params"} for g in groups], slots, state, packed)
+        options = [{k: v for k, v in group.items() if k != "params"} for group in groups]
+        return OptimizerState(options, slots, state, packed, nesting)
 
     def _own_state_dict(self) -> dict[str, Any]:
         # Adagrad makes its slots at once, and keeps them when FSDP2 replaces the parameters. torch fails on those.
-        optimizer, state = self.optimizer, self.optimizer.state
+        optimizer = self.optimizer
+        state: Any = getattr(optimizer, "state", {})
         stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         stale = {id(key) for key in state if id(key) not in stepped and isinstance(key, torch.Tensor)}
         if not stale:
@@ -124,9 +128,12 @@ class LocalOptimizer:
         for index, unit in enumerate(self.units):
             groups[unit.group]["params"].append(index)
         state = {index: slots for index, slots in enumerate(new.slots) if slots}
-        packed = {**new.other, "state": {**state, **new.shared}, "param_groups": groups}
+        packed = nest({**new.other, "state": {**state, **new.shared}, "param_groups": groups}, new.nesting)
 
         live_groups = optimizer.param_groups
+        if new.nesting is None:
+            # `packed` does not have them where the code below could find them.
+            _adopt(live_groups, groups)
         if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
             holders = _holders(optimizer, live_groups, [])
             optimizer.load_state_dict(packed)

@@ -61,9 +61,9 @@ class _Stack(NamedTuple):
 
 
 def pack(
-    state: Any, scattered: Sequence[Path], rank: int, size: int, save_id: str, out: Any
+    state: Any, scattered: Sequence[Path], rank: int, size: int, header: dict[str, Any], out: Any
 ) -> tuple[dict[str, Any], Callable[[Mover], None]]:
-    """This process's sharded dict for the described `state`, and the function that fills its tensors."""
+    """This process's sharded dict for `state`, and the function that fills its tensors. `header` has the `save_id`."""
     stacks: list[_Stack] = []
     latest: dict[tuple[Any, ...], _Stack] = {}
     references: dict[Shard, tuple[Any, ...]] = {}
@@ -95,7 +95,7 @@ def pack(
             shape = (len(stack.views), *box_size)
             spare: Any = next(spares, None)
             tensors.append(spare if is_reusable(spare, shape, stack.dtype) else host_tensor(shape, stack.dtype))
-    header = {**new_header(size), "version": SHARDED_VERSION, "process_index": rank, "save_id": save_id}
+    header = {**new_header(size), "version": SHARDED_VERSION, "process_index": rank, **header}
     return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": tree}}, partial(_fill, tensors, stacks)
 
 
@@ -135,11 +135,11 @@ def refuse_bare_part(state: Mapping[Any, Any], path: Path) -> None:
         )
 
 
-def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> tuple[Any, str]:
+def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> tuple[Any, dict[str, Any]]:
     """
     Read one sharded dict, a list of them, or several merged into one dict. Returns the state in the full form's layout,
-    with a `Shard` for each tensor, and the id of the save. `own` is this process's index and the number of processes,
-    if each process reads for itself.
+    with a `Shard` for each tensor, and the header of the save. `own` is this process's index and the number of
+    processes, if each process reads for itself.
     """
     dicts = [state] if isinstance(state, Mapping) else list(state)
     if not all(isinstance(item, Mapping) and _parts(item) for item in dicts):
@@ -178,7 +178,7 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> tuple[Any, st
     added = {key: value for key, value in dicts[0].items() if not _parts({key: value})}
     if added and isinstance(merged, Mapping):
         merged = {**merged, **added}
-    return merged, str(headers[0]["save_id"])
+    return merged, headers[0]
 
 
 def _damaged(path: Path, why: str) -> StateMismatchError:
@@ -209,7 +209,7 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
                 if min(first, *row, 0) < 0 or [tuple(view.shape) for view in views] != [size for _, size in boxes]:
                     raise ValueError
                 shards[value] = Shard(shape, _DTYPES[dtype], boxes, views)
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError):
             raise _damaged(where, "this tensor's data is missing, or has another shape or type") from None
         return shards[value]
 

@@ -24,6 +24,9 @@ from .boxes import Box, Boxes, Shape, covers, index_of, overlaps, whole
 
 
 CPU = torch.device("cpu")
+# How a DTensor is sharded: the names and the sizes of its mesh's axes, and for each axis the dimension that it splits
+# with the stride factor, or `None` if it replicates.
+Placement = tuple[tuple[str, ...], Shape, tuple[tuple[int, int] | None, ...]]
 
 
 class Shard:
@@ -84,7 +87,7 @@ class Shard:
 class SavedTensor(Shard):
     """A tensor in the state being loaded. Only a process that was given that state has its data."""
 
-    __slots__ = ("index", "number")
+    __slots__ = ("index", "number", "placement")
 
     def __init__(
         self,
@@ -94,6 +97,7 @@ class SavedTensor(Shard):
         number: Any = None,
         boxes: Boxes = (),
         views: Sequence[torch.Tensor] = (),
+        placement: Placement | None = None,
     ) -> None:
         self.shape = shape
         self.dtype = dtype
@@ -104,9 +108,11 @@ class SavedTensor(Shard):
         self.index = index
         # Its value, if it has one element. The checks need step counts and learning rates before any data moves.
         self.number = number
+        # How it was sharded, if the state says so.
+        self.placement = placement
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SavedTensor, (self.shape, self.dtype, self.index, self.number)
+        return SavedTensor, (self.shape, self.dtype, self.index, self.number, (), (), self.placement)
 
 
 def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:

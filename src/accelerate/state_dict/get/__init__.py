@@ -23,6 +23,7 @@ import torch
 from ..api import NOT_GIVEN
 from ..engines import engine_class
 from ..format.layout import HEADER, at, new_header
+from ..format.placements import as_header, with_header
 from ..format.sample import sample
 from ..format.sharded import pack
 from ..format.tree import find
@@ -79,13 +80,14 @@ def get_state(
     if describing.differs:
         holdings.compare()
 
+    placements = as_header(ctx.placements)
     if form == "sharded":
         with call.step():
-            state, fill = pack(described, ctx.scattered, ctx.rank, ctx.size, call.id, out)
+            state, fill = pack(described, ctx.scattered, ctx.rank, ctx.size, {"save_id": call.id, **placements}, out)
             fill(ctx.runtime.mover(sends=False))
     else:
         call.union([{} if (found := find(described, path)) is None else found for path in ctx.scattered], to_all=False)
-        state = gather(described, call, all_processes, out)
+        state = gather(with_header(described, placements), call, all_processes, out)
     call.comm.leave()
     return state, ctx.warnings
 

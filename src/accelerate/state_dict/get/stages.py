@@ -21,15 +21,18 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
+from ..engines.nesting import WRAPPER
 from ..format.layout import Path, at, show
 from ..format.sample import sample
 from ..format.tree import find, rebuild
 from ..geometry.shard import Shard
+from ..objects.base import Target
 from ..objects.context import GetContext
 from ..objects.custom import CustomTarget
 from ..objects.model import ModelTarget
 from ..objects.optimizer import OptimizerTarget
 from ..targets import Targets
+from .result import shards_of
 
 
 class Holdings:
@@ -41,7 +44,7 @@ class Holdings:
         self.named: list[Path] = [path[:i] for path in targets.one_sided for i in range(len(path))]
         # What no engine keeps equal between the processes.
         self.values: dict[Path, Any] = {}
-        self.custom: dict[CustomTarget, str] = {}
+        self.custom: dict[Target, str] = {}
         unsynchronized = any(map(ctx.engine.is_bare, ctx.engine.models)) and not ctx.runtime.is_lazy
         for target in targets.all:
             path, state = target.path, find(described, target.path)
@@ -55,6 +58,10 @@ class Holdings:
                     self.values.update({(*path, name): value for name, value in state.items() if name in names})
             elif isinstance(target, OptimizerTarget) and isinstance(groups := find(state, ("param_groups",)), list):
                 self.named += [(*path, "state"), *((*path, "param_groups", i, "params") for i in range(len(groups)))]
+                if shards_of(state.get(WRAPPER)) and path not in targets.one_sided:
+                    # A wrapper's own tensors have no names to be joined by.
+                    values = sample(state[WRAPPER]) if unsynchronized else ""
+                    self.custom[target] = repr([group["params"] for group in groups]) + values
                 if unsynchronized:
                     self.values.update({(*path, "state", name): slots for name, slots in state["state"].items()})
                     self.values[(*path, "param_groups")] = [{**group, "params": None} for group in groups]

@@ -24,10 +24,11 @@ import torch
 
 from ..errors import StateMismatchError
 from ..format.layout import HEADER, Path, at, read_header
+from ..format.placements import header_of, read_placements
 from ..format.sharded import is_sharded, refuse_bare_part, unpack
 from ..format.tree import copy_to_cpu, is_dense, rebuild
 from ..geometry.boxes import whole
-from ..geometry.shard import CPU, SavedTensor, Shard
+from ..geometry.shard import CPU, Placement, SavedTensor, Shard
 from ..objects.base import Section, Target
 from ..objects.context import LoadContext
 from ..objects.optimizer import OptimizerTarget, refuse_raw_state
@@ -79,19 +80,25 @@ class Source:
         self._seen: dict[int, tuple[SavedTensor, Any]] = {}
         # A dict of targets may be part of a larger checkpoint.
         self._open_ended = not targets.is_everything
+        self._placements: list[tuple[Any, Placement]] = []
         self._split(targets.tree, state, (), {}, (), in_sharded=False)
+        for tensor, placement in self._placements:
+            if id(tensor) in self._seen:
+                self._seen[id(tensor)][0].placement = placement
 
     def _split(
         self, node: Any, state: Any, path: Path, header: dict[str, Any], saved_path: Path, in_sharded: bool
     ) -> None:
         # Here a list with a sharded dict for each target is not the list of all processes' dicts for one.
         if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
-            state, save_id = unpack(state, path, None if self.ctx.from_main else (self.ctx.rank, self.ctx.size))
-            self.save_ids.append(save_id)
+            state, of_save = unpack(state, path, None if self.ctx.from_main else (self.ctx.rank, self.ctx.size))
+            self.save_ids.append(str(of_save["save_id"]))
+            self._placements += read_placements(of_save, state, path)
             in_sharded = True
         if isinstance(state, Mapping) and HEADER in state:
             refuse_bare_part(state, path)
             header, saved_path = read_header(state, path), ()
+        self._placements += read_placements(header_of(state), state, path)
         if isinstance(node, Target):
             if isinstance(node, OptimizerTarget):
                 refuse_raw_state(state, path)

@@ -70,10 +70,12 @@ class StatePlan(LoadPlan):
     state: Any
     live: Any
     device: torch.device | None = None
+    # The object that is loaded, which may hold the mesh for a tensor that has no counterpart.
+    owner: Any = None
 
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         reads: list[ReadItem] = []
-        self.state = ctx.place(self.state, self.live, reads, self.device)
+        self.state = ctx.place(self.state, self.live, reads, self.device, self.owner)
         return reads
 
     def commit(self, ctx: LoadContext) -> None:

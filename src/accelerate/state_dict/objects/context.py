@@ -16,6 +16,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,8 +26,9 @@ from torch import nn
 from ..engines import engine_class
 from ..format.layout import Path, at
 from ..format.tree import copy_to_cpu, find, from_numpy, is_dense, rebuild
-from ..geometry.shard import CPU, SavedTensor, Shard, whole_shard
+from ..geometry.shard import CPU, Placement, SavedTensor, Shard
 from ..transport.call import Call
+from .held import held_by
 from .names import ModelIndex
 from .report import Report, wrong_slice
 
@@ -36,6 +38,11 @@ if TYPE_CHECKING:
 
 # A saved tensor, and the live shard that is to get its part of it.
 ReadItem = tuple[Any, Shard]
+
+_NO_MESH = (
+    "Tensors that were saved as DTensors were loaded whole, since they have no live counterpart and no one mesh of this "
+    "job has the axes of theirs. To have them sharded, let their object make its tensors before the load."
+)
 
 
 class Context:
@@ -76,6 +83,8 @@ class GetContext(Context):
         self.header: dict[str, Any] = {}
         # The dicts whose keys differ between processes, such as `{"process_0": ...}`. The full form has their union.
         self.scattered: list[Path] = []
+        # How each DTensor that `describe` has met is sharded.
+        self.placements: dict[Path, Placement] = {}
 
     def describe(self, state: Any, path: Path, plain: bool) -> Any:
         """`state` with a shard for each tensor and a copy of all else. `plain` also converts NumPy values."""
@@ -87,6 +96,8 @@ class GetContext(Context):
                 return copy_to_cpu(value, where)
             if id(value) not in shards:
                 shards[id(value)] = self.shard(value, where), value
+            if placement := self.engine.placement(value):
+                self.placements[where] = placement
             return shards[id(value)][0]
 
         return rebuild(state, leaf, path)
@@ -126,9 +137,27 @@ class LoadContext(Context):
 
         rebuild(saved, leaf, path)
 
-    def place(self, saved: Any, live: Any, reads: list[ReadItem], device: torch.device | None = None) -> Any:
-        """`saved` with new tensors where their counterparts in `live` are, to be filled by way of `reads`."""
+    def place(
+        self, saved: Any, live: Any, reads: list[ReadItem], device: torch.device | None = None, owner: Any = None
+    ) -> Any:
+        """
+        `saved` with new tensors where their counterparts in `live` are, to be filled by way of `reads`. One that has
+        none is sharded as it was, on a mesh of the job's or of its `owner`'s.
+        """
         placed: dict[tuple[int, Any], Any] = {}
+        sharder = cache(lambda: self.engine.sharder(held_by(owner)))
+
+        def make(value: SavedTensor, counterpart: Any, home: torch.device) -> torch.Tensor:
+            # A plain counterpart of this shape says that it is whole in this job. Any other only holds the place.
+            if value.placement and getattr(counterpart, "shape", None) != value.shape and (empty := sharder()):
+                if (tensor := empty(value)) is not None:
+                    return tensor.to(home)
+                if _NO_MESH not in self.warnings:
+                    self.warnings.append(_NO_MESH)
+            if not (self.from_main or value.is_complete):
+                # Before allocating, since nothing but the file vouches for this shape.
+                raise wrong_slice(value, ())
+            return torch.empty(value.shape, dtype=value.dtype, device=home)
 
         def leaf(value: Any, where: Path) -> Any:
             if not isinstance(value, (SavedTensor, torch.Tensor)):
@@ -141,15 +170,11 @@ class LoadContext(Context):
             distributed = is_tensor and self.engine.needs_same_sharding(counterpart, value.shape)
             key = (id(value), id(counterpart) if distributed else home)
             if key not in placed:
-                if distributed:
-                    placed[key] = self.engine.empty_like(counterpart, value.dtype)
-                    reads.append((value, self.engine.shard(placed[key])))
-                elif not (self.from_main or value.is_complete):
-                    # Before allocating, since nothing but the file vouches for this shape.
-                    raise wrong_slice(value, ())
-                else:
-                    placed[key] = torch.empty(value.shape, dtype=value.dtype, device=home)
-                    reads.append((value, whole_shard(placed[key])))
+                new = (
+                    self.engine.empty_like(counterpart, value.dtype) if distributed else make(value, counterpart, home)
+                )
+                placed[key] = new
+                reads.append((value, self.engine.shard(new)))
             return placed[key].numpy() if is_array else placed[key]
 
         return rebuild(saved, leaf)

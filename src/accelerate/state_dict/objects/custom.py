@@ -19,11 +19,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import StateMismatchError
-from ..format.layout import HEADER, at, process_key
-from ..format.tree import from_numpy, rebuild
-from ..geometry.shard import SavedTensor, Shard
+from ..format.layout import HEADER, Path, at, process_key
+from ..format.tree import find, from_numpy, is_dense, rebuild
+from ..geometry.shard import CPU, SavedTensor, Shard
 from .base import CallPlan, LoadPlan, PerProcessTarget, Section, StatePlan, Target
 from .context import GetContext, LoadContext
+from .held import counterparts
 from .report import describe
 
 
@@ -39,7 +40,7 @@ class CustomTarget(Target):
         return ctx.describe(self.obj.state_dict(), self.path, plain=False)
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
-        live = self.obj.state_dict()
+        live = counterparts(self.obj, section.state, ctx.engine, ctx.future)
         if not section.saved_path and section.header and not (isinstance(live, Mapping) and HEADER in live):
             raise self.wrong_section(section)
         return self._plan(section.state, live, ctx)
@@ -47,7 +48,7 @@ class CustomTarget(Target):
     def _plan(self, state: Any, live: Any, ctx: LoadContext) -> LoadPlan:
         # Its keys are not compared with the live ones: a history may grow, and an average may not have begun.
         ctx.check_counterparts(state, live, self.path)
-        return StatePlan(self.obj.load_state_dict, state, live)
+        return StatePlan(self.obj.load_state_dict, state, live, owner=self.obj)
 
 
 class PerProcessCustomTarget(PerProcessTarget, CustomTarget):
@@ -58,6 +59,8 @@ class PerProcessCustomTarget(PerProcessTarget, CustomTarget):
         def whole_only(value: Any, path: tuple[Any, ...]) -> Any:
             if isinstance(value, Shard) and not value.is_whole:
                 raise TypeError(at(path, "is a DTensor, which spans processes. Pass its object without `PerProcess`."))
+            # A full state has only the main process's header, which says nothing about the others' tensors.
+            ctx.placements.pop(path, None)
             return value
 
         path = (*self.path, process_key(ctx.rank))
@@ -68,7 +71,22 @@ class PerProcessCustomTarget(PerProcessTarget, CustomTarget):
         if count != ctx.size:
             self.refuse_count(f"has state for each of {count} processes, and there are {ctx.size} now.", ctx)
             return None
-        return self._plan(self.saved_entry(section, ctx.rank), self.obj.state_dict(), ctx)
+        state, live = self.saved_entry(section, ctx.rank), self.obj.state_dict()
+        load = ctx.engine.own_loader(self.obj.obj)
+        if load is None:
+            return self._plan(state, live, ctx)
+        # The engine checks nothing, and would fail on another setup's state once the model had been written.
+        path = (*self.path, process_key(ctx.rank))
+        if not isinstance(state, Mapping) or live.keys() - state.keys():
+            raise self.wrong_section(section._replace(state=state))
+        ctx.report.compare(state, live, path, builtin=False)
+
+        def same_shape(value: Any, where: Path) -> None:
+            if is_dense(value) and (saved := find(state, where)) is not None:
+                ctx.report.fits(saved, value.shape, value.dtype, (*path, *where))
+
+        rebuild(live, same_shape)
+        return StatePlan(load, state, live, CPU)
 
 
 class ValueTarget(Target):

@@ -19,7 +19,9 @@ import pytest
 import torch
 
 from accelerate.test_utils.testing import slow
+from accelerate.utils import PerProcess
 
+from ...checks import assert_refused, snapshot, warnings_of
 from ...harness import ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, require_deepspeed, tiered
 from .setups import OFFLOAD, SETUPS, ZERO12, Setup, assert_matches, model_and_optimizer
 
@@ -91,6 +93,61 @@ def load_before_prepare():
     assert not fresh.optimizer.state
 
 
+def as_per_process(setup):
+    def targets(job):
+        return {**job.targets, "optimizer": PerProcess(job.optimizer)}
+
+    job = setup.job()
+    job.train(2)
+    assert warnings_of(job.accelerator.get_state_dict)[1] == ""
+    states = [job.accelerator.get_state_dict(targets(job), form=form) for form in ("full", "sharded")]
+    expected = job.train(3), snapshot(job, job.model)
+    for state in states:
+        job = setup.job(seed=1)
+        job.accelerator.load_from_state_dict(state, targets(job))
+        assert_same((job.train(3), snapshot(job, job.model)), expected)
+
+    other = Job(make_accelerator(setup.engine), first_group=lambda name: "blocks.0" in name)
+    assert_refused(other, states[0], targets(other), "has shape|not the state of one")
+
+
+def parameters_that_zero_leaves_out(engine):
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 1))
+        # ZeRO-3 cannot run a module that has only an empty parameter, so this one is never called.
+        model[1].spare = torch.nn.ParameterList([torch.empty(0, 3)])
+        return model, torch.optim.AdamW(model.parameters(), lr=0.1)
+
+    def train_plain():
+        (plain(torch.ones(3)).square().sum() + plain[1].spare[0].sum()).backward()
+        plain_optimizer.step()
+        plain_optimizer.zero_grad()
+
+    plain, plain_optimizer = build()
+    train_plain()
+    plain[0].requires_grad_(False)
+    train_plain()
+    names = {parameter: name for name, parameter in plain.named_parameters()}
+    groups = [{**plain_optimizer.param_groups[0], "params": list(names.values())}]
+    slots = {names[parameter]: value for parameter, value in plain_optimizer.state.items()}
+    state = {"model": plain.state_dict(), "optimizer": {"state": slots, "param_groups": groups}}
+
+    accelerator, (model, optimizer) = make_accelerator(engine), build()
+    model[0].requires_grad_(False)
+    targets = dict(zip(state, accelerator.prepare(model, optimizer)))
+    result = accelerator.load_from_state_dict(state, targets)
+    assert set(result.skipped_keys) == {f"optimizer/state/{name}" for name in ("1.spare.0", "0.weight", "0.bias")}
+    train_plain()
+    accelerator.backward(targets["model"](torch.ones(3, device=accelerator.device)).square().sum())
+    state = accelerator.get_state_dict(targets, all_processes=True)
+    assert_same(state["model"], dict(plain.state_dict()), **ROUNDING)
+
+    # The other way round, nothing is missing.
+    accelerator = make_accelerator("ddp")
+    accelerator.load_from_state_dict(state, {"model": plain, "optimizer": plain_optimizer})
+
+
 @require_deepspeed
 class OptimizerTest(unittest.TestCase):
     @tiered([("zero2", {}), ("zero3", {}), ("zero2", OFFLOAD)], quick=[("zero3", {})])
@@ -109,6 +166,14 @@ class OptimizerTest(unittest.TestCase):
     def test_deepspeeds_own_optimizers_continue_a_plain_run(self):
         SETUPS["zero0_fused"].launch(continue_from_plain_torch)
         Setup("zero2", "no", ZERO12, OFFLOAD, op="CPUAdam").launch(continue_from_plain_torch)
+
+    @tiered(["zero2", "zero1_fp32_gradients", "zero3_bf16"], quick=["zero2"])
+    def test_per_process_optimizer_resumes(self, name):
+        SETUPS[name].launch(as_per_process)
+
+    @tiered(["zero2", "zero3"], quick=["zero2"])
+    def test_slots_of_frozen_and_empty_parameters_are_skipped(self, engine):
+        launch(parameters_that_zero_leaves_out, 2, engine)
 
     def test_loading_before_prepare_says_to_prepare_first(self):
         launch(load_before_prepare, 2)

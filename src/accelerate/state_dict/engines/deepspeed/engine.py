@@ -16,7 +16,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,7 +24,7 @@ import deepspeed
 import torch
 from torch import nn
 
-from ....utils.deepspeed import DeepSpeedSchedulerWrapper
+from ....utils.deepspeed import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard
 from ...torch_adapter import own_parameters
@@ -205,6 +205,14 @@ class DeepSpeedEngine(Engine):
                 "together with its model: `model, optimizer = accelerator.prepare(model, optimizer)`."
             )
         return local
+
+    def own_loader(self, obj: Any) -> Callable[[Any], object] | None:
+        outer = obj.optimizer if isinstance(obj, DeepSpeedOptimizerWrapper) else obj
+        if not isinstance(outer, (adapter.Stage12, adapter.BF16_Optimizer, adapter.Stage3)):
+            return None
+        # ZeRO takes a list with the state of every process, and reads this process's item.
+        count = self.accelerator.num_processes
+        return lambda state: outer.load_state_dict([state] * count, load_from_fp32_weights=True)
 
     def steps_scheduler(self, scheduler: object) -> bool:
         return isinstance(scheduler, DeepSpeedSchedulerWrapper) or any(

@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -28,10 +28,11 @@ from torch.distributed.tensor import DTensor, Replicate
 from ....utils import DistributedType, get_model_tp_size
 from ...geometry.boxes import Boxes, Shape
 from ...geometry.mesh import place
-from ...geometry.shard import Shard
+from ...geometry.shard import Placement, SavedTensor, Shard
 from ..base import Engine
 from ..optimizer import LocalOptimizer
 from . import adapter
+from .meshes import Meshes, placement_of
 
 
 # The whole shape, the local shape, this process's boxes, and what selects each from the local tensor.
@@ -114,6 +115,15 @@ class DTensorEngine(Engine):
         super().materialize(tensor, new)
         if type(tensor) is DTensor:
             adapter.set_local_tensor(tensor, self.local(new))
+
+    def placement(self, tensor: torch.Tensor) -> Placement | None:
+        return placement_of(tensor) if type(tensor) is DTensor else None
+
+    def sharder(self, held: Iterable[Any]) -> Callable[[SavedTensor], torch.Tensor | None] | None:
+        self._reshard()
+        parameters = (parameter for model in self.models for parameter in model.parameters())
+        found = Meshes([getattr(self.accelerator.state, "device_mesh", None), *parameters, *held])
+        return found.empty if found.meshes else None
 
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:

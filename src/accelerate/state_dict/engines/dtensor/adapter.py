@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 
@@ -30,6 +30,14 @@ SPLITTING = (Shard, _StridedShard)
 
 # Has `mesh`, `placements` and `shape`. The public properties go through DTensor's dispatch, which is slow.
 spec_of: Callable[[DTensor], Any] = attrgetter("_spec")
+
+
+def placement_for(split: tuple[int, int] | None) -> Any:
+    """The placement that splits a dimension with a stride factor, or replicates."""
+    if split is None:
+        return Replicate()
+    dim, factor = split
+    return Shard(dim) if factor == 1 else _StridedShard(dim, split_factor=factor)
 
 
 def local_tensor(tensor: DTensor) -> torch.Tensor:

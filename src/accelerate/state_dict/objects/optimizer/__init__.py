@@ -18,6 +18,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ...engines.nesting import WRAPPER, find_entries, has_entries, unnest
 from ...errors import StateMismatchError
 from ...format.layout import Path, at
 from ...format.tree import find
@@ -54,7 +55,17 @@ class OptimizerTarget(Target):
                         "state. Call `accelerator.prepare` first, then load into the optimizer that it returns.",
                     )
                 )
+        if live.state.nesting != () and find(section.state, (WRAPPER,)) is None:
+            section = section._replace(state=self._unnested(section.state, live))
         return OptimizerPlan(live, self._well_formed(section), ctx)
+
+    def _unnested(self, state: Any, live: LiveOptimizer) -> Any:
+        """`state` in our layout, if it is what a wrapper's own `state_dict` returned."""
+        nesting = live.state.nesting
+        if nesting is None and find_entries(state, len(live.local.units)) is None:
+            groups = [{**options, "params": names} for options, names in zip(live.state.groups, live.groups)]
+            return unnest(state, None, groups)
+        return unnest(state, nesting, ()) if nesting and has_entries(find(state, nesting)) else state
 
     def _well_formed(self, section: Section) -> dict[str, Any]:
         saved = self.dict_with(section, "param_groups")

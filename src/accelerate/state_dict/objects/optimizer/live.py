@@ -21,9 +21,10 @@ from typing import Any
 import torch
 
 from ....optimizer import AcceleratedOptimizer
+from ...engines.nesting import WRAPPER
 from ...engines.optimizer import Unit
 from ...format.layout import FORMAT_VERSION, HEADER, Path, at
-from ...format.tree import ATOMS, is_dense
+from ...format.tree import ATOMS, is_dense, rebuild
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard, whole_shard
 from ..context import Context, GetContext
@@ -72,15 +73,25 @@ class LiveOptimizer:
         if not local.ordered:
             place = {name: position for position, name in enumerate(self.known)}
             self.groups = [sorted(group, key=place.__getitem__) for group in self.groups]
-        if self.name in WHOLE_TENSOR_OPTIMIZERS and any(unit.members is not None for unit in local.units):
+        if (self.name in WHOLE_TENSOR_OPTIMIZERS or self._has_unnamed_tensors()) and any(
+            unit.members is not None for unit in local.units
+        ):
             raise self._unsplittable("its state")
+
+    def _has_unnamed_tensors(self) -> bool:
+        """Whether a wrapper keeps tensors outside the slots, where nothing tells which parameter they belong to."""
+        sizes: list[int] = []
+        if self.state.nesting:
+            rebuild(self.state.other[WRAPPER], lambda value, _: sizes.append(getattr(value, "ndim", 0)))
+        return self.state.nesting is None or any(sizes)
 
     def _unsplittable(self, what: str) -> NotImplementedError:
         return NotImplementedError(
             at(
                 self.path,
                 f"`{self.name}` keeps {what} for one process's partition and not for each element of a parameter, so "
-                "it cannot be put together by name. Use `accelerator.save_state` for this optimizer.",
+                "it cannot be put together by name. Use `accelerator.save_state` for this optimizer. Under FSDP1 and "
+                "ZeRO you can also wrap it in `PerProcess`.",
             )
         )
 

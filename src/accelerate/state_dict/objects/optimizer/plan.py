@@ -15,16 +15,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from ...engines.nesting import WRAPPER
 from ...engines.optimizer import OptimizerState
 from ...errors import StateMismatchError
 from ...format.layout import HEADER, Path, at
+from ...format.tree import find
 from ...geometry.shard import CPU, SavedTensor, Shard
 from ..base import LoadPlan
 from ..context import LoadContext, ReadItem
+from ..held import counterparts
 from ..masters import where_they_round
 from ..names import LOOSE
 from ..report import RETAKE
@@ -44,6 +48,8 @@ class OptimizerPlan(LoadPlan):
         live.local.check_extras(self.header)
         state, groups = dict(self.other.pop("state")), self.other.pop("param_groups")
         self.shared, masters = dict(self.other.pop(SHARED, {})), self.other.pop(MASTERS, {})
+        if live.state.nesting != () or WRAPPER in self.other:
+            self._check_wrapper(ctx)
         if any(type(key) is int for group in groups for key in group["params"]):
             ctx.report.hint(
                 "If this is one process's own `optimizer.state_dict()` from an FSDP run, it has only that process's "
@@ -80,6 +86,25 @@ class OptimizerPlan(LoadPlan):
         self.has_unusable_masters = self.has_stale_masters = False
         for name, master in masters.items():
             self._check_master(name, master, names, ctx)
+
+    def _check_wrapper(self, ctx: LoadContext) -> None:
+        live, path, saved = self.live.state, (*self.path, WRAPPER), self.other.get(WRAPPER)
+        if live.nesting == ():
+            # A hook may add an entry of this name.
+            if WRAPPER not in live.other:
+                ctx.report.unexpected(path)
+        elif saved is None and live.nesting:
+            ctx.report.missing(path)
+            self.other[WRAPPER] = live.other[WRAPPER]
+        elif saved is None or (live.nesting and not isinstance(find(saved, live.nesting), Mapping)):
+            ctx.report.mismatch(
+                path, f"is not what `{self.live.name}` keeps: the state is another kind of optimizer's."
+            )
+        else:
+            if live.nesting is None:
+                live.other[WRAPPER] = counterparts(self.live.local.optimizer, saved, ctx.engine, ctx.future)
+            ctx.report.compare(self.other, live.other, self.path, builtin=False)
+            ctx.check_counterparts(saved, live.other[WRAPPER], path)
 
     def _check_options(self, saved: dict[str, Any], group: dict[str, Any], path: Path, ctx: LoadContext) -> None:
         optimizer = self.live.local.optimizer
@@ -142,8 +167,8 @@ class OptimizerPlan(LoadPlan):
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         reads, live = self.slots.allocate(), self.live.state
         self.options = ctx.place(self.options, dict(enumerate(live.groups)), reads, CPU)
-        self.shared = ctx.place(self.shared, live.shared, reads)
-        self.other = ctx.place(self.other, live.other, reads)
+        self.shared = ctx.place(self.shared, live.shared, reads, owner=self.live.local.optimizer)
+        self.other = ctx.place(self.other, live.other, reads, owner=self.live.local.optimizer)
         self.header = ctx.place(self.header, None, reads, CPU)
 
         def on_skip() -> None:
@@ -158,7 +183,9 @@ class OptimizerPlan(LoadPlan):
             {**live, **{k: merge_option(live.get(k), v, claimed) for k, v in self.options.get(i, {}).items()}}
             for i, live in enumerate(self.live.state.groups)
         ]
-        self.live.local.write(OptimizerState(groups, self.slots.finish(), self.shared, self.other))
+        self.live.local.write(
+            OptimizerState(groups, self.slots.finish(), self.shared, self.other, self.live.state.nesting)
+        )
         self.live.local.load_extras(self.header, masters_loaded=bool(self.masters) and not stale)
 
         if stale or self.has_unusable_masters:

@@ -66,7 +66,8 @@ SCHEDULER_OPTIONS = frozenset({"initial_lr", "max_lr", "min_lr", "swa_lr", "max_
 
 
 def is_builtin(optimizer: torch.optim.Optimizer) -> bool:
-    return type(optimizer).__module__.startswith(("torch.optim.", "deepspeed.ops."))
+    # Adafactor and Muon give the package itself as their module.
+    return f"{type(optimizer).__module__}.".startswith(("torch.optim.", "deepspeed.ops."))
 
 
 def recipe_for(optimizer: torch.optim.Optimizer) -> Recipe | None:
