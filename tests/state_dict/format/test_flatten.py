@@ -13,6 +13,7 @@
 # limitations under the License.
 import enum
 import json
+import sys
 import tempfile
 import unittest
 from collections import Counter, OrderedDict, UserDict, defaultdict, namedtuple
@@ -196,6 +197,11 @@ class BadStateTest(unittest.TestCase):
         with pytest.raises(ValueError, match=r"`a/0`: it contains itself"):
             flatten_state_dict(state)
 
+    def test_keys_that_could_not_be_read_back(self):
+        with pytest.raises(ValueError, match="keys have one hash"):
+            flatten_state_dict({i * sys.hash_info.modulus: 0 for i in range(300)})
+        assert through_file(dict.fromkeys(2**i for i in range(2000))) == dict.fromkeys(2**i for i in range(2000))
+
     @parameterized.expand([("list", lambda value: [value]), ("dict", lambda value: {"k": value})])
     def test_nesting_limit(self, _, wrap):
         deepest = wrap(nest(MAX_DEPTH, wrap))
@@ -228,6 +234,7 @@ class BadMetadataTest(unittest.TestCase):
             ("unknown_kind", ["pickle", "gAQu"]),
             ("key_without_value", ["dict", "a"]),
             ("repeated_key", ["dict", "a", 1, "a", 2]),
+            ("keys_with_one_hash", ["set", *(["int", hex(i * sys.hash_info.modulus)] for i in range(300))]),
             ("list_as_key", ["dict", ["tuple", ["list"]], 1]),
             ("tensor_as_key", ["dict", ["tensor", "w"], 1]),
             ("length_for_bytes", ["bytes", 2**40]),

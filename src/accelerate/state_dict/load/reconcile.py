@@ -57,13 +57,7 @@ def reconcile(source: Source, targets: Targets, ctx: LoadContext) -> None:
         scattered = [target.scattered_dict(state) for target, state in states.items()]
         call.union([entries if isinstance(entries, dict) else {} for entries in scattered], to_all=True)
     else:
-        rates = [as_number(find(group, ("lr",))) for group in groups]
-        if call.differs(repr([list(map(_latest_step, optimizers)), rates])):
-            raise StateMismatchError(
-                "The processes were given optimizer states from different steps, or with different learning rates, "
-                f"and nothing was loaded. Check that each read the same file. {ONE_STATE} If each process has an "
-                "optimizer of its own, wrap it in `PerProcess`."
-            )
+        _compare_optimizers(optimizers, groups, ctx)
         weights = [state for target, state in states.items() if isinstance(target, (ModelTarget, OptimizerTarget))]
 
     options = [{**group, "params": None, "param_names": None} for group in groups if isinstance(group, Mapping)]
@@ -74,6 +68,25 @@ def reconcile(source: Source, targets: Targets, ctx: LoadContext) -> None:
             "The processes were given states with different values, and each has loaded its own. If they should "
             "agree, check that each read the same file, or pass the state on the main process alone."
         )
+
+
+def _compare_optimizers(optimizers: Sequence[Any], groups: Sequence[Any], ctx: LoadContext) -> None:
+    call = ctx.call
+    steps, rates = list(map(_latest_step, optimizers)), [as_number(find(group, ("lr",))) for group in groups]
+    if not call.differs(repr([steps, rates])):
+        return
+    if call.differs(repr(steps)):
+        difference = "from different steps"
+    else:
+        # Pipeline stages, which have other parameters or no engine that keeps them equal, may each have their own rate.
+        is_bare = call.comm.maximum([any(map(ctx.engine.is_bare, ctx.engine.models))])[0]
+        if is_bare or call.differs(repr([find(group, ("params",)) for group in groups])):
+            return
+        difference = "with different learning rates"
+    raise StateMismatchError(
+        f"The processes were given optimizer states {difference}, and nothing was loaded. Check that each read the "
+        f"same file. {ONE_STATE}"
+    )
 
 
 def _items(value: Any) -> Sequence[Any]:

@@ -33,7 +33,9 @@ from .report import Report, describe
 
 TICKS = "scheduler_ticks"
 # Lists with an item for each parameter group or inner scheduler.
-_FIXED_LENGTH = ("base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "_schedulers")
+_FIXED_LENGTH = ("base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums", "_schedulers")
+# Where `CyclicLR` has the attributes of its function, or `None`. Its load needs the key.
+_SCALE_FN = "_scale_fn_custom"
 
 
 class SchedulerTarget(Target):
@@ -63,7 +65,7 @@ class SchedulerTarget(Target):
 
         ticks = section.header.get(TICKS)
         then, now = ticks.get(show(section.saved_path)) if isinstance(ticks, Mapping) else None, self._ticks(ctx)
-        if then is not None and then != now:
+        if type(then) is int and then != now:
             ctx.warnings.append(
                 at(
                     self.path,
@@ -163,6 +165,8 @@ def _fit(
     # `_fit` looks into inner schedulers itself. Of another class's attributes, only the base class's are known.
     known = live.keys() - {"_schedulers", "lr_lambdas", "verbose"} if closed else {"last_epoch", "base_lrs"}
     report.compare(state, {key: value for key, value in live.items() if key in known}, path, builtin=closed)
+    if _SCALE_FN in live and state.setdefault(_SCALE_FN, None) is not None and live[_SCALE_FN] is None:
+        report.mismatch((*path, _SCALE_FN), f"should be None, and is {describe(state[_SCALE_FN])}.")
     for key in _FIXED_LENGTH:
         ours, theirs = live.get(key), state.get(key)
         if not isinstance(ours, list):
