@@ -14,9 +14,8 @@
 """One engine with one model: every operation, ours and its peer's, in the same processes."""
 
 import gc
-import os
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,21 +26,24 @@ from meter import Operation, Sample, measure
 from state_dict.harness import make_accelerator
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from accelerate.utils import read_state_dict, write_state_dict
+
 
 _ZERO_BUCKETS = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 5_000_000)
 
 
-def run_case(engine: str, shape: str, names: Sequence[str], repeats: int, folder: str) -> dict[str, list[Sample]]:
-    """Samples for those of the operations `names` that the engine has."""
+def run_case(engine: str, shape: str, repeats: Mapping[str, int], folder: str) -> dict[str, list[Sample]]:
+    """Samples for those of the operations in `repeats` that the engine has."""
     case = Case(engine, shape, Path(folder))
-    operations = {name: operation for name, operation in case.operations() if name in names}
+    operations = {name: operation for name, operation in case.operations() if name in repeats}
     samples: dict[str, list[Sample]] = {name: [] for name in operations}
     # Makes the collection before each sample quick.
     gc.freeze()
     # In turns, so that a disturbance hits all alike. The first turn warms up and checks the values.
-    for turn in range(repeats + 1):
+    for turn in range(max(repeats.values()) + 1):
         for name, operation in operations.items():
-            samples[name].append(measure(operation, case.device, check=turn == 0))
+            if turn <= repeats[name]:
+                samples[name].append(measure(operation, case.device, check=turn == 0))
     return {name: taken[1:] or taken for name, taken in samples.items()}
 
 
@@ -120,27 +122,19 @@ class Case:
         yield "fresh load", Operation(self.load, without_slots, self._was_loaded, **created)
 
     def _files(self) -> Iterator[tuple[str, Operation]]:
-        """One file for each process, as `save_state` writes them."""
-        file, directory = self.folder / f"{self.accelerator.process_index}.pt", str(self.folder / "state")
+        ours, theirs = self.folder / "ours", self.folder / "theirs"
 
-        def save() -> None:
-            with open(file, "wb") as opened:
-                torch.save(self.get(form="sharded"), opened)
-                # FSDP2's writer waits for the disk, and DeepSpeed's does not.
-                if self.engine == "fsdp2":
-                    opened.flush()
-                    os.fsync(opened)
+        def save_in_background(out: Any) -> Any:
+            return write_state_dict(self.get(form="sharded", out=out), self.folder / "background", blocking=False)
 
-        def restore() -> None:
-            self.load(torch.load(file, weights_only=True, mmap=True))
-
-        yield "save", Operation(save)
-        yield "restore", Operation(restore, self.scramble, self._was_loaded)
-        yield "peer save", Operation(lambda: self.accelerator.save_state(directory))
-        yield (
-            "peer restore",
-            Operation(lambda: self.accelerator.load_state(directory), self.scramble, self._was_loaded),
-        )
+        yield "save", Operation(lambda: write_state_dict(self.get(form="sharded"), ours))
+        yield "restore", Operation(lambda: self.load(read_state_dict(ours)), self.scramble, self._was_loaded)
+        yield "peer save", Operation(lambda: peers.save_state(self.accelerator, theirs))
+        yield "peer restore", Operation(lambda: self.accelerator.load_state(theirs), self.scramble, self._was_loaded)
+        yield "background save", Operation(save_in_background, lambda: (self.sharded,), in_background=True)
+        if self.engine == "fsdp2":
+            save = partial(peers.async_save, self.model, self.optimizer, self.folder / "dcp")
+            yield "peer background save", Operation(save, in_background=True)
 
     def _bare_copies(self) -> Iterator[tuple[str, Operation]]:
         def new_share() -> tuple[torch.Tensor]:

@@ -33,6 +33,8 @@ class Operation(NamedTuple):
     # What the result takes on this process, and so is left out of its peak.
     host_bytes: int = 0
     device_bytes: int = 0
+    # Whether `run` returns a future. The wait for it is not measured.
+    in_background: bool = False
 
 
 class Sample(NamedTuple):
@@ -59,6 +61,8 @@ def measure(operation: Operation, device: torch.device, check: bool) -> Sample:
     result = operation.run(*arguments)
     _synchronize(device)
     seconds = time.perf_counter() - start
+    if operation.in_background:
+        result.result()
 
     host_peak = host.rise() - operation.host_bytes
     device_peak = torch.cuda.max_memory_allocated(device) - device_before - operation.device_bytes if on_gpu else 0

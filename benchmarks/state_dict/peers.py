@@ -11,12 +11,16 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Each engine's own tools for whole tensors, and the bare movement of bytes. States are in our layout."""
+"""Each engine's own tools for whole tensors and for files, and the bare movement of bytes. States are in our layout."""
 
+import os
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import checkpoint
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.fsdp import FullOptimStateDictConfig, FullStateDictConfig, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -66,6 +70,27 @@ def load_zero(state: State, model: Any, optimizer: Any) -> None:
         safe_set_full_fp32_param(parameter, state["model"][name])
         for moment in MOMENTS:
             safe_set_full_optimizer_state(parameter, state["optimizer"]["state"][name][moment], moment)
+
+
+def save_state(accelerator: Any, folder: Path) -> None:
+    """Waits for the disk, as `write_state_dict` does. The processes share the files between them."""
+    accelerator.save_state(folder)
+    dist.barrier()
+    paths = sorted([folder, *folder.rglob("*")], key=lambda path: (path.is_dir(), path.name[::-1]))
+    for path in paths[dist.get_rank() :: dist.get_world_size()]:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+@cache
+def _background_group() -> Any:
+    return dist.new_group(backend="gloo")
+
+
+def async_save(model: Any, optimizer: Any, folder: Path) -> Any:
+    state = dict(zip(("model", "optimizer"), dcp.get_state_dict(model, optimizer.optimizer)))
+    return checkpoint.async_save(state, checkpoint_id=folder, process_group=_background_group())
 
 
 def floor(share: torch.Tensor) -> torch.Tensor | None:

@@ -30,7 +30,15 @@ _GET_BARS = {"large": 4, "many": 20, "few": 1.3}
 BARS = {
     **{(engine, shape, "get"): bar for engine in ("fsdp2", "zero2", "zero3") for shape, bar in _GET_BARS.items()},
     **{("fsdp2", shape, "load"): bar for shape, bar in {"large": 2.5, "many": 12, "few": 1}.items()},
+    **{
+        (engine, shape, name): 1
+        for engine in ("fsdp2", "zero3")
+        for shape in MAIN_SHAPES
+        for name in ("save", "restore")
+    },
 }
+# For a save in the background: each peer's operation, its name, and the bar.
+BLOCKING_BARS = [("peer background save", "`dcp.async_save`", 2), ("peer save", "`save_state`", 3)]
 # The most that a sharded snapshot may take, over bare copies.
 SHARDED_BARS = {"large": 1.5}
 
@@ -63,6 +71,19 @@ def _against_peer(results: Results, name: str, title: str, with_bars: bool) -> s
                 [ENGINES[engine], shape, _spread(ours), _spread(theirs), f"{ratio:.1f}x", *[verdict] * with_bars]
             )
     return _table(title, ["Engine", "Model", "Ours, ms", "Peer, ms", "Peer / ours", *["Bar"] * with_bars], rows)
+
+
+def _blocking(results: Results, with_bars: bool) -> str:
+    rows = []
+    for (engine, shape), samples in results.items():
+        for name, peer, bar in BLOCKING_BARS:
+            if "background save" in samples and name in samples:
+                ours, theirs = samples["background save"], samples[name]
+                ratio = _seconds(theirs) / _seconds(ours)
+                cells = [_spread(ours), _spread(theirs), f"{ratio:.1f}x", *[_verdict(bar, ratio >= bar)] * with_bars]
+                rows.append([ENGINES[engine], shape, peer, *cells])
+    header = ["Engine", "Model", "Peer", "Ours, ms", "Peer, ms", "Peer / ours", *["Bar"] * with_bars]
+    return _table("How long a save in the background blocks training", header, rows)
 
 
 def _against_floor(results: Results) -> str:
@@ -127,6 +148,7 @@ def tables(results: Results, on_gpu: bool, with_bars: bool) -> str:
         _against_peer(results, "load", "Loading whole tensors", with_bars),
         _against_peer(results, "save", "Saving to files, against `save_state`", with_bars),
         _against_peer(results, "restore", "Loading from files, against `load_state`", with_bars),
+        _blocking(results, with_bars),
         _against_floor(results),
         _against_copies(results, with_bars),
         _memory(results, "host_peak", "Peak host memory beyond the result, in MiB"),

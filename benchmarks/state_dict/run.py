@@ -47,12 +47,13 @@ from state_dict.harness import NUM_GPUS, launch  # noqa: E402
 OURS = ["get", "load"]
 PEERS = [*OURS, "peer get", "peer load", "fresh load"]
 FLOORS = ["floor", "get out", "sharded out", "copy"]
-EVERYTHING = [*PEERS, *FLOORS, "save", "peer save", "restore", "peer restore"]
+FILES = ["save", "peer save", "restore", "peer restore", "background save", "peer background save"]
+EVERYTHING = [*PEERS, *FLOORS, *FILES]
 # What is measured on each model.
 MODELS = {
     "large": EVERYTHING,
-    "many": [*PEERS, *FLOORS],
-    "few": [*PEERS, *FLOORS],
+    "many": EVERYTHING,
+    "few": EVERYTHING,
     "gpt2": [*PEERS, "floor", "get out"],
     "1 GiB tensor": PEERS,
     "many / 10": OURS,
@@ -60,6 +61,8 @@ MODELS = {
 }
 # These take long. One run shows the memory, so there the warm-up is the only sample.
 REPEATS = {"gpt2": 3, "1 GiB tensor": 0}
+# The most for the operations on files, unless `--operations` names them. torch's take seconds on many tensors.
+FILE_REPEATS = {"fsdp2": {"large": 3, "many": 0, "few": 3}, "zero3": {"large": 5, "many": 5, "few": 5}}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -98,9 +101,14 @@ def main() -> None:
             print(f"Measuring {report.ENGINES[engine]}, {shape}", file=sys.stderr, flush=True)
             names = [*OURS, *args.operations] if args.operations else MODELS.get(shape, EVERYTHING)
             names = [name for name in names if engine != "fsdp1" or name in PEERS]
-            repeats = REPEATS.get(shape, args.repeats)
+            repeats = dict.fromkeys(names, REPEATS.get(shape, args.repeats))
+            for name in () if args.operations else repeats.keys() & FILES:
+                if engine in FILE_REPEATS:
+                    repeats[name] = min(args.repeats, FILE_REPEATS[engine].get(shape, args.repeats))
+                else:
+                    del repeats[name]
             with tempfile.TemporaryDirectory() as folder, output_on_failure():
-                samples = launch(run_case, args.processes, engine, shape, names, repeats, folder, timeout=1800)
+                samples = launch(run_case, args.processes, engine, shape, repeats, folder, timeout=1800)
             results[engine, shape] = samples[0]
             if args.keep:
                 args.keep.write_bytes(pickle.dumps(results))

@@ -19,6 +19,7 @@ Trains LoRA adapters with peft, and leaves the frozen base model out of the chec
 """
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -26,12 +27,12 @@ from language_model import get_dataloader, get_loss, get_model
 from peft import LoraConfig, get_peft_model
 
 from accelerate import Accelerator
-from accelerate.utils import RNGState, broadcast_object_list, set_seed
+from accelerate.utils import RNGState, read_state_dict, set_seed, write_state_dict
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--checkpoint", type=Path, default=Path("lora.pt"))
+    parser.add_argument("--checkpoint", type=Path, default=Path("lora"))
     parser.add_argument("--steps", type=int, default=20, help="train up to this step")
     args = parser.parse_args()
 
@@ -44,8 +45,8 @@ def main() -> None:
     targets = dict(model=model, optimizer=optimizer, data=dataloader, scaler=accelerator.scaler, rng=RNGState())
 
     step = 0
-    if broadcast_object_list([args.checkpoint.exists()])[0]:
-        state = torch.load(args.checkpoint, weights_only=True) if accelerator.is_main_process else None
+    with suppress(FileNotFoundError):
+        state = read_state_dict(args.checkpoint)
         # Still strict: a missing adapter weight is an error.
         step = accelerator.load_from_state_dict(state, {**targets, "step": step}, trainable_only=True).values["step"]
 
@@ -61,8 +62,8 @@ def main() -> None:
                 break
 
     state = accelerator.get_state_dict({**targets, "step": step}, trainable_only=True)
+    write_state_dict(state, args.checkpoint)
     if accelerator.is_main_process:
-        torch.save(state, args.checkpoint)
         print(f"Saved {sum(weight.numel() for weight in state['model'].values()):,} weights to {args.checkpoint}")
     accelerator.wait_for_everyone()
     accelerator.end_training()

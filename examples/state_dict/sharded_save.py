@@ -21,19 +21,19 @@ Every process must see the folder.
 """
 
 import argparse
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from language_model import ByteModel, get_dataloader, get_loss
 
 from accelerate import Accelerator, DataLoaderConfiguration
-from accelerate.utils import set_seed
+from accelerate.utils import read_state_dict, set_seed, write_state_dict
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--checkpoint", type=Path, default=Path("checkpoints"), help="a folder")
+    parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint"), help="a folder")
     parser.add_argument("--steps", type=int, default=20, help="train up to this step")
     args = parser.parse_args()
 
@@ -47,11 +47,11 @@ def main() -> None:
     targets = dict(model=model, optimizer=optimizer, data=dataloader, scaler=accelerator.scaler)
 
     step = 0
-    if latest := max(args.checkpoint.glob("step_*"), default=None):
-        # With `mmap`, a process reads only the pieces that it needs from each file.
-        states = [torch.load(path, weights_only=True, mmap=True) for path in sorted(latest.glob("*.pt"))]
-        step = accelerator.load_from_state_dict(states, {**targets, "step": step}).values["step"]
-        accelerator.print(f"Resumed on {accelerator.num_processes} processes from the files of {len(states)}")
+    with suppress(FileNotFoundError):
+        # This maps all the files, and the load reads only the pieces that this process needs.
+        state = read_state_dict(args.checkpoint)
+        step = accelerator.load_from_state_dict(state, {**targets, "step": step}).values["step"]
+        accelerator.print(f"Resumed on {accelerator.num_processes} processes from the files of {len(state)}")
 
     while step < args.steps:
         for batch in dataloader:
@@ -63,23 +63,10 @@ def main() -> None:
             accelerator.print(f"step {step}/{args.steps} loss {accelerator.reduce(loss.detach(), 'mean'):.9g}")
             if step == args.steps:
                 state = accelerator.get_state_dict({**targets, "step": step}, form="sharded")
-                save(accelerator, state, args.checkpoint / f"step_{step:08}")
+                write_state_dict(state, args.checkpoint)
                 break
     accelerator.wait_for_everyone()
     accelerator.end_training()
-
-
-def save(accelerator: Accelerator, state: dict, folder: Path) -> None:
-    """The folder gets its name only once every process has written its file."""
-    partial = folder.with_name("partial")
-    if accelerator.is_main_process:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-    accelerator.wait_for_everyone()
-    torch.save(state, partial / f"process_{accelerator.process_index}.pt")
-    accelerator.wait_for_everyone()
-    if accelerator.is_main_process:
-        partial.rename(folder)
 
 
 if __name__ == "__main__":

@@ -73,8 +73,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         common = [*extra, f"--steps={args.steps}", f"--seed={args.seed}"]
-        uninterrupted = train("Without stopping", *common, f"--checkpoint={folder}/uninterrupted.pt")
-        common.append(f"--checkpoint={folder}/checkpoint.pt")
+        uninterrupted = train("Without stopping", *common, f"--checkpoint={folder}/uninterrupted")
+        common.append(f"--checkpoint={folder}/checkpoint")
         stopped = train(f"Stopping after step {stop_at}", *common, f"--stop-at={stop_at}")
         # With another seed, anything that the checkpoint missed would change the losses.
         resumed = train("Resuming in new processes, with another seed", *common, f"--seed={args.seed + 1}")

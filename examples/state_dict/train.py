@@ -12,29 +12,30 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Trains a language model, keeps its own checkpoint file, and goes on from that file when started again.
+Trains a language model, keeps a checkpoint, and goes on from it when started again.
 
     accelerate launch examples/state_dict/train.py
-    accelerate launch examples/state_dict/train.py --model distilbert/distilgpt2 --checkpoint distilgpt2.pt
+    accelerate launch examples/state_dict/train.py --model distilbert/distilgpt2 --checkpoint distilgpt2_run
 
-The same code runs on one process, DDP, FSDP and DeepSpeed. Only the main process touches the file, so several machines
-need no shared disk.
+The same code runs on one process, DDP, FSDP and DeepSpeed. Only the main process touches the folder, so several
+machines need no shared disk.
 """
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from language_model import get_dataloader, get_loss, get_model
 
 from accelerate import Accelerator, DistributedType
-from accelerate.utils import RNGState, broadcast_object_list, set_seed
+from accelerate.utils import RNGState, broadcast_object_list, read_state_dict, set_seed, write_state_dict
 
 
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a causal language model on the Hub or in a folder (default: a built-in one)")
-    parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint.pt"), help="the file to save and resume")
+    parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint"), help="the folder to save and resume")
     parser.add_argument("--steps", type=int, default=100, help="optimizer steps in the whole run")
     parser.add_argument("--stop-at", type=int, help="save and stop after this step, before the run is over")
     parser.add_argument("--save-every", type=int, default=25, help="steps between checkpoints")
@@ -65,10 +66,12 @@ def main() -> None:
         "rng": RNGState(),
     }
 
-    step = 0
-    # The main process decides for everyone, since other machines may not see its file.
-    if broadcast_object_list([args.checkpoint.exists()])[0]:
-        state = torch.load(args.checkpoint, weights_only=True, mmap=True) if accelerator.is_main_process else None
+    step, state = 0, None
+    if accelerator.is_main_process:
+        with suppress(FileNotFoundError):
+            state = read_state_dict(args.checkpoint)
+    # The main process decides for everyone, since other machines may not see its folder.
+    if broadcast_object_list([state is not None])[0]:
         step = accelerator.load_from_state_dict(state, {**targets, "step": step}).values["step"]
         del state
         accelerator.print(f"Resumed from {args.checkpoint} after step {step}")
@@ -89,15 +92,8 @@ def main() -> None:
             accelerator.print(f"step {step}/{args.steps} loss {accelerator.reduce(loss.detach(), 'mean'):.9g}")
 
             if step % args.save_every == 0 or step == last_step:
-                # Every process makes the call, and the main one gets the tensors.
-                state = accelerator.get_state_dict({**targets, "step": step})
-                if accelerator.is_main_process:
-                    # Renaming is atomic, so a run that is killed here keeps its previous checkpoint.
-                    partial = Path(f"{args.checkpoint}.partial")
-                    partial.parent.mkdir(parents=True, exist_ok=True)
-                    torch.save(state, partial)
-                    partial.replace(args.checkpoint)
-                del state
+                # The main process gets the tensors, and the others write nothing. A kill here keeps the previous save.
+                write_state_dict(accelerator.get_state_dict({**targets, "step": step}), args.checkpoint)
                 accelerator.print(f"Saved {args.checkpoint}")
             if step == last_step:
                 break

@@ -23,9 +23,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_model
 from torch.utils.data import DataLoader
 
-from accelerate.utils import set_seed
+from accelerate.utils import read_state_dict, set_seed, write_state_dict
 
 from .harness import (
     ROUNDING,
@@ -44,7 +45,7 @@ from .harness import (
 
 
 GUIDE = Path(__file__).parents[2] / "docs" / "source" / "usage_guides" / "state_dict.md"
-OWN_FILE = "Use a file of your own"
+OWN_KEYS = "Choose what is saved"
 LORA = "Save only LoRA adapters"
 OTHER_SETUP = "Change the engine or the number of processes"
 
@@ -77,12 +78,13 @@ class Script:
             "optimizer": torch.optim.AdamW(trained, lr=0.02),
             "dataloader": DataLoader(global_batch(0), batch_size=batch_size, shuffle=True),
         }
-        self.names = {"os": os, "torch": torch, "accelerator": self.accelerator, "train_step": self.step, **objects}
+        self.names = {"accelerator": self.accelerator, "train_step": self.step, **objects}
+        self.names |= {each.__name__: each for each in (contextlib, torch, read_state_dict, write_state_dict)}
         if prepare:
             self.names.update(zip(objects, self.accelerator.prepare(*objects.values())))
             if engine not in ("single", "ddp"):
                 assert_sharded(engine, self["model"])
-            self.run(BLOCKS[OWN_FILE][0])
+            self.run(BLOCKS[OWN_KEYS][0])
         set_seed(seed, device_specific=True)
 
     def __getitem__(self, name):
@@ -125,13 +127,13 @@ def ten_lines(engine, code):
         return Script(engine, seed, prepare=False).run(code, num_epochs=num_epochs, save_every=save_every).losses
 
     expected = losses(seed=0, num_epochs=2, save_every=100)
-    assert len(expected) == 8 and not os.path.exists("checkpoint.pt")
+    assert len(expected) == 8 and not os.path.exists("checkpoint")
     # Its last save is one batch before the end of the epoch.
     assert losses(seed=0, num_epochs=1, save_every=3) == expected[:4]
     assert losses(seed=1, num_epochs=2, save_every=100) == expected[3:]
 
 
-def own_file(engine, _targets, save, load):
+def own_keys(engine, _targets, save, load):
     assert Script(engine, 0).run(load)["step"] == 0
     expected = Script(engine, 0).save_in_mid_epoch(save, step=2)
     script = Script(engine, 1).run(load)
@@ -144,12 +146,23 @@ def save_and_load(engine, save, *loads):
         assert Script(engine, 1).run(load).finish_epoch() == expected
 
 
+def pretrained(engine, load):
+    script = Script(engine, 1)
+    set_seed(0)
+    model = Model()
+    if script.accelerator.is_main_process:
+        os.mkdir("pretrained")
+        save_model(model, "pretrained/model.safetensors")
+    script.accelerator.wait_for_everyone()
+    assert_same(script.run(load).accelerator.get_state_dict(script["model"], all_processes=True), model.state_dict())
+
+
 def background(engine, code):
     # The state of the second save is written over that of the first.
     script = Script(engine, 0).run(code, save_every=2)
     expected = script.finish_epoch()
     script = Script(engine, 1)
-    script.accelerator.load_from_state_dict(torch.load("checkpoint.pt", weights_only=True), script["targets"])
+    script.accelerator.load_from_state_dict(read_state_dict("checkpoint"), script["targets"])
     assert script.finish_epoch() == expected
 
 
@@ -164,7 +177,7 @@ def lora(engine, save, load):
 
     expected = script(0).save_in_mid_epoch(save)
     assert script(1).run(load).finish_epoch() == expected
-    weights = [name for name in torch.load("adapters.pt", weights_only=True)["model"] if name.endswith("weight")]
+    weights = [name for name in read_state_dict("adapters")["model"] if name.endswith("weight")]
     assert len(weights) == 4 and all(".lora_" in name for name in weights)
 
 
@@ -181,7 +194,7 @@ def ema(engine, define, wrap):
     def averages(script):
         return [tensor.to_local() if engine == "fsdp2" else tensor for tensor in script["ema"].averages]
 
-    _, save, load = BLOCKS[OWN_FILE]
+    _, save, load = BLOCKS[OWN_KEYS]
     first = script(0)
     first.save_in_mid_epoch(save, step=2)
     second = script(1).run(load)
@@ -195,7 +208,7 @@ def from_save_state(engine, convert):
     script.accelerator.save_state("old_checkpoint")
     expected = script.accelerator.get_state_dict(all_processes=True)
     Script(engine, 1).run(convert)
-    converted = torch.load("checkpoint.pt", weights_only=True)
+    converted = read_state_dict("checkpoint")
     for key in ("models", "optimizers", "rng"):
         assert_same(converted[key], expected[key])
     assert converted["dataloaders"][0]["process_0"]["batches_yielded"] == 0
@@ -221,7 +234,7 @@ def other_setup(engine, create, resume):
     exec(create, names := {})
     set_seed(int(resume))
     script = Script(engine, int(resume), names["accelerator"], Model(dropout=0.0), batch_size=6)
-    _, save, load = BLOCKS[OWN_FILE]
+    _, save, load = BLOCKS[OWN_KEYS]
     if not resume:
         return script.save_in_mid_epoch(save, step=2)
     with pytest.warns(UserWarning, match="RNG state was skipped"):
@@ -231,8 +244,9 @@ def other_setup(engine, create, resume):
 # For each heading: the function that takes its blocks, and the engines to run it on beside DDP and FSDP2.
 RECIPES = {
     "Resume in ten lines": (ten_lines, ["zero3"]),
-    OWN_FILE: (own_file, []),
-    "Use safetensors": (save_and_load, []),
+    OWN_KEYS: (own_keys, []),
+    "Use a format of your own": (save_and_load, []),
+    "Start from pretrained weights": (pretrained, []),
     "Save in the background": (background, []),
     "Export weights": (export, []),
     "Keep an EMA": (ema, ["fsdp1"]),

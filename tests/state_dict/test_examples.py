@@ -18,6 +18,7 @@ import io
 import os
 import re
 import runpy
+import shutil
 import socket
 import subprocess
 import sys
@@ -28,9 +29,9 @@ import psutil
 import pytest
 import torch
 from parameterized import parameterized
-from safetensors import safe_open
 
 from accelerate.test_utils.testing import slow
+from accelerate.utils import read_state_dict
 
 from .harness import (
     ROUNDING,
@@ -101,7 +102,7 @@ class ExampleTest(unittest.TestCase):
 
     def check_resumes(self, script, engine, *args, stop, resume=(), **options):
         whole = self.run_example(script, engine, *args, checkpoint=self.folder / "other", **options)
-        (self.folder / "other").unlink()
+        shutil.rmtree(self.folder / "other")
         before = self.run_example(script, engine, *args, *stop, **options)
         after = self.run_example(script, engine, *args, *resume, **options)
         assert before and after
@@ -128,7 +129,7 @@ class ExampleTest(unittest.TestCase):
         losses = self.check_resumes("train.py", "fsdp2", *args, stop=["--stop-at=1"], resume=["--seed=1"], timeout=400)
         # Untrained weights would give log(50257), which is 10.8.
         assert max(losses.values()) < 7
-        self.checkpoint.unlink()
+        shutil.rmtree(self.checkpoint)
 
     @slow
     def test_train_on_two_nodes_with_the_checkpoint_on_the_first(self):
@@ -146,9 +147,9 @@ class ExampleTest(unittest.TestCase):
             commands = [([*launcher, f"--machine_rank={rank}", *script], node) for rank, node in enumerate(nodes)]
             return losses_in(run_commands(*commands)[0])
 
-        whole = run_on_nodes("--checkpoint=other.pt")
+        whole = run_on_nodes("--checkpoint=other")
         run_on_nodes("--stop-at=3")
-        assert [(node / "checkpoint.pt").exists() for node in nodes] == [True, False]
+        assert [(node / "checkpoint").exists() for node in nodes] == [True, False]
         assert run_on_nodes("--seed=1") == {step: whole[step] for step in (4, 5, 6)}
 
     @slow
@@ -166,13 +167,12 @@ class ExampleTest(unittest.TestCase):
     def test_background_save(self):
         self.check_resumes("background_save.py", "fsdp2", "--steps=6", "--save-every=2", stop=["--steps=3"])
         assert list(self.folder.iterdir()) == [self.checkpoint]
-        with safe_open(self.checkpoint, framework="pt") as file:
-            assert file.get_tensor("model/head.weight").shape == (256, 64)
+        assert read_state_dict(self.checkpoint, form="full")["model"]["head.weight"].shape == (256, 64)
 
     @require_peft
     def test_lora_only(self):
         self.check_resumes("lora_only.py", "fsdp2", "--steps=6", stop=["--steps=3"])
-        names = torch.load(self.checkpoint, weights_only=True)["model"]
+        names = read_state_dict(self.checkpoint)["model"]
         # Two matrices for each of two layers in three blocks.
         assert len(names) == 12 and all(".lora_" in name for name in names)
 
@@ -182,4 +182,4 @@ class ExampleTest(unittest.TestCase):
         after = self.run_example("sharded_save.py", "fsdp2", "--steps=6", num_processes=2)
         assert list(after) == [4, 5, 6]
         assert_same(before | after, whole, **ROUNDING)
-        assert [len(list(folder.iterdir())) for folder in sorted(self.checkpoint.iterdir())] == [3, 2]
+        assert len(list(self.checkpoint.glob("*.safetensors"))) == 2

@@ -16,6 +16,7 @@ Checkpoints that a release wrote must open in every later one. The files in `for
 
 Each holds `targets()` after two steps on two processes: `full.pt` from FSDP2, `sharded_<i>.pt` from ZeRO-3, and
 `flattened.safetensors` from DDP. `stacked_<i>.pt` is the state of `sharded_<i>.pt` in the sharded form's version 2.
+The folder `written_sharded` is `stacked_<i>.pt` from `write_state_dict`, and `written_full` is `full.pt`.
 """
 
 import json
@@ -29,14 +30,14 @@ from parameterized import parameterized
 from safetensors import safe_open
 from torch import nn
 
-from accelerate.utils import PerProcess, RNGState, is_deepspeed_available, unflatten_state_dict
+from accelerate.utils import PerProcess, RNGState, is_deepspeed_available, read_state_dict, unflatten_state_dict
 
 from .checks import Box, on_main, warnings_of
 from .harness import ROUNDING, assert_same, launch, make_accelerator
 
 
 FOLDER = Path(__file__).with_name("format_v1")
-FILES = ["full", "sharded", "stacked", "flattened"]
+FILES = ["full", "sharded", "stacked", "flattened", "written_full", "written_sharded"]
 ENGINES = ["ddp", "fsdp2", *(["zero2"] if is_deepspeed_available() else [])]
 # Each is its parameter's first value and, at every step, its gradient.
 START = {"weight": torch.arange(1.0, 16).view(5, 3), "bias": torch.arange(16.0, 21)}
@@ -81,6 +82,8 @@ def what_follows(into):
 
 
 def read(name):
+    if name.startswith("written"):
+        return read_state_dict(FOLDER / name)
     if name == "flattened":
         with safe_open(FOLDER / "flattened.safetensors", "pt") as file:
             return unflatten_state_dict({key: file.get_tensor(key) for key in file.keys()}, file.metadata())
@@ -93,7 +96,7 @@ def load_and_check(name, engine):
     into, rank = targets(accelerator), accelerator.process_index
     result, _ = warnings_of(accelerator.load_from_state_dict, on_main(accelerator, read(name)), into)
     assert set(result.skipped_keys) <= {"rng/devices"} and result.values == {"epoch": 7}
-    run = "sharded" if name == "stacked" else name
+    run = "sharded" if name == "stacked" else name.removeprefix("written_")
     assert what_follows(into) == json.loads((FOLDER / "what_follows.json").read_text())[run][rank]
 
     state = accelerator.get_state_dict({key: into[key] for key in ("model", "optimizer")}, all_processes=True)

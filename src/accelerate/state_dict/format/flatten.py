@@ -80,7 +80,7 @@ def flatten_state_dict(state: Any) -> tuple[dict[str, torch.Tensor], dict[str, s
     ...     save_file(tensors, "checkpoint.safetensors", metadata)
     ```
     """
-    encoder = _Encoder()
+    encoder = Encoder()
     document = {"version": FORMAT_VERSION, "state": encoder.encode(state, ())}
     # transformers looks for `format` in the files that it reads.
     return encoder.tensors, {"format": "pt", METADATA_KEY: json.dumps(document, separators=(",", ":"))}
@@ -117,7 +117,7 @@ def unflatten_state_dict(tensors: Mapping[str, torch.Tensor], metadata: Mapping[
     """
     if not isinstance(tensors, Mapping) or not all(isinstance(value, torch.Tensor) for value in tensors.values()):
         raise TypeError("`tensors` must map names to tensors. The call is `unflatten_state_dict(tensors, metadata)`.")
-    decoder = _Decoder(tensors)
+    decoder = Decoder(tensors)
     state = decoder.decode(_read_root(metadata), ())
     if unused := [name for name in tensors if name not in decoder.used]:
         raise ValueError(f"The metadata does not mention the tensors {reprlib.repr(unused)}. Is it from another file?")
@@ -137,7 +137,7 @@ def _collide(keys: Collection[Any]) -> bool:
     return len(keys) > _MAX_COLLISIONS and max(Counter(map(hash, keys)).values()) > _MAX_COLLISIONS
 
 
-class _Encoder:
+class Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.ancestors: set[int] = set()
@@ -255,7 +255,7 @@ def _damaged(path: Path, node: Any) -> ValueError:
     return ValueError(f"The metadata is damaged at {_show(path)}: cannot read {reprlib.repr(node)}.")
 
 
-class _Decoder:
+class Decoder:
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self.tensors = tensors
         self.used: dict[str, torch.Tensor] = {}

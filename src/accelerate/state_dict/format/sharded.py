@@ -41,9 +41,9 @@ from .layout import HEADER, SHARDED_VERSION, Path, at, new_header, process_key, 
 from .tree import can_hold, find, is_dense, is_reusable, rebuild
 
 
-# A reference is `(_TENSOR, shape, dtype, boxes, position of the first box's stack in "tensors", row)`. In version 1 it
+# A reference is `(TENSOR, shape, dtype, boxes, position of the first box's stack in "tensors", row)`. In version 1 it
 # has no row, and the tensors there are the pieces themselves.
-_TENSOR = f"{HEADER}.tensor"
+TENSOR = f"{HEADER}.tensor"
 _DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 _PROCESS_KEY = re.compile(r"process_\d+")
@@ -82,7 +82,7 @@ def pack(
                 room = BUCKET_BYTES // max(sum(map(volume, boxes)) * dtype.itemsize, 1)
                 stack = latest[key] = _Stack(first, max(room, 1), boxes, dtype, [])
                 stacks.append(stack)
-            reference = (_TENSOR, shard.shape, _DTYPE_NAMES[dtype], boxes, stack.first, len(stack.views))
+            reference = (TENSOR, shard.shape, _DTYPE_NAMES[dtype], boxes, stack.first, len(stack.views))
             references[shard] = reference
             stack.views.append(views)
         return reference
@@ -112,11 +112,11 @@ def _fill(tensors: Sequence[torch.Tensor], stacks: Sequence[_Stack], mover: Move
 
 def is_sharded(state: Any) -> bool:
     if isinstance(state, (list, tuple)):
-        return any(isinstance(item, Mapping) and _parts(item) for item in state)
-    return isinstance(state, Mapping) and bool(_parts(state))
+        return any(isinstance(item, Mapping) and parts_of(item) for item in state)
+    return isinstance(state, Mapping) and bool(parts_of(state))
 
 
-def _parts(state: Mapping[Any, Any]) -> dict[str, Any]:
+def parts_of(state: Mapping[Any, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in state.items()
@@ -142,11 +142,11 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> tuple[Any, di
     processes, if each process reads for itself.
     """
     dicts = [state] if isinstance(state, Mapping) else list(state)
-    if not all(isinstance(item, Mapping) and _parts(item) for item in dicts):
+    if not all(isinstance(item, Mapping) and parts_of(item) for item in dicts):
         raise StateMismatchError(
             at(path, "The list has items that are not sharded dicts. It needs one from each process.")
         )
-    parts = [part for item in dicts for part in _parts(item).values()]
+    parts = [part for item in dicts for part in parts_of(item).values()]
     headers = [read_header(part, path, SHARDED_VERSION) for part in parts]
     if len({str(header["save_id"]) for header in headers}) > 1:
         raise StateMismatchError(
@@ -175,7 +175,7 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> tuple[Any, di
     if not is_own:
         merged = rebuild(merged, _complete, path)
     # What the user stored beside it, such as an epoch.
-    added = {key: value for key, value in dicts[0].items() if not _parts({key: value})}
+    added = {key: value for key, value in dicts[0].items() if not parts_of({key: value})}
     if added and isinstance(merged, Mapping):
         merged = {**merged, **added}
     return merged, headers[0]
@@ -194,7 +194,7 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
     shards: dict[tuple[Any, ...], Shard] = {}
 
     def leaf(value: Any, where: Path) -> Any:
-        if not _is_reference(value):
+        if not is_reference(value):
             return value
         try:
             _, shape, dtype, boxes, first, *row = value
@@ -213,7 +213,7 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
             raise _damaged(where, "this tensor's data is missing, or has another shape or type") from None
         return shards[value]
 
-    return rebuild(tree[0], leaf, path, stop=_is_reference), [tuple(where) for where in tree[1]]
+    return rebuild(tree[0], leaf, path, stop=is_reference), [tuple(where) for where in tree[1]]
 
 
 @cached
@@ -230,8 +230,8 @@ def _has_data(tensor: Any, dtype: torch.dtype) -> bool:
     return is_dense(tensor) and can_hold(tensor, dtype) and not tensor.is_meta
 
 
-def _is_reference(value: Any) -> bool:
-    return type(value) is tuple and len(value) in (5, 6) and type(value[0]) is str and value[0] == _TENSOR
+def is_reference(value: Any) -> bool:
+    return type(value) is tuple and len(value) in (5, 6) and type(value[0]) is str and value[0] == TENSOR
 
 
 def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: set[tuple[int, int]]) -> None:

@@ -34,6 +34,7 @@ from ..transport import runtime_for
 from ..transport.call import Call, without_autograd
 from .deliver import plan_deliveries
 from .fetch import allow_fetching
+from .pages import Pages
 from .reconcile import ONE_STATE, reconcile
 from .source import Outline, Source, check_arguments, is_empty
 from .stages import join_reports
@@ -67,6 +68,7 @@ def load_state(
             accelerator, call, targets.models, trainable_only, strict=strict, device=device, from_main=from_main
         )
         source = None if from_main and ctx.rank else Source(state, targets, ctx)
+        pages = Pages(source.tensors if source else ())
         blob = pickle.dumps(source.outline) if source and from_main else b""
     if from_main:
         blob = call.comm.broadcast(blob)
@@ -94,6 +96,7 @@ def load_state(
 
     deliveries = plan_deliveries(list(reads.values()), source.tensors if source else (), from_main, call, mover)
     _write(plans, deliveries, ctx)
+    pages.release()
     if ctx.runtime.is_lazy:
         # Otherwise what hooks and custom objects copied would become part of the first training step's graph.
         with call.step("Every target had been written by then."):

@@ -40,7 +40,7 @@ def check_arguments(state: Any, into: Any) -> None:
     if isinstance(state, (str, bytes, os.PathLike)):
         raise TypeError(
             "`load_from_state_dict` takes a dict, not a path. Read the file first, with "
-            "`torch.load(path, weights_only=True)`. For a directory from `save_state`, use `load_state`."
+            "`accelerate.utils.read_state_dict(path)`. For a directory from `save_state`, use `load_state`."
         )
     named = (
         [state[key] for key in into if key in state]

@@ -1,0 +1,82 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The sharded dicts in a state, which may be anywhere inside a dict of the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..format.layout import HEADER, MAX_DEPTH, Path
+from ..format.placements import PLACEMENTS, with_header
+from ..format.sharded import is_sharded, parts_of, unpack
+from ..format.tree import find, rebuild
+from ..geometry.boxes import whole
+from ..geometry.shard import Shard
+
+
+def outer_dicts(state: Any, path: Path = ()) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
+    """The dicts in `state`, down to those that `get_state_dict` has put its mark on."""
+    if isinstance(state, Mapping):
+        yield path, state
+        if HEADER in state:
+            return
+        parts = parts_of(state)
+        children = [(key, value) for key, value in state.items() if key not in parts]
+    else:
+        children = list(enumerate(state)) if isinstance(state, (list, tuple)) else []
+    for key, child in children if len(path) < MAX_DEPTH else ():
+        if not isinstance(child, torch.Tensor):
+            yield from outer_dicts(child, (*path, key))
+
+
+def headers_in(state: Any) -> list[Mapping[str, Any]]:
+    """The header of each process's part of each sharded dict."""
+    return [part[HEADER] for _, each in outer_dicts(state) for part in parts_of(each).values()]
+
+
+def merge(states: list[Any]) -> Any:
+    """The first process's state, with the sharded dicts of all."""
+    for path, ours in list(outer_dicts(states[0])):
+        for state in states[1:] if parts_of(ours) else ():
+            if isinstance(theirs := find(state, path), Mapping):
+                ours.update(parts_of(theirs))  # type: ignore[attr-defined]
+    return states[0]
+
+
+def consolidate(state: Any, path: Path = ()) -> Any:
+    """`state` with the full form in place of each sharded one."""
+    # A list may also have the merged dicts of several targets, which are from several calls.
+    if is_sharded(state) and (isinstance(state, Mapping) or len({str(h["save_id"]) for h in headers_in(state)}) == 1):
+        return _full(state, path)
+    if not headers_in(state):
+        return state
+    if isinstance(state, Mapping):
+        return {key: consolidate(value, (*path, key)) for key, value in state.items()}
+    return type(state)(consolidate(value, (*path, i)) for i, value in enumerate(state))
+
+
+def _full(state: Any, path: Path) -> Any:
+    # Cached, so that tied names get one tensor.
+    @cache
+    def tensor(shard: Shard) -> torch.Tensor:
+        # A whole piece is a row of a stack, and would take all the other rows along into `torch.save`.
+        return shard.view(whole(shard.shape)[0]).to(shard.dtype, copy=len(shard.boxes) == 1)
+
+    described, header = unpack(state, path, None)
+    full = rebuild(described, lambda value, _: tensor(value) if type(value) is Shard else value, path)
+    return with_header(full, {PLACEMENTS: header[PLACEMENTS]} if PLACEMENTS in header else {})

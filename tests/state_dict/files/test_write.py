@@ -1,0 +1,385 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""`write_state_dict`: whatever happens to a writer, the folder has one whole state."""
+
+import errno
+import itertools
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import unittest
+import warnings
+from collections import OrderedDict
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from accelerate.state_dict.files import commit, own
+from accelerate.state_dict.files.folder import list_files, newest_complete, saves_of
+from accelerate.test_utils.testing import slow
+from accelerate.utils import read_state_dict, write_state_dict
+
+from ..harness import Job, assert_same, launch, make_accelerator, tiered
+from .saves import files_in, step_in, steps, write_all
+
+
+DISK_CALLS = {"mkdir", "open", "write", "flush", "fsync", "replace", "unlink"}
+
+
+def killed_before(count, state, folder):
+    """Writes in a child that gets SIGKILL before its `count`th call to the disk. Returns whether it got that far."""
+    calls = itertools.count()
+
+    def watch(frame, event, function):
+        if event == "c_call" and function.__name__ in DISK_CALLS and next(calls) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if not (child := os.fork()):
+        try:
+            sys.setprofile(watch)
+            write_state_dict(state, folder)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return code != 0
+
+
+def kill_at_each_step(before, state, folder):
+    """Leaves a folder for each kill, and one for the write that was not killed."""
+    write_state_dict(state, folder / "warm-up")
+    for count in itertools.count():
+        for earlier in before:
+            write_state_dict(earlier, folder / str(count))
+        if not killed_before(count, state, folder / str(count)):
+            return count + 1
+
+
+def _small():
+    accelerator = make_accelerator("fsdp2")
+    model = accelerator.prepare(torch.nn.Linear(3, 4, bias=False))
+    states = []
+    for step in range(3):
+        model.weight.data.fill_(step)
+        states.append([accelerator.get_state_dict(model, form=form) for form in ("full", "sharded")])
+    return states
+
+
+@cache
+def small():
+    """For each of three steps, what the processes write in each form. All weights are the step's number."""
+    return [{"full": [a[0]], "sharded": [a[1], b[1]]} for a, b in zip(*launch(_small, 2))]
+
+
+def small_step_in(folder):
+    try:
+        weight = read_state_dict(folder, form="full")["weight"]
+    except FileNotFoundError:
+        return None
+    assert_same(weight, torch.full((4, 3), weight[0, 0].item()))
+    return weight[0, 0].item()
+
+
+class KillTest(unittest.TestCase):
+    @tiered(itertools.product(["nothing", "full", "sharded"], ["full", "sharded"]), quick=[("sharded", "sharded")])
+    def test_a_kill_at_any_step_leaves_a_whole_state(self, old, new):
+        root = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        *others, last = small()[1][new]
+        (count,) = launch(kill_at_each_step, 1, [*small()[0].get(old, ()), *others], last, root)
+        folders = [root / str(i) for i in range(count)]
+        found = list(map(small_step_in, folders))
+        switch = found.index(1)
+        assert found == [None if old == "nothing" else 0] * switch + [1] * (count - switch) and 5 < switch < count - 2
+        for folder in folders:
+            for state in small()[2][new]:
+                write_state_dict(state, folder)
+            assert small_step_in(folder) == 2 and len(files_in(folder)) == len(small()[2][new])
+
+
+def test_nothing_is_removed_before_the_new_save_is_on_the_disk(tmp_path, monkeypatch):
+    events = []
+
+    def record(name, describe):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda first, *rest: (events.append(describe(first)), real(first, *rest))[1])
+
+    def synced(file):
+        inode = os.fstat(file if isinstance(file, int) else file.fileno()).st_ino
+        return {tmp_path.stat().st_ino: "sync parent", folder.stat().st_ino: "sync folder"}.get(inode, "sync file")
+
+    folder = tmp_path / "checkpoint"
+    record("fsync", synced)
+    record("replace", lambda _: "rename")
+    record("unlink", lambda _: "remove")
+    for step in range(2):
+        write_state_dict({"step": step}, folder)
+    save = ["sync file", "rename", "sync folder"]
+    assert events == ["sync parent", *save, *save, "remove"]
+
+
+@pytest.mark.parametrize("fast", [0, 1])
+def test_a_process_may_be_saves_ahead(tmp_path, fast):
+    write_all(steps()[0], tmp_path)
+    for step in steps()[1:]:
+        write_state_dict(step.sharded[fast], tmp_path)
+        assert step_in(tmp_path) == 0
+    for i in (1, 2, 3):
+        write_state_dict(steps()[i].sharded[1 - fast], tmp_path)
+        assert step_in(tmp_path) == i and len(files_in(tmp_path)) == 2 + 3 - i
+
+
+def test_the_last_save_wins_whatever_its_form_and_step(tmp_path):
+    first, second, third, _ = steps()
+    write_all(third, tmp_path)
+    # The second process is already at the save after the full one.
+    write_state_dict(first.sharded[1], tmp_path)
+    write_state_dict(second.full, tmp_path)
+    assert step_in(tmp_path) == 1
+    write_state_dict(first.sharded[0], tmp_path)
+    assert step_in(tmp_path) == 0
+    write_all(third, tmp_path)
+    write_all(third, tmp_path)
+    assert step_in(tmp_path) == 2 and len(files_in(tmp_path)) == 2
+    write_state_dict(second.sharded, tmp_path)
+    assert step_in(tmp_path) == 1 and len(files_in(tmp_path)) == 1
+    with pytest.raises(ValueError, match="several processes"):
+        write_state_dict([first.sharded[0], second.sharded[1]], tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*never completed")
+@pytest.mark.parametrize("seed", range(4))
+def test_random_jobs_with_kills_and_other_sizes(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    rng, ids = random.Random(seed), itertools.count(1)
+    sizes, finished, latest = {}, {}, 0
+
+    def process(rank, saves):
+        for save in saves:
+            if rank < sizes[save]:
+                # Neither the ids nor their order say anything.
+                file = commit.begin(tmp_path, f"{save * 7919 % 10007:08}{save:08}", rank, sizes[save], rank)
+                yield
+                commit.finish(tmp_path, file, lambda opened: None)
+                finished[save] = finished.get(save, 0) + 1
+                yield
+
+    for job in range(40):
+        size, is_killed = rng.randint(1 + (job == 39), 4), job < 39 and rng.random() < 0.7
+        saves = [next(ids) for _ in range(rng.randint(1, 4))]
+        sizes |= {save: rng.choice([1, size, size]) if job < 39 else size for save in saves}
+        running = [process(rank, saves) for rank in range(size)]
+        while running and not (is_killed and rng.random() < 0.1):
+            if next(chosen := rng.choice(running), "end"):
+                running.remove(chosen)
+            latest = max((save for save, count in finished.items() if count == sizes[save]), default=0)
+            newest = newest_complete(saves_of(list_files(tmp_path)))
+            assert (int(newest.files[0].save_id[8:]) if newest else 0) == latest
+    assert latest == saves[-1] and len(files_in(tmp_path)) == size
+
+
+def test_saves_that_never_complete_warn(tmp_path):
+    with warnings.catch_warnings(action="error"):
+        for step in steps()[:3]:
+            write_state_dict(step.sharded[0], tmp_path)
+    with pytest.warns(UserWarning, match=r"never completed.*00001-of-00002"):
+        write_state_dict(steps()[3].sharded[0], tmp_path)
+
+
+def test_other_files_stay(tmp_path):
+    write_state_dict(steps()[0].full, tmp_path)
+    (ours,) = files_in(tmp_path)
+    names = ["notes.txt", "model.safetensors", f"{ours.name}.bak", f"old-{ours.name}", ours.name.replace("-0000", "-")]
+    for name in names:
+        shutil.copy(ours, tmp_path / name)
+    write_all(steps()[1], tmp_path)
+    assert step_in(tmp_path) == 1
+    assert not ours.exists() and all((tmp_path / name).exists() for name in names)
+    with pytest.raises(NotADirectoryError, match="takes a folder"):
+        write_state_dict(steps()[0].full, tmp_path / "notes.txt")
+
+
+def test_a_state_that_was_read_outlives_its_files(tmp_path):
+    write_state_dict(steps()[0].full, tmp_path)
+    state = read_state_dict(tmp_path)
+    write_all(steps()[1], tmp_path)
+    assert_same(state, steps()[0].full)
+
+
+def test_a_reader_beside_a_writer_always_gets_a_save(tmp_path):
+    def write(step):
+        write_state_dict({"values": torch.full((5,), step)}, tmp_path)
+
+    write(0)
+    writer = threading.Thread(target=lambda: list(map(write, range(1, 100))))
+    writer.start()
+    seen = []
+    while writer.is_alive():
+        seen.append(read_state_dict(tmp_path)["values"][0].item())
+    assert seen == sorted(seen) and len(set(seen)) > 1
+
+
+def test_a_reader_whose_save_is_removed_takes_the_next(tmp_path, monkeypatch):
+    def read_after_a_save(*args):
+        monkeypatch.undo()
+        write_all(steps()[1], tmp_path)
+        return own.read_file(*args)
+
+    write_all(steps()[0], tmp_path)
+    monkeypatch.setattr(own, "read_file", read_after_a_save)
+    assert step_in(tmp_path) == 1
+
+
+def fill_the_disk(folder):
+    write_state_dict({"step": 1}, folder)
+    # A write beyond this limit stops part of the way, as on a full disk.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, resource.RLIM_INFINITY))
+    large = {"step": 2, "weight": torch.ones(1 << 20)}
+    with pytest.raises(OSError, match=str(folder)):
+        write_state_dict(large, folder)
+    assert write_state_dict(large, folder, blocking=False).exception().errno == errno.EFBIG
+    with pytest.raises(OSError, match="from the previous write"):
+        write_state_dict({"step": 3}, folder)
+    assert read_state_dict(folder) == {"step": 1} and len(files_in(folder)) == 1
+    write_state_dict({"step": 4}, folder)
+    assert read_state_dict(folder) == {"step": 4}
+
+
+def test_a_full_disk_raises_and_keeps_the_previous_save(tmp_path):
+    launch(fill_the_disk, 1, tmp_path)
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """Background writes wait until this is set."""
+    ready, finish = threading.Event(), commit.finish
+    monkeypatch.setattr(commit, "finish", lambda *args: (ready.wait(30), finish(*args)))
+    return ready
+
+
+def test_background_writes_keep_their_order_and_their_dict(tmp_path, slow_disk):
+    state = {"step": 1}
+    first = write_state_dict(state, tmp_path, blocking=False)
+    state["step"] = 2
+    assert not first.done() and not first.cancel()
+    slow_disk.set()
+    assert first.result() is None and read_state_dict(tmp_path) == {"step": 1}
+    for step in range(10):
+        last = write_state_dict({"step": step}, tmp_path, blocking=False)
+    last.result()
+    assert read_state_dict(tmp_path) == {"step": 9} and len(files_in(tmp_path)) == 1
+
+
+def reuse_too_early(folder):
+    job = Job(make_accelerator("single"))
+    job.train(1)
+    finish = commit.finish
+    for form in ("full", "sharded"):
+        ready = threading.Event()
+        commit.finish = lambda *args: (ready.wait(30), finish(*args))
+        state = job.accelerator.get_state_dict(form=form)
+        writing = write_state_dict(state, folder / form, blocking=False)
+        job.accelerator.get_state_dict(form=form, out=state)
+        ready.set()
+        assert "changed while it was being written" in str(writing.exception())
+        assert not files_in(folder / form)
+
+
+def test_a_state_that_is_overwritten_meanwhile_is_not_saved(tmp_path, slow_disk, caplog):
+    launch(reuse_too_early, 1, tmp_path)
+    state = {"weight": torch.zeros(3)}
+    writing = write_state_dict(state, tmp_path, blocking=False)
+    state["weight"] += 1
+    slow_disk.set()
+    assert isinstance(writing.exception(), RuntimeError) and "could not be written" in caplog.text
+
+
+@slow
+def test_the_interpreter_waits_for_a_write(tmp_path):
+    code = (
+        "import os, sys, time; from accelerate.utils import write_state_dict\n"
+        "sync = os.fsync; os.fsync = lambda file: (time.sleep(0.5), sync(file))\n"
+        "write_state_dict({'step': 1}, sys.argv[1], blocking=False)"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True, timeout=120)
+    assert read_state_dict(tmp_path) == {"step": 1}
+
+
+def test_an_empty_state_writes_nothing(tmp_path):
+    assert write_state_dict({}, tmp_path / "a") is None
+    assert write_state_dict({}, tmp_path / "a", blocking=False).result() is None
+    assert not list(tmp_path.iterdir())
+
+
+def test_values_come_back(tmp_path):
+    weight = torch.arange(12.0).view(3, 4)
+    state = {
+        "tensors": [weight, weight, weight.t(), weight[1, ::4], torch.empty(0, 3), torch.tensor(True), weight.half()],
+        "rare": [weight.to(torch.float8_e4m3fn), weight.to(torch.uint16), torch.tensor([1j], dtype=torch.complex128)],
+        "": {0: None, "0": (b"\xff", float("inf"), 1 << 70), ("piece", 0, 0): ["piece", 0, 0]},
+        "module": torch.nn.BatchNorm1d(2).state_dict(),
+    }
+    write_state_dict(state, tmp_path)
+    read = read_state_dict(tmp_path)
+    assert_same(read, state)
+    assert read["tensors"][0] is read["tensors"][1]
+    assert read["module"]._metadata == OrderedDict({"": {"version": 2}})
+    with pytest.raises(TypeError, match="Cannot flatten `function`"):
+        write_state_dict({"function": print}, tmp_path)
+    with pytest.raises(TypeError, match="order of the arguments"):
+        write_state_dict(str(tmp_path), state)
+    assert_same(read_state_dict(tmp_path), state)
+    assert len(files_in(tmp_path)) == 1
+
+
+def test_sharded_dicts_inside_a_dict_of_the_users(tmp_path):
+    first, second, *_ = steps()
+    for rank in (1, 0):
+        state = {"epoch": 3, "states": [first.sharded[rank], {**second.sharded[rank], "note": "b"}]}
+        write_state_dict(state, tmp_path)
+    assert len(files_in(tmp_path)) == 2
+    expected = {"epoch": 3, "states": [first.full, {**second.full, "note": "b"}]}
+    assert_same(read_state_dict(tmp_path, form="full"), expected)
+
+
+def write_from_every_process(folder):
+    job = Job(make_accelerator("ddp"))
+    accelerator = job.accelerator
+    for _ in range(5):
+        job.train(1)
+        state = accelerator.get_state_dict(all_processes=True)
+        writing = write_state_dict(state, folder, blocking=False)
+    writing.result()
+    accelerator.wait_for_everyone()
+    assert_same(read_state_dict(folder), state)
+    built = {**accelerator.get_state_dict(), "epoch": torch.tensor(1)}
+    for process in range(2):
+        if accelerator.process_index == process:
+            with pytest.warns(UserWarning, match="Process 1 writes nothing") if process else nullcontext():
+                write_state_dict(built, folder)
+        accelerator.wait_for_everyone()
+    assert_same(read_state_dict(folder), {**state, "epoch": torch.tensor(1)})
+
+
+def test_every_process_may_write_a_whole_state_but_not_a_hollow_one(tmp_path):
+    launch(write_from_every_process, 2, tmp_path)
