@@ -124,17 +124,18 @@ class Case:
     def _files(self) -> Iterator[tuple[str, Operation]]:
         ours, theirs = self.folder / "ours", self.folder / "theirs"
 
-        def save_in_background(out: Any) -> Any:
-            return write_state_dict(self.get(form="sharded", out=out), self.folder / "background", blocking=False)
+        def save(out: Any = None, blocking: bool = True) -> Any:
+            return write_state_dict(self.get(form="sharded", out=out), ours, blocking=blocking)
 
-        yield "save", Operation(lambda: write_state_dict(self.get(form="sharded"), ours))
+        yield "save", Operation(save, lambda: (self.sharded,))
         yield "restore", Operation(lambda: self.load(read_state_dict(ours)), self.scramble, self._was_loaded)
         yield "peer save", Operation(lambda: peers.save_state(self.accelerator, theirs))
         yield "peer restore", Operation(lambda: self.accelerator.load_state(theirs), self.scramble, self._was_loaded)
-        yield "background save", Operation(save_in_background, lambda: (self.sharded,), in_background=True)
+        yield "background save", Operation(save, lambda: (self.sharded, False), in_background=True)
+        yield "fresh save", Operation(save)
         if self.engine == "fsdp2":
-            save = partial(peers.async_save, self.model, self.optimizer, self.folder / "dcp")
-            yield "peer background save", Operation(save, in_background=True)
+            peer = partial(peers.async_save, self.model, self.optimizer, self.folder / "dcp")
+            yield "peer background save", Operation(peer, in_background=True)
 
     def _bare_copies(self) -> Iterator[tuple[str, Operation]]:
         def new_share() -> tuple[torch.Tensor]:

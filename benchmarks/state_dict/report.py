@@ -60,11 +60,12 @@ def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> 
 
 
 def _against_peer(results: Results, name: str, title: str, with_bars: bool) -> str:
+    variant, name = name, name.removeprefix("fresh ")
     with_bars = with_bars and any(operation == name for _, _, operation in BARS)
     rows = []
     for (engine, shape), samples in results.items():
-        if f"peer {name}" in samples and shape != "1 GiB tensor":
-            ours, theirs = samples[name], samples[f"peer {name}"]
+        if variant in samples and f"peer {name}" in samples and shape != "1 GiB tensor":
+            ours, theirs = samples[variant], samples[f"peer {name}"]
             ratio, bar = _seconds(theirs) / _seconds(ours), BARS.get((engine, shape, name))
             verdict = "" if bar is None else _verdict(bar, ratio >= bar)
             rows.append(
@@ -146,7 +147,8 @@ def tables(results: Results, on_gpu: bool, with_bars: bool) -> str:
     parts = [
         _against_peer(results, "get", "Getting whole tensors", with_bars),
         _against_peer(results, "load", "Loading whole tensors", with_bars),
-        _against_peer(results, "save", "Saving to files, against `save_state`", with_bars),
+        _against_peer(results, "save", "Saving to files with `out=`, against `save_state`", with_bars),
+        _against_peer(results, "fresh save", "Saving to files without `out=`, against `save_state`", with_bars),
         _against_peer(results, "restore", "Loading from files, against `load_state`", with_bars),
         _blocking(results, with_bars),
         _against_floor(results),

@@ -47,7 +47,7 @@ from state_dict.harness import NUM_GPUS, launch  # noqa: E402
 OURS = ["get", "load"]
 PEERS = [*OURS, "peer get", "peer load", "fresh load"]
 FLOORS = ["floor", "get out", "sharded out", "copy"]
-FILES = ["save", "peer save", "restore", "peer restore", "background save", "peer background save"]
+FILES = ["save", "fresh save", "peer save", "restore", "peer restore", "background save", "peer background save"]
 EVERYTHING = [*PEERS, *FLOORS, *FILES]
 # What is measured on each model.
 MODELS = {

@@ -22,6 +22,7 @@ empty ones.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -58,6 +59,22 @@ class _Stack(NamedTuple):
     dtype: torch.dtype
     # Each shard's own.
     views: list[Sequence[torch.Tensor]]
+
+
+class _Rows(Sequence[torch.Tensor]):
+    """Views that are made when they are used. Of all the processes' pieces, a load uses few."""
+
+    __slots__ = ("pairs",)
+
+    def __init__(self, pairs: list[tuple[torch.Tensor, int]]) -> None:
+        self.pairs = pairs
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, i: Any) -> Any:
+        stack, row = self.pairs[i]
+        return stack[row]
 
 
 def pack(
@@ -192,26 +209,35 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
     if not (isinstance(tree[1], (list, tuple)) and all(isinstance(where, (list, tuple)) for where in tree[1])):
         raise _damaged(path, "its `tree` should end in a list of paths")
     shards: dict[tuple[Any, ...], Shard] = {}
+    # By what the references into one stack have in common.
+    checked: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    def check(reference: tuple[Any, ...]) -> tuple[Any, ...]:
+        _, shape, dtype, boxes, first, *row = reference
+        shape, boxes = _geometry(shape, boxes)
+        stacks = tensors[first : first + len(boxes)]
+        if first < 0 or not all(_has_data(stack, _DTYPES[dtype]) for stack in stacks):
+            raise ValueError
+        stacks = stacks if row else [piece[None] for piece in stacks]
+        if [stack.shape[1:] for stack in stacks] != [size for _, size in boxes]:
+            raise ValueError
+        return shape, boxes, stacks, min((len(stack) for stack in stacks), default=math.inf)
 
     def leaf(value: Any, where: Path) -> Any:
         if not is_reference(value):
             return value
         try:
-            _, shape, dtype, boxes, first, *row = value
+            shard = shards.get(value)
             # References to no data have no position of their own, and ties among them do not matter.
-            if value not in shards or not boxes:
-                shape, boxes = _geometry(shape, boxes)
-                views = tensors[first : first + len(boxes)]
-                if not all(_has_data(view, _DTYPES[dtype]) for view in views):
+            if shard is None or not shard.boxes:
+                key, row = (value[1:5], len(value)), value[5] if len(value) == 6 else 0
+                shape, boxes, stacks, rows = checked.get(key) or checked.setdefault(key, check(value))
+                if type(row) is not int or not 0 <= row < rows:
                     raise ValueError
-                if row:
-                    views = [stack[row[0]] for stack in views]
-                if min(first, *row, 0) < 0 or [tuple(view.shape) for view in views] != [size for _, size in boxes]:
-                    raise ValueError
-                shards[value] = Shard(shape, _DTYPES[dtype], boxes, views)
+                shard = shards[value] = Shard(shape, _DTYPES[value[2]], boxes, _Rows([(each, row) for each in stacks]))
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError):
             raise _damaged(where, "this tensor's data is missing, or has another shape or type") from None
-        return shards[value]
+        return shard
 
     return rebuild(tree[0], leaf, path, stop=is_reference), [tuple(where) for where in tree[1]]
 
@@ -240,7 +266,8 @@ def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: se
         if type(theirs) is Shard and not ours.is_whole and theirs.shape == ours.shape:
             if (id(ours), id(theirs)) not in joined:
                 joined.add((id(ours), id(theirs)))
-                ours.boxes, ours.views = (*ours.boxes, *theirs.boxes), [*ours.views, *theirs.views]
+                ours.boxes += theirs.boxes
+                ours.views.pairs += theirs.views.pairs  # type: ignore[attr-defined]
     elif isinstance(ours, dict) and isinstance(theirs, dict):
         for key, value in theirs.items():
             if key in ours:
@@ -255,10 +282,10 @@ def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: se
 
 
 def _complete(shard: Any, path: Path) -> Any:
-    if type(shard) is Shard and not shard.is_whole:
+    if type(shard) is Shard and not shard.is_complete:
         # Of several replicas, the first stands.
-        views = dict(zip(reversed(shard.boxes), reversed(shard.views)))
-        shard.boxes, shard.views = tuple(views), list(views.values())
+        pairs = dict(zip(reversed(shard.boxes), reversed(shard.views.pairs)))  # type: ignore[attr-defined]
+        shard.boxes, shard.views = tuple(pairs), _Rows(list(pairs.values()))
         if not shard.is_complete:
             raise _damaged(path, "the processes' pieces of this tensor do not add up to the whole")
     return shard
