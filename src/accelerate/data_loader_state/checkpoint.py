@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import BatchSampler, SequentialSampler
 
@@ -26,7 +25,7 @@ from ..state_dict.errors import ProcessCountError, StateMismatchError
 from . import snapshot
 from .entry import Entry, Progress, Setup, Snapshot, checksum, from_dict, to_dict
 from .replay import DATASET_KEYS, SAMPLER_KEYS, holds
-from .structure import MAX_SEARCHED, Structure, attributes, is_builtin, is_ours
+from .structure import MAX_SEARCHED, Structure, is_builtin, is_ours
 from .tracker import MAX_WATCHED, Pass, skipped, tracker_of
 
 
@@ -49,20 +48,27 @@ def capture(dataloader: Any, notes: list[str]) -> dict[str, Any]:
         return to_dict(loaded if loaded.progress else replace(loaded, rng=now))
 
     # A dataloader from `skip_first_batches` leaves the original's `iteration` behind.
-    last = tracker.latest
+    last, parts = tracker.latest, snapshot.take_parts(structure)
     lags = last is not None and last.finished and last.skipping and last.epoch == loader.iteration
+    if parts is None or (this is not None and this.has_yielded and this.opening.parts is None):
+        notes.append(
+            "The `state_dict` of this dataloader's sampler or dataset is not saved. It failed when the epoch started "
+            "or now, or it holds objects other than tensors, arrays and plain values, which need "
+            "`use_stateful_dataloader=True`. If the order depends on it, a resumed run repeats or misses samples."
+        )
     entry = Entry(
         epoch=loader.iteration + lags,
         batches_yielded=0,
         on_last_batch=False,
         setup=_describe(loader),
         rng=now,
+        checksums=snapshot.checksums(structure),
         workers_epoch=tracker.workers_epoch,
         workers_opening=None if structure.indexed else tracker.workers_opening,
         workers_passes=tracker.workers_passes,
         early_opening=tracker.unused_opening(structure),
         torchdata=None,
-        parts={},
+        parts=parts or {},
         progress=None,
     )
     if this is not None:
@@ -71,12 +77,12 @@ def capture(dataloader: Any, notes: list[str]) -> dict[str, Any]:
                 "This dataloader has started to prefetch and has not yielded a batch yet, so it has no position. Take "
                 "its state before `iter(dataloader)` or after a batch."
             )
-        inner_passes = max(loader.iteration - this.epoch, 0) * this.in_step
+        inner_passes = max(loader.iteration - this.epoch, 0) if this.in_step else 0
         repeats = this.repeats_epoch and this.in_step and structure.hears_epoch()
         entry = replace(entry, epoch=this.epoch, inner_passes=inner_passes, repeats_epoch=repeats)
         if this.batches != this.length:
             return to_dict(_in_mid_epoch(structure, entry, this, notes))
-        inner_passes *= structure.hears_epoch()
+        inner_passes = inner_passes if structure.hears_epoch() else 0
         entry = replace(entry, epoch=this.epoch + (not repeats), on_last_batch=not repeats, inner_passes=inner_passes)
     # Without an iterator, `state_dict` would create one.
     if loader.use_stateful_dataloader and structure.reads_data and base._iterator is not None:
@@ -86,9 +92,7 @@ def capture(dataloader: Any, notes: list[str]) -> dict[str, Any]:
             not base.num_workers or (structure.persistent and state["_iterator_finished"])
         ):
             entry = replace(entry, torchdata=state)
-    if (parts := snapshot.take_parts(structure)) is None:
-        notes.append("The `state_dict` of this dataloader's sampler or dataset failed, and is not saved.")
-    return to_dict(replace(entry, parts=parts or {}, checksums=_checksums(structure)))
+    return to_dict(entry)
 
 
 def _in_mid_epoch(structure: Structure, entry: Entry, this: Pass, notes: list[str]) -> Entry:
@@ -101,12 +105,7 @@ def _in_mid_epoch(structure: Structure, entry: Entry, this: Pass, notes: list[st
             f"This dataloader has more than {MAX_WATCHED} generators, too many to read before every batch, so the "
             "first batch after a resume may get other random draws. Let the datasets share one generator."
         )
-    if this.opening.parts is None:
-        notes.append(
-            "The `state_dict` of this dataloader's sampler or dataset failed when the epoch started. If the order "
-            "depends on that state, a resumed run repeats or misses samples."
-        )
-    own_state = holds(this.torchdata, DATASET_KEYS + SAMPLER_KEYS * structure.indexed)
+    own_state = holds(this.torchdata, DATASET_KEYS) or (structure.indexed and holds(this.torchdata, SAMPLER_KEYS))
     # Random transforms in workers change the batch, so there it is compared only if the order may differ.
     checked = bool(structure.ordering) or not structure.base.num_workers
     if this.overtaken and structure.custom_samplers and any(p.startswith("samplers") for p in entry.rng.generators):
@@ -120,7 +119,9 @@ def _in_mid_epoch(structure: Structure, entry: Entry, this: Pass, notes: list[st
         left_early=this not in this.tracker.running,
     )
     entry = replace(entry, batches_yielded=this.batches, workers_passes=this.workers_passes, early_opening=None)
-    entry = replace(entry, parts=(this.overtaken and snapshot.take_parts(structure)) or {})
+    if not structure.indexed or this.opening.parts is None:
+        # A stream is brought to its position by the replay alone, and a replay cannot start from the present state.
+        entry = replace(entry, parts={}, checksums=None)
     return replace(entry, torchdata=this.torchdata if this.in_step and own_state else None, progress=progress)
 
 
@@ -168,7 +169,9 @@ def plan_restore(dataloader: Any, entries: list[Any], rank: int, size: int, note
     elif not structure.reads_data:
         # Only the main process reads, so only it knows the position for certain.
         entry = replace(entry, epoch=first.epoch, batches_yielded=first.batches_yielded)
-        entry = replace(entry, torchdata=first.torchdata and {}) if first.progress else entry
+        if first.progress:
+            # It has no use for torchdata's state, but must know whether the main process resumes from one.
+            entry = replace(entry, torchdata=None if first.torchdata is None else {})
     entry = replace(_for_workers(entry, setup), setup=setup)
     _check_loadable(structure, entry)
 
@@ -232,17 +235,6 @@ def _describe_sampler(sampler: Any) -> str:
     # It draws at another moment than torch's sampler of the same name.
     name = f"torchdata.{name}" if type(sampler).__module__.startswith("torchdata.") else name
     return f"{name}({len(sampler)}{', with replacement' if getattr(sampler, 'replacement', False) else ''})"
-
-
-def _checksums(structure: Structure) -> dict[str, int]:
-    """Of the collections in which a sampler or a stream with no `state_dict` may carry its order to the next epoch."""
-    return {
-        f"{type(part).__name__}[{index}].{name}": crc
-        for index, part in enumerate(structure.ordering)
-        for name, value in attributes(part).items()
-        if type(value) in (list, dict, np.ndarray, torch.Tensor) and not hasattr(type(part), "state_dict")
-        if name not in ("data_source", "dataset") and (crc := checksum(value)) is not None
-    }
 
 
 def _parse(entries: list[Any], index: int) -> Entry:
@@ -372,14 +364,15 @@ def _check_loadable(structure: Structure, entry: Entry) -> None:
 
 def _caveats(structure: Structure, entry: Entry) -> Iterator[str]:
     """What may differ from the saved run, and will not be noticed when the epoch resumes."""
-    saved, base = entry.checksums or {}, structure.base
-    if changed := [path for path, crc in _checksums(structure).items() if saved.get(path, crc) != crc]:
-        yield (
-            f"The saved dataloader had other values in {', '.join(changed[:3])}, which are not saved. If the order "
-            "depends on them, it differs from the saved run's. Shuffle a copy, or keep them in a `state_dict`."
-        )
+    base = structure.base
     if entry.progress is None:
+        yield from snapshot.unsaved_changes(structure, entry.checksums)
         return
+    if not entry.progress.rng_is_current and snapshot.changed_parts(entry.parts, entry.progress.opening.parts):
+        yield (
+            "The dataloader reads another distance ahead than in the saved run, so its sampler goes back to the "
+            "`state_dict` with which the epoch started. What the training loop has changed in it since is lost."
+        )
     if entry.progress.left_early:
         yield (
             f"The dataloader's state was taken after its loop was left at batch {entry.batches_yielded} of epoch "

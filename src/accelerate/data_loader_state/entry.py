@@ -97,7 +97,7 @@ class Entry:
     setup: Setup
     # Without the global generators.
     rng: Snapshot
-    # Of the lists and arrays of the samplers or the stream, which are not saved.
+    # Of the attributes of the samplers or the stream that are not saved.
     checksums: dict[str, int] | None = None
     # When and how persistent workers got their copy of the dataset, and how many passes they served before this one.
     workers_epoch: int | None
@@ -107,7 +107,7 @@ class Entry:
     early_opening: Opening | None
     # torchdata's state, where the dataset or the sampler contributes state of its own to it.
     torchdata: dict[Any, Any] | None
-    # From `take_parts`, between two epochs or after a pass inside the loop.
+    # From `take_parts`. In the middle of an epoch, only the samplers'.
     parts: dict[str, Any]
     progress: Progress | None
 

@@ -102,10 +102,12 @@ def resume_epoch(loader: Any, entry: Entry, progress: Progress, with_first: bool
             if progress.read_ahead_rng is not None:
                 snapshot.write(snapshot.all_generators(structure), progress.read_ahead_rng.generators)
             batches += islice(iterator, structure.reads_per_step)
-            _verify(structure, entry, progress, batches[keep:])
     if progress.rng_is_current:
-        snapshot.apply_parts(structure, entry.parts)
+        # The loop may have changed a sampler, as by giving it losses. One that the replay has put right is left alone.
+        snapshot.apply_parts(structure, snapshot.changed_parts(entry.parts, snapshot.take_parts(structure)))
         snapshot.apply(Structure(loader, None), entry.rng, initial)
+    if done:
+        _verify(Structure(loader, None), entry, progress, batches[keep:])
     # Unlike `chain(batches, iterator)`, this lets go of each batch once it is used.
     return chain((batches.pop(0) for _ in range(len(batches))), iterator)
 
@@ -223,3 +225,6 @@ def _verify(structure: Structure, entry: Entry, progress: Progress, read_ahead: 
             f"the data has changed or workers transform it at random, the order of {source} depends on something "
             "that is not saved, and this epoch may repeat or miss samples. Keep that in its `state_dict`."
         )
+    elif progress.rng_is_current:
+        for warning in snapshot.unsaved_changes(structure, entry.checksums):
+            warnings.warn(warning)

@@ -18,7 +18,9 @@ one of its attributes, such as `samplers[1].generator`.
 """
 
 import copy
+import pickle
 import random
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -28,7 +30,7 @@ import numpy as np
 import torch
 
 from ..state import PartialState
-from .entry import Snapshot
+from .entry import Snapshot, checksum
 from .structure import Structure, attributes, is_a, is_builtin
 
 
@@ -42,6 +44,7 @@ _KINDS = {
     "python": random.Random,
 }
 _CLASSES = tuple(_KINDS.values())
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def global_generators(device: torch.device | None = None) -> dict[str, Any]:
@@ -181,11 +184,18 @@ def stateful_parts(structure: Structure) -> dict[str, Any]:
 
 def take_parts(structure: Structure) -> dict[str, Any] | None:
     """The state of the `stateful_parts`, or `None` if one fails, which must not stop a program that never saves."""
+
+    def copy_state(state: Any) -> Any:
+        if not hasattr(structure.base, "state_dict"):
+            # The program has not asked for this state, so it must not keep a file from opening with `weights_only`.
+            return _copy_plain(state)
+        # A `state_dict` that returns all attributes must not make each epoch copy the data.
+        return copy.deepcopy(state, {id(data): data for data in structure.datasets})
+
     with suppress(Exception):
         return {
             path: {
-                # A `state_dict` that returns all attributes must not make each epoch copy the data.
-                "state": copy.deepcopy(part.state_dict(), {id(data): data for data in structure.datasets}),
+                "state": copy_state(part.state_dict()),
                 "scalars": {name: v for name, v in attributes(part).items() if v is None or type(v) in (int, bool)},
             }
             for path, part in stateful_parts(structure).items()
@@ -193,6 +203,39 @@ def take_parts(structure: Structure) -> dict[str, Any] | None:
             if structure.base.num_workers == 0 or path != "datasets[0]"
         }
     return None
+
+
+def _copy_plain(value: Any) -> Any:
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind in (list, tuple) or (kind is set and _ATOMS.issuperset(map(type, value))):
+        return kind(map(_copy_plain, value))
+    if kind in (dict, OrderedDict, Counter) and _ATOMS.issuperset(map(type, value)):
+        return kind({key: _copy_plain(item) for key, item in value.items()})
+    if kind is torch.Tensor:
+        return value.detach().clone()
+    if (kind is np.ndarray or is_a(value, np.generic)) and not value.dtype.hasobject:
+        return value.copy()
+    raise TypeError(f"{kind.__name__} is not a plain value")
+
+
+def changed_parts(saved: dict[str, Any], other: dict[str, Any] | None) -> dict[str, Any]:
+    """The parts in `saved` that have another state in `other`."""
+    other = other or {}
+    return {p: part for p, part in saved.items() if p not in other or not _equal(part["state"], other[p]["state"])}
+
+
+def _equal(a: Any, b: Any) -> bool:
+    with suppress(Exception):
+        if isinstance(a, dict):
+            return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+        if isinstance(a, (list, tuple)):
+            return len(a) == len(b) and all(map(_equal, a, b))
+        if isinstance(a, (torch.Tensor, np.ndarray)):
+            return bool(a.tolist() == b.tolist())
+        return bool(a == b) or pickle.dumps(a) == pickle.dumps(b)
+    return False
 
 
 def apply_parts(structure: Structure, saved: dict[str, Any] | None) -> None:
@@ -204,3 +247,30 @@ def apply_parts(structure: Structure, saved: dict[str, Any] | None) -> None:
         for name, value in part["scalars"].items():
             if attributes(owner).get(name) is not before.get(name):
                 vars(owner)[name] = value
+
+
+def checksums(structure: Structure) -> dict[str, int]:
+    """Of the attributes in which a sampler or a stream may carry its order, and which are not saved."""
+    found = {}
+    for index, part in enumerate(structure.samplers or structure.ordering):
+        has_state = hasattr(type(part), "state_dict")
+        kinds: tuple[type, ...] = () if has_state else (list, dict, np.ndarray, torch.Tensor, float)
+        # A stream may count its own epochs, unless it is told them or torchdata keeps its state.
+        counts = not structure.indexed and not hasattr(type(part), "set_epoch")
+        if counts and not (has_state and hasattr(structure.base, "state_dict")):
+            kinds += (int,)
+        for name, value in attributes(part).items():
+            if type(value) in kinds and name not in ("data_source", "dataset"):
+                found[f"{type(part).__name__}[{index}].{name}"] = checksum(value)
+    return {path: crc for path, crc in found.items() if crc is not None}
+
+
+def unsaved_changes(structure: Structure, saved: dict[str, int] | None) -> list[str]:
+    """A warning if the `saved` checksums are not the present ones. An attribute that is yet to be created differs."""
+    live = checksums(structure) if saved else {}
+    if not (changed := [path for path, crc in (saved or {}).items() if live.get(path) != crc]):
+        return []
+    return [
+        f"The saved dataloader had other values in {', '.join(changed[:3])}, which are not saved. If the order "
+        "depends on them, it differs from the saved run's. Shuffle a copy, or keep them in a `state_dict`."
+    ]

@@ -183,7 +183,7 @@ class Pass:
             tracker.workers_epoch, tracker.workers_passes = entry.workers_epoch, entry.workers_passes
 
         if entry is not None and entry.progress is not None:
-            self.opening, self.overtaken = entry.progress.opening, bool(entry.parts)
+            self.opening = entry.progress.opening
             try:
                 iterator = replay.resume_epoch(loader, entry, entry.progress, self.repeats_first_step, tracker.initial)
             finally:
@@ -221,7 +221,7 @@ class Pass:
             if reads == per_step:
                 # Looked up after the first step, which may create some.
                 readers = _watch(structure)
-            if reads and not reads % per_step:
+            if reads > 0 and reads % per_step == 0:
                 # torchdata describes its newest iterator, which may be that of a pass inside the loop.
                 self.torchdata = self.tracker.torchdata if base._iterator is own_iterator else None
                 self.read_ahead_rng = {}
@@ -285,7 +285,8 @@ def _warn_at_start(loader: Any, tracker: Tracker, entry: Entry | None, before: P
             "`next(iter(dataloader))`, do it before the load."
         )
     if last and last.batches == last.length and last not in tracker.running:
-        if last.assumed_repeat == (last.epoch != loader.iteration) and Structure(loader).hears_epoch():
+        repeated = last.epoch == loader.iteration
+        if last.assumed_repeat not in (None, repeated) and Structure(loader).hears_epoch():
             warnings.warn(
                 "Whether a dataloader's `iteration` advances after its last batch depends on the loop. This loop has "
                 "ended otherwise than the load assumed, so the epochs may have other orders than in an uninterrupted "
@@ -346,7 +347,8 @@ def follow(
                 this.batches += 1
                 tracker.latest, this.has_yielded = this, True
                 if this.batches == this.length:
-                    # `zip` stops when its first iterator ends, and never asks the others again.
+                    # `zip` stops when its first iterator ends, and never asks the others again. So they fall behind it
+                    # in their count of epochs, which cannot show yet in the first.
                     this.repeats_epoch |= any(
                         other.length == this.length and (not this.epoch or this.epoch < other.epoch)
                         for other in list(_on_last_batch)

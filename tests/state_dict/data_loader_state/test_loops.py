@@ -18,10 +18,11 @@ import random
 import unittest
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from parameterized import parameterized
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, WeightedRandomSampler
 
 from accelerate.test_utils.testing import require_torchdata_stateful_dataloader
 from accelerate.utils import RNGState
@@ -87,6 +88,54 @@ class InPlaceStream(IterableDataset):
     def __iter__(self):
         random.shuffle(self.files)
         return map(torch.tensor, self.files)
+
+
+class InPlaceOnFirstUse(InPlace):
+    def __init__(self):
+        self.order = None
+
+    def __iter__(self):
+        self.order = self.order or list(range(LENGTH))
+        return super().__iter__()
+
+
+class CountsItsEpochs(IterableDataset):
+    def __init__(self):
+        self.epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(torch.tensor(np.random.default_rng(self.epoch).permutation(LENGTH)))
+
+
+class HardestFirst(Custom):
+    """The training loop writes its `weights`."""
+
+    def __init__(self):
+        self.weights = torch.ones(LENGTH)
+
+    def __iter__(self):
+        return iter(self.weights.argsort(descending=True, stable=True).tolist())
+
+    def state_dict(self):
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state):
+        self.weights = state["weights"]
+
+
+class WithAnObject(Custom):
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.rng.sample(range(LENGTH), LENGTH))
+
+    def state_dict(self):
+        return {"rng": self.rng}
+
+    def load_state_dict(self, state):
+        self.rng = state["rng"]
 
 
 class GoesOnOnce(Custom):
@@ -205,13 +254,61 @@ def a_persistent_worker_that_shuffles():
 
 
 def a_sampler_that_shuffles_in_place():
-    case = Case(lambda: {"sampler": InPlace()})
-    _, states = run_and_save(*case.prepare(seed=0))
-    for pause in (7, 8):
-        with pytest.warns(UserWarning, match=r"other values in InPlace\[0\].order"):
-            resumed(case, states[pause][1])
-    with pytest.warns(UserWarning, match="is not the one that the saved run had read"):
-        run(resumed(case, states[10][1]))
+    for sampler in (InPlace, InPlaceOnFirstUse):
+        case = Case(lambda sampler=sampler: {"sampler": sampler()})
+        expected, states = run_and_save(*case.prepare(seed=0))
+        assert run(resumed(case, states[3][1])) == expected[3:]
+        for pause in (7, 8):
+            with pytest.warns(UserWarning, match=rf"other values in {sampler.__name__}\[1\].order"):
+                resumed(case, states[pause][1])
+        with pytest.warns(UserWarning, match="is not the one that the saved run had read"):
+            run(resumed(case, states[10][1]))
+
+
+def a_stream_that_counts_its_epochs():
+    for dataset, name in ((CountsItsEpochs, "epoch"), (lambda: StatefulStream(LENGTH), "laps")):
+        case = Case(dataset=dataset)
+        with pytest.warns(UserWarning, match=rf"other values in \w+\[0\].{name}"):
+            resumed(case, run_and_save(*case.prepare(seed=0))[1][8][1])
+
+
+def reweigh(accelerator, dataloader):
+    """A loop that gives its sampler a loss for each sample. Returns the batches, and the state after each."""
+    batches, states = [], []
+    for _ in range(dataloader.iteration, 3):
+        for batch in dataloader:
+            dataloader.get_sampler().weights[batch.long()] += torch.rand(len(batch))
+            batches.append(batch.tolist())
+            states.append(save(accelerator, dataloader))
+    return batches, states
+
+
+def a_sampler_that_the_loop_changes():
+    case = Case(lambda: {"sampler": HardestFirst()})
+    expected, states = reweigh(*case.prepare(seed=0))
+    for done in (3, 6, 7, 10):
+        accelerator, dataloader = case.prepare(seed=1)
+        load(accelerator, dataloader, states[done - 1])
+        assert reweigh(accelerator, dataloader)[0] == expected[done:], done
+    with pytest.warns(UserWarning, match="What the training loop has changed in it since is lost"):
+        load(*case.prepare(seed=1, **PERSISTENT), states[2])
+
+
+def weights_that_are_not_saved():
+    case = Case(lambda: {"sampler": WeightedRandomSampler([1.0] * LENGTH, LENGTH)})
+    _, states = reweigh(*case.prepare(seed=0))
+    for done in (3, 7):
+        with pytest.warns(UserWarning, match=r"other values in WeightedRandomSampler\[1\].weights"):
+            run(resumed(case, states[done - 1]))
+
+
+def a_samplers_objects_stay_out_of_the_file():
+    case = Case(lambda: {"sampler": WithAnObject()})
+    with pytest.warns(UserWarning, match="holds objects other than tensors"):
+        # `save` opens each file with `weights_only=True`.
+        expected, states = run_and_save(*case.prepare(seed=0))
+    for done, state in states:
+        assert run(resumed(case, state)) == expected[done:], done
 
 
 def a_stream_that_shuffles_in_place():
@@ -289,6 +386,10 @@ class LoopTest(unittest.TestCase):
             (a_persistent_worker_that_shuffles,),
             (a_sampler_that_shuffles_in_place,),
             (a_stream_that_shuffles_in_place,),
+            (a_stream_that_counts_its_epochs,),
+            (a_sampler_that_the_loop_changes,),
+            (weights_that_are_not_saved,),
+            (a_samplers_objects_stay_out_of_the_file,),
             (a_samplers_state_dict_needs_no_torchdata,),
             (a_stream_whose_order_cannot_be_replayed,),
             (cycle_warns_and_the_loop_that_it_shows_works,),
