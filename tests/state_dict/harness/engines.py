@@ -45,7 +45,8 @@ from accelerate.utils import (
     patch_environment,
 )
 
-from .processes import NUM_GPUS
+from . import emulated
+from .processes import NUM_GPUS, is_emulated
 
 
 ZERO_ENGINES = ["zero0", "zero1", "zero2", "zero3"]
@@ -93,7 +94,7 @@ def make_accelerator(engine, mixed_precision="no", compile=False, fsdp=None, dee
     if mixed_precision == "fp16" and not NUM_GPUS and engine not in ZERO_ENGINES:
         # Accelerate turns fp16 off on a CPU, where torch can run it.
         scaler_class = ShardedGradScaler if engine.startswith("fsdp1") else torch.amp.GradScaler
-        accelerator.scaler = scaler_class("cpu", **accelerator.scaler_handler.to_kwargs())
+        accelerator.scaler = scaler_class(accelerator.device.type, **accelerator.scaler_handler.to_kwargs())
         accelerator.native_amp = True
     return accelerator
 
@@ -113,15 +114,17 @@ def configure_process(engine):
         os.environ.pop(name, None)
     num_processes = int(os.environ["WORLD_SIZE"])
     backend = "nccl" if num_processes <= NUM_GPUS else "gloo"
+    if is_emulated():
+        backend, os.environ["ACCELERATE_TORCH_DEVICE"] = emulated.BACKEND, "emu:0"
 
     if engine == "single":
         assert num_processes == 1, "The engine 'single' runs on one process."
         with patch_environment(local_rank=-1):
-            PartialState(cpu=not NUM_GPUS)
+            PartialState(cpu=not (NUM_GPUS or is_emulated()))
     elif engine in ZERO_ENGINES:
         _configure_deepspeed()
         PartialState(**InitProcessGroupKwargs(backend=backend).to_kwargs())
-    elif NUM_GPUS:
+    elif NUM_GPUS or is_emulated():
         PartialState(backend=backend)
     elif engine == "ddp":
         PartialState(cpu=True, backend=backend)
@@ -159,6 +162,8 @@ def _configure_deepspeed():
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # DeepSpeed refuses fp16 on CPUs that lack fast kernels for it. The slow ones will do.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    if is_emulated():
+        emulated.install_in_deepspeed()
 
 
 def _deepspeed_config(stage, mixed_precision):

@@ -41,13 +41,33 @@ import time
 import traceback
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from accelerate.utils import is_torch_version, patch_environment
 
+from . import emulated
+
 
 NUM_GPUS = torch.cuda.device_count()
+CAN_EMULATE = not NUM_GPUS and is_torch_version(">=", "2.13")
+_EMULATE = "STATE_DICT_TESTS_EMULATE"
+
+
+def is_emulated():
+    return _EMULATE in os.environ
+
+
+def on_emulated_device(test):
+    """The processes that this test or class launches get the emulated accelerator."""
+    skip = unittest.skipUnless(CAN_EMULATE, "test requires the emulated device, which needs torch 2.13 and no GPU")
+    return skip(mock.patch.dict(os.environ, {_EMULATE: "1"})(test))
+
+
+def on_accelerator(test):
+    """The processes that this test or class launches get GPUs, or the emulated accelerator where there are none."""
+    return test if NUM_GPUS else on_emulated_device(test)
 
 
 @dataclasses.dataclass
@@ -237,6 +257,8 @@ def _main(call, environment, pipe, log, stacks, timeout):
 
     # Plain pickle copies tensors. The pipe's own pickler would share memory with a process that is about to end.
     try:
+        if is_emulated():
+            emulated.install()
         fn, args, kwargs = pickle.loads(call)
         message = pickle.dumps(Outcome(value=fn(*args, **kwargs)))
     except BaseException as error:

@@ -25,8 +25,11 @@ from ..torch_adapter import copy_all
 from .plan import Message
 
 
+DEVICES_WITH_PINNED_MEMORY = {"cuda", "xpu"}
+
+
 def has_pinned_memory(device: torch.device) -> bool:
-    return device.type in ("cuda", "xpu")
+    return device.type in DEVICES_WITH_PINNED_MEMORY
 
 
 class Stage:
