@@ -22,6 +22,8 @@ import itertools
 import logging
 import secrets
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch.distributed as dist
 
@@ -33,6 +35,9 @@ from ..errors import ProcessLostError, name_processes
 PATIENCE = 30.0
 # Seconds that the processes have to report in after a connection broke.
 ROLL_CALL = 10.0
+
+# How many requests a second the store gets from all waiting processes together, in a large job.
+_POLLS_PER_SECOND = 2000
 
 _GO = "go"
 # Each process adds 1 to a counter, and this too if its call differs from the first one's. That way the last to arrive
@@ -60,42 +65,60 @@ class Rendezvous:
         self.size = size
         self.method = method
         self.prefix = ""
+        # The keys that this process is to remove.
+        self.own_keys = [f"arrived/{rank}", *(("digest", "count", "verdict") if rank == 0 else ())]
 
-    def arrive(self, timeout: float, digest: int | None) -> str:
+    def arrive(self, timeout: float, digest: int | None, problem: str = "") -> str:
         """
         Return once every process has arrived: with a new id if all brought the same `digest`, and else with `""`. Until
-        the job has a name, the keys may be stale, and so prove nothing.
+        the job has a name, the keys may be stale, and so prove nothing. If a process cannot join a collective, it says
+        why in `problem`, and all raise that.
         """
-        while (outcome := self._join(timeout, digest if _job_name else None)) is None:
+        while (outcome := self._join(timeout, digest if _job_name and not problem else None, problem)) is None:
             pass
         return outcome.removeprefix(_GO)
 
-    def _join(self, timeout: float, digest: int | None) -> str | None:
+    def _join(self, timeout: float, digest: int | None, problem: str) -> str | None:
         self.prefix = f"accelerate/state_dict/{_job_name}/{next(_calls)}"
-        verdict = f"{self.prefix}/verdict"
-        if self.store.check([verdict]) and not self.store.get(verdict).decode().startswith(_GO):
+        verdict, problems = f"{self.prefix}/verdict", f"{self.prefix}/problem"
+        is_decided = partial(self.store.check, [verdict])
+        if is_decided() and not self.store.get(verdict).decode().startswith(_GO):
             # The others gave up on this call. Passing over it brings the counters back in step.
             return None
         self.store.set(f"{self.prefix}/arrived/{self.rank}", "")
+        if problem:
+            self.store.set(problems, problem)
         outcome = _GO
         first = self.store.compare_set(f"{self.prefix}/digest", "", str(digest)).decode()
         dissents = digest is None or first != str(digest)
         dissenters, count = divmod(self.store.add(f"{self.prefix}/count", 1 + dissents * _DISSENT), _DISSENT)
         if count < self.size:
-            if not self._wait([verdict], min(PATIENCE, timeout)) and timeout > PATIENCE:
+            if not self._wait(is_decided, min(PATIENCE, timeout)) and timeout > PATIENCE and self._is_first("warns"):
                 logger.warning(
                     f"Process {self.rank} has waited {PATIENCE:.0f} seconds, and gives up after {timeout:.0f}. "
                     + self._absence()
                 )
-            if not self._wait([verdict], timeout - PATIENCE):
+            if not self._wait(is_decided, timeout - PATIENCE) and self._must_count("gives_up", is_decided, ROLL_CALL):
                 outcome = f"Gave up after {timeout:.0f} seconds. {self._absence()}"
         elif not dissenters:
             outcome += secrets.token_hex(16)
+        elif self.store.check([problems]):
+            outcome = self.store.get(problems).decode()
         # The first verdict stands, so all go on or all raise.
         outcome = self.store.compare_set(verdict, "", outcome).decode()
         if not outcome.startswith(_GO):
             raise ProcessLostError(outcome)
         return outcome
+
+    def _is_first(self, duty: str) -> bool:
+        """True on one process. Finding out who is absent takes a request for each process, so only one may do it."""
+        first = self.store.compare_set(f"{self.prefix}/{duty}", "", str(self.rank)).decode() == str(self.rank)
+        self.own_keys += [duty] * first
+        return first
+
+    def _must_count(self, duty: str, is_counted: Callable[[], bool], timeout: float) -> bool:
+        """True on the first process to ask. The others wait for its result, and take over if it has died."""
+        return self._is_first(duty) or not self._wait(is_counted, timeout)
 
     def _absence(self) -> str:
         return (
@@ -106,23 +129,25 @@ class Rendezvous:
 
     def tidy(self) -> None:
         """Remove this call's keys. Call it after a collective, when nobody reads them any more."""
-        self.store.delete_key(f"{self.prefix}/arrived/{self.rank}")
-        if self.rank == 0:
-            for key in ("digest", "count", "verdict"):
-                self.store.delete_key(f"{self.prefix}/{key}")
+        for key in self.own_keys:
+            self.store.delete_key(f"{self.prefix}/{key}")
 
     def roll_call(self) -> str:
         """After a connection broke: a message that names who is gone, the same on every process that is left."""
         advice = "Targets that were being loaded may be partly written. Restart the job from its last checkpoint."
+        alive, told, key = (f"{self.prefix}/{name}" for name in ("alive", "told", "cause"))
         try:
-            self.store.set(f"{self.prefix}/alive/{self.rank}", "")
-            self._wait([f"{self.prefix}/alive/{rank}" for rank in range(self.size)], ROLL_CALL)
-            absent = self._absent("alive")
-            cause = f"lost {name_processes(absent)}" if absent else "failed in the communication backend"
-            cause = self.store.compare_set(f"{self.prefix}/cause", "", cause).decode()
+            self.store.set(f"{alive}/{self.rank}", "")
+            self.store.add(alive, 1)
+            if self._must_count("calls_roll", partial(self.store.check, [key]), 2 * ROLL_CALL):
+                self._wait(lambda: self.store.add(alive, 0) >= self.size, ROLL_CALL)
+                absent = self._absent("alive")
+                cause = f"lost {name_processes(absent)}" if absent else "failed in the communication backend"
+                self.store.compare_set(key, "", cause)
+            cause, left = self.store.get(key).decode(), self.store.add(alive, 0)
             # The store may live in this process, so it stays until the others have read the cause.
-            self.store.set(f"{self.prefix}/told/{self.rank}", "")
-            self._wait([f"{self.prefix}/told/{rank}" for rank in range(self.size) if rank not in absent], ROLL_CALL)
+            self.store.add(told, 1)
+            self._wait(lambda: self.store.add(told, 0) >= left, ROLL_CALL)
         except RuntimeError:
             cause = "lost the process that hosts the job's store, usually process 0"
         return f"`{self.method}` {cause}. {advice}"
@@ -130,12 +155,12 @@ class Rendezvous:
     def _absent(self, roll: str) -> list[int]:
         return [rank for rank in range(self.size) if not self.store.check([f"{self.prefix}/{roll}/{rank}"])]
 
-    def _wait(self, keys: list[str], timeout: float) -> bool:
+    def _wait(self, is_done: Callable[[], bool], timeout: float) -> bool:
         # Polled, because `Store.wait` logs a stack of C++ warnings when it times out, and ignores Ctrl-C.
         start = time.monotonic()
-        while not self.store.check(keys):
+        while not is_done():
             waited = time.monotonic() - start
             if waited >= timeout:
                 return False
-            time.sleep(min(waited / 20, 0.1))
+            time.sleep(min(waited / 20, max(0.1, self.size / _POLLS_PER_SECOND)))
         return True
