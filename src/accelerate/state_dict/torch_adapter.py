@@ -106,10 +106,10 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def default_backend(device: torch.device) -> Any:
-    """The gloo or NCCL object that serves `device` in the default process group."""
-    return dist.distributed_c10d._get_default_group()._get_backend(device)
+def group_backend(device: torch.device, group: dist.ProcessGroup | None = None) -> Any:
+    """The gloo or NCCL object that serves `device` in `group`, or in the default process group."""
+    return (group or dist.distributed_c10d._get_default_group())._get_backend(device)
 
 
 def collective_timeout(device: torch.device) -> timedelta:
-    return getattr(getattr(default_backend(device), "options", None), "_timeout", dist.default_pg_timeout)
+    return getattr(getattr(group_backend(device), "options", None), "_timeout", dist.default_pg_timeout)

@@ -18,7 +18,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ...utils import DistributedType
-from .comm import Comm, TorchComm
+from .comm import Comm
+from .group import TorchComm
 from .runtime import Runtime
 
 

@@ -107,23 +107,19 @@ class Call:
         step, errors = Step(), []  # type: ignore[var-annotated]
         with _collecting(errors):
             yield step
-        while True:
-            digest = _digest(step.compare)
-            summoned, failed, highest, negated_lowest = self.comm.maximum([False, bool(errors), digest, -digest])
-            if not summoned:
-                break
+        while (meeting := self.comm.meet(failed=bool(errors), digest=_digest(step.compare))).summoned:
             with _collecting(errors):
                 self.when_summoned()
-        if failed:
+        if meeting.failed:
             self._raise_shared(errors, note)
-        step.differs = highest != -negated_lowest
+        step.differs = meeting.differs
 
     def summon(self) -> None:
         """
         From inside a step, before collectives that the others may not expect. When this returns, each of them has
         either summoned too, or has reached the end of the step and is calling `when_summoned`.
         """
-        self.comm.maximum([True, False, 0, 0])
+        self.comm.meet(summons=True)
 
     def differs(self, text: str) -> bool:
         """Whether `text` is not the same on every process."""

@@ -15,30 +15,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from datetime import timedelta
-from typing import Any
+import itertools
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
-
-from ..errors import ProcessLostError
-from ..geometry.shard import CPU
-from ..torch_adapter import collective_timeout, default_backend, default_store
-from .rendezvous import Rendezvous
 
 
 # The most that one message carries.
 BUCKET_BYTES = 8 << 20
+# A source that gives this many bytes a second finishes each round of a transfer within the process group's timeout.
+_SLOWEST_SOURCE = 2 << 20
 
 # Blocks until a posted operation is done or, on an accelerator, until the current stream is sure to wait for it.
 Wait = Callable[[], None]
 
-# No message is ever sent with this tag.
-_UNUSED_TAG = 0x5D1C7
-# See `TorchComm.leave`.
-_last_collectives: list[Any] = []
+
+def buckets_per_round(timeout: float) -> int:
+    return max(1, min(int(timeout * _SLOWEST_SOURCE) // BUCKET_BYTES, 1 << 20))
+
+
+class Meeting(NamedTuple):
+    """Whether any process has summoned the others, whether any has failed, and whether their digests differ."""
+
+    summoned: bool
+    failed: bool
+    differs: bool
 
 
 class Comm:
@@ -52,6 +55,7 @@ class Comm:
         # A tensor of this many bytes gets a message of its own. In host memory that saves a copy at each end, while on
         # an accelerator copies are cheap and messages are not.
         self.alone_bytes = 256 << 10 if device.type == "cpu" else BUCKET_BYTES
+        self.buckets_per_round = 1
 
     def arrive(self, method: str, digest: int | None) -> str:
         """
@@ -66,6 +70,17 @@ class Comm:
     def maximum(self, values: list[int]) -> list[int]:
         """The largest of each of `values` among the processes. They fit in 32 bits."""
         return values
+
+    def check_in(self) -> None:
+        """Says that this process is still at work, which restarts the timeout of those that wait in `meet`."""
+        self.maximum([True, False, False, 0, 0])
+
+    def meet(self, summons: bool = False, failed: bool = False, digest: int = 0) -> Meeting:
+        """Wait until no process is at work any more."""
+        while True:
+            at_work, summoned, any_failed, highest, negated = self.maximum([False, summons, failed, digest, -digest])
+            if not at_work:
+                return Meeting(bool(summoned), bool(any_failed), highest != -negated)
 
     def all_gather(self, blob: bytes) -> list[bytes]:
         return [blob]
@@ -91,128 +106,62 @@ class Comm:
         raise NotImplementedError
 
 
-class TorchComm(Comm):
-    """Several processes in `torch.distributed`'s default group."""
+class SummingComm(Comm):
+    """
+    Several processes, whose blobs travel by all-reduce. Every device has that collective, and training has set it up,
+    while NCCL's gather and scatter would connect the main process to each of the others.
 
-    def __init__(self, device: torch.device) -> None:
-        backends = dict(entry.split(":") for entry in dist.get_backend_config().split(","))
-        # NCCL moves device memory only, also for state that is offloaded. gloo sends and receives host memory only.
-        wire = CPU if backends.get(device.type, "gloo") == "gloo" else device
-        super().__init__(wire, dist.get_rank(), dist.get_world_size())
-        self.backend = backends.get(wire.type)
-        self.rendezvous: Rendezvous | None = None
-        self.tidy = False
-        # Whether a collective other than `maximum` has run. One always comes before any message, on every process.
-        self.needs_barrier = False
-        self.reductions: list[Any] = []
+    The blobs are laid end to end. Each process fills its own bytes and leaves zeros elsewhere, so the sum has them all.
+    """
 
-    def arrive(self, method: str, digest: int | None) -> str:
-        if self.backend == "mpi":
-            # Its groups have no store, and the launcher ends the job when a process dies.
-            return ""
-        self.rendezvous = Rendezvous(default_store(), self.rank, self.size, method)
-        try:
-            return self.rendezvous.arrive(collective_timeout(self.device).total_seconds(), digest)
-        except dist.DistError as error:
-            raise ProcessLostError(self.rendezvous.roll_call()) from error
+    # The most that one sum carries.
+    chunk_bytes = BUCKET_BYTES
 
-    def leave(self) -> None:
-        # Works around a deadlock in torch. gloo's thread drops a finished collective a moment after `wait` returns,
-        # and needs the GIL to free its tensors. A script that ends right then joins that thread while holding the GIL.
-        # So keep the last collectives alive, and the thread frees nothing. Object collectives return no handle, but a
-        # barrier holds on to whatever came before it. Without this, the test that forces the race hung 12 times in 12.
-        if self.backend != "gloo":
-            return
-        if self.needs_barrier:
-            with self._talking():
-                self.reductions = [default_backend(CPU).barrier()]
-                self.reductions[0].wait()
-        _last_collectives[:] = self.reductions
+    def add(self, chunk: torch.Tensor) -> torch.Tensor:
+        """The sum of every process's `chunk`: bytes on the host, a multiple of 4 of them."""
+        raise NotImplementedError
 
     def maximum(self, values: list[int]) -> list[int]:
-        # This is each call's first collective. NCCL needs one that all join before two of them may talk alone.
-        with self._talking(reducing=True):
-            tensor = torch.tensor(values, dtype=torch.int32, device=self.device)
-            self.reductions.append(dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True))
-            self.reductions[-1].wait()
-            values = tensor.tolist()
-            if self.rendezvous and not self.tidy:
-                self.rendezvous.tidy()
-                self.tidy = True
-        return values
+        table = self._table(values)
+        return [max(table[i :: len(values)]) for i in range(len(values))]
 
     def all_gather(self, blob: bytes) -> list[bytes]:
-        blobs: list[Any] = [None] * self.size
-        with self._talking():
-            dist.all_gather_object(blobs, blob)
-        return blobs
+        return self._collect(blob, keep=True)
 
     def gather(self, blob: bytes) -> list[bytes]:
-        blobs: list[Any] = [None] * self.size if self.rank == 0 else []
-        with self._talking():
-            dist.gather_object(blob, blobs or None, dst=0)
-        return blobs
+        return self._collect(blob, keep=self.rank == 0)
 
     def broadcast(self, blob: bytes) -> bytes:
-        blobs = [blob]
-        with self._talking():
-            dist.broadcast_object_list(blobs, src=0)
-        return blobs[0]
+        return self._hand_out([blob], 1, 0)
 
     def scatter(self, blobs: Sequence[bytes]) -> bytes:
-        mine: list[Any] = [None]
-        with self._talking():
-            dist.scatter_object_list(mine, list(blobs) or None, src=0)
-        return mine[0]
+        return self._hand_out(blobs, self.size, self.rank)
 
-    def post_broadcast(self, bucket: torch.Tensor) -> Wait:
-        with self._talking():
-            return self._wait_for([dist.broadcast(bucket, src=0, async_op=True)])
+    def _collect(self, blob: bytes, keep: bool) -> list[bytes]:
+        edges = [0, *itertools.accumulate(self._table([len(blob)]))]
+        joined = self._overlay(blob, edges[self.rank], edges[-1], range(edges[-1] if keep else 0))
+        return [joined[start:stop] for start, stop in zip(edges, edges[1:])] if keep else []
 
-    def post_send(self, bucket: torch.Tensor, peer: int) -> Wait:
-        return self._post(dist.isend, bucket, peer)
+    def _hand_out(self, blobs: Sequence[bytes], count: int, own: int) -> bytes:
+        """Number `own` of the main process's `count` blobs."""
+        blobs = () if self.rank else blobs
+        edges = [0, *itertools.accumulate(self._numbers(list(map(len, blobs)), 0, count))]
+        return self._overlay(b"".join(blobs), 0, edges[-1], range(edges[own], edges[own + 1]))
 
-    def post_receive(self, bucket: torch.Tensor, peer: int) -> Wait:
-        return self._post(dist.irecv, bucket, peer)
+    def _table(self, values: list[int]) -> array[int]:
+        """Every process's `values`, end to end."""
+        return self._numbers(values, self.rank * len(values), self.size * len(values))
 
-    def _post(self, operation: Callable[..., Any], bucket: torch.Tensor, peer: int) -> Wait:
-        with self._talking():
-            if self.device == CPU:
-                return self._wait_for([operation(bucket, peer)])
-            # Unbatched, NCCL would set up a communicator of its own for each pair of processes.
-            return self._wait_for(dist.batch_isend_irecv([dist.P2POp(operation, bucket, peer)]))
+    def _numbers(self, values: list[int], start: int, total: int) -> array[int]:
+        return array("q", self._overlay(array("q", values).tobytes(), 8 * start, 8 * total, range(8 * total)))
 
-    def _wait_for(self, works: Sequence[Any]) -> Wait:
-        def wait() -> None:
-            with self._talking():
-                for work in works:
-                    work.wait()
-
-        return wait
-
-    @contextmanager
-    def _talking(self, reducing: bool = False) -> Iterator[None]:
-        self.needs_barrier |= not reducing
-        # Object collectives use the current device, which Accelerate does not always set.
-        select = getattr(torch.get_device_module(self.device), "device", None) if self.device.type != "cpu" else None
-        try:
-            with select(self.device) if select else nullcontext():
-                yield
-        except RuntimeError as error:
-            if self.rendezvous is None:
-                raise
-            self._hang_up()
-            raise ProcessLostError(self.rendezvous.roll_call()) from error
-
-    def _hang_up(self) -> None:
-        """
-        When a process dies, only those that talk to it notice. The rest would wait for these until the timeout, 30
-        minutes by default. gloo cannot be aborted, but closes all connections when a receive times out, which wakes them.
-        """
-        if self.backend != "gloo":
-            return
-        for peer in set(range(self.size)) - {self.rank}:
-            with suppress(RuntimeError):
-                default_backend(CPU).recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG).wait(
-                    timedelta(milliseconds=1)
-                )
+    def _overlay(self, blob: bytes, start: int, total: int, wanted: range) -> bytes:
+        """The `wanted` ones of `total` bytes, of which this process has those from `start` on in `blob`."""
+        pieces = []
+        for at in range(0, total, self.chunk_bytes):
+            chunk = bytearray(min(self.chunk_bytes, (total - at + 3) // 4 * 4))
+            own, offset = blob[max(at - start, 0) : max(at + len(chunk) - start, 0)], max(start - at, 0)
+            chunk[offset : offset + len(own)] = own
+            summed = self.add(torch.frombuffer(chunk, dtype=torch.uint8)).numpy()
+            pieces.append(summed[max(wanted.start - at, 0) : max(wanted.stop - at, 0)].tobytes())
+        return b"".join(pieces)

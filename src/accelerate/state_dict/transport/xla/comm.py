@@ -32,7 +32,7 @@ import torch_xla.core.xla_model as xm
 from ...errors import ProcessLostError
 from ...geometry.shard import CPU
 from .. import rendezvous
-from ..comm import BUCKET_BYTES, Comm
+from ..comm import BUCKET_BYTES, SummingComm
 from .adapter import forget_collectives, run_pending
 
 
@@ -51,7 +51,7 @@ class Route(NamedTuple):
         return rank != self.sender if self.receiver is None else rank == self.receiver
 
 
-class XLAComm(Comm):
+class XLAComm(SummingComm):
     def arrive(self, method: str, digest: int | None) -> str:
         self.method = method
         # There is no store to meet in, so nobody can tell who is absent.
@@ -83,6 +83,17 @@ class XLAComm(Comm):
         forget_collectives()
         return total
 
+    def add(self, chunk: torch.Tensor) -> torch.Tensor:
+        padding = next(size for size in _BUCKET_SIZES if size >= len(chunk)) - len(chunk)
+        words = (torch.nn.functional.pad(chunk, (0, padding)) if padding else chunk).view(torch.int32)
+        try:
+            return self.all_reduce(words).view(torch.uint8)
+        except RuntimeError as error:
+            raise ProcessLostError(
+                f"`{self.method}` failed in an XLA collective. Targets that were being loaded may be partly written. "
+                "Restart the job from its last checkpoint."
+            ) from error
+
     def relay(
         self, routes: Sequence[Route], outgoing: Iterable[torch.Tensor], incoming: Iterable[torch.Tensor]
     ) -> None:
@@ -92,66 +103,18 @@ class XLAComm(Comm):
         """
         source, sink = _Cursor(outgoing), _Cursor(incoming)
         for windows in _buckets(routes):
-            nbytes = next(size for size in _BUCKET_SIZES if size >= windows[-1][1].stop)
-            bucket = torch.zeros(nbytes, dtype=torch.uint8, device=CPU)
+            bucket = torch.zeros(windows[-1][1].stop, dtype=torch.uint8, device=CPU)
             for route, window in windows:
                 if route.sender == self.rank:
                     for part, piece in source.pair(bucket[window]):
                         part.copy_(piece)
-            try:
-                bucket = self.all_reduce(bucket.view(torch.int32)).view(torch.uint8)
-            except RuntimeError as error:
-                raise ProcessLostError(
-                    f"`{self.method}` failed in an XLA collective. Targets that were being loaded may be partly "
-                    "written. Restart the job from its last checkpoint."
-                ) from error
+            bucket = self.add(bucket)
             for route, window in windows:
                 if route.reaches(self.rank):
                     for part, piece in sink.pair(bucket[window]):
                         piece.copy_(part)
         source.close()
         sink.close()
-
-    def maximum(self, values: list[int]) -> list[int]:
-        return self._table(values).amax(0).tolist()
-
-    def all_gather(self, blob: bytes) -> list[bytes]:
-        blobs = self._exchange([Route(rank, None, n) for rank, n in enumerate(self._lengths(blob))], [blob])
-        return [*blobs[: self.rank], blob, *blobs[self.rank :]]
-
-    def gather(self, blob: bytes) -> list[bytes]:
-        routes = [Route(rank, 0, n) for rank, n in enumerate(self._lengths(blob))]
-        return self._exchange(routes, [blob])
-
-    def broadcast(self, blob: bytes) -> bytes:
-        blobs = self._exchange([Route(0, None, self._lengths(blob)[0])], [] if self.rank else [blob])
-        return blobs[0] if self.rank else blob
-
-    def scatter(self, blobs: Sequence[bytes]) -> bytes:
-        lengths = torch.tensor([len(blob) for blob in blobs] or [0], dtype=torch.int64, device=CPU)
-        lengths = _from_bytes(self.broadcast(lengths.numpy().tobytes())).view(torch.int64)
-        return self._exchange([Route(0, rank, n) for rank, n in enumerate(lengths.tolist())], blobs)[0]
-
-    def _lengths(self, blob: bytes) -> list[int]:
-        return self._table([len(blob)])[:, 0].tolist()
-
-    def _table(self, values: list[int]) -> torch.Tensor:
-        """A row for each process, with its `values`."""
-        table = torch.empty(self.size, len(values), dtype=torch.int64, device=CPU)
-        table[self.rank] = torch.tensor(values, dtype=torch.int64, device=CPU)
-        rows = table.view(torch.uint8)
-        routes = [Route(rank, None, rows.shape[1]) for rank in range(self.size)]
-        self.relay(routes, [rows[self.rank]], [rows[: self.rank].view(-1), rows[self.rank + 1 :].view(-1)])
-        return table
-
-    def _exchange(self, routes: Sequence[Route], blobs: Sequence[bytes]) -> list[bytes]:
-        received = [torch.empty(r.nbytes, dtype=torch.uint8, device=CPU) for r in routes if r.reaches(self.rank)]
-        self.relay(routes, map(_from_bytes, filter(None, blobs)), received)
-        return [tensor.numpy().tobytes() for tensor in received]
-
-
-def _from_bytes(blob: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(blob), dtype=torch.uint8)
 
 
 def _buckets(routes: Sequence[Route]) -> Iterator[list[tuple[Route, slice]]]:
