@@ -30,7 +30,7 @@ from ..geometry.shard import Shard, whole_shard
 from ..transport import stacks
 from ..transport.call import Call
 from ..transport.mover import Copy, Mover, Part, run_rounds
-from ..transport.plan import Run, Uncovered, nbytes, orders_for, plan_gather
+from ..transport.plan import Run, Uncovered, nbytes, only_stacks, orders_for, plan_gather
 from .result import Result, shards_of
 
 
@@ -117,7 +117,8 @@ class _Receiver:
             for (whole, boxes, dtype), shards in zip(parts(0), members):
                 yield (whole, stacks.source(shards)), boxes, dtype
 
-        self.mover.run([self.mover.receive(parts(rank), rank) for rank in range(1, self.mover.comm.size)], copies())
+        streams = [self.mover.receive(parts(rank), rank) for rank in range(1, self.mover.comm.size)]
+        self.mover.run(streams, copies(), only_stacks(runs))
         for whole, shards in zip(wholes, members):
             if len(shards) > 1:
                 self.result.take(shards, whole.views[0])
@@ -154,7 +155,7 @@ class _Sender:
                 yield source, stacks.stacked(chosen[group], len(run)), self.dtypes[run[0]]
 
         rounds = _rounds(pickle.loads(groups), self.asked, self.dtypes, self.mover)
-        run_rounds(rounds, lambda runs: self.mover.run([self.mover.send(parts(runs), 0)]))
+        run_rounds(rounds, lambda runs: self.mover.run([self.mover.send(parts(runs), 0)], brief=only_stacks(runs)))
 
 
 def _rounds(

@@ -30,7 +30,7 @@ from ..objects.context import ReadItem
 from ..transport import stacks
 from ..transport.call import Call
 from ..transport.mover import Mover, Part, run_rounds
-from ..transport.plan import Run, nbytes
+from ..transport.plan import Run, nbytes, only_stacks
 
 
 # What one process needs of a saved tensor: some boxes, in the dtype that they travel as.
@@ -126,7 +126,8 @@ def _send(
 
         sends = [mover.send(parts(rank, False), rank) for rank in range(1, mover.comm.size)]
         pairs = ((_destination(run, own), source) for source, (_, run) in zip(sources, runs) if run[0] in own)
-        mover.run([mover.broadcast(parts(0, True)), *sends], ((pair, pair[0].boxes, pair[0].dtype) for pair in pairs))
+        copies = ((pair, pair[0].boxes, pair[0].dtype) for pair in pairs)
+        mover.run([mover.broadcast(parts(0, True)), *sends], copies, only_stacks(runs))
 
     run_rounds(schedule.rounds, send_round)
 
@@ -139,7 +140,7 @@ def _receive(schedule: _Schedule, own: dict[int, Shard], mover: Mover) -> None:
                 yield destination, destination.boxes, destination.dtype
 
     def receive_round(runs: Sequence[Run]) -> None:
-        mover.run([mover.broadcast(parts(runs, True)), mover.receive(parts(runs, False), 0)])
+        mover.run([mover.broadcast(parts(runs, True)), mover.receive(parts(runs, False), 0)], brief=only_stacks(runs))
 
     run_rounds(schedule.rounds, receive_round)
 

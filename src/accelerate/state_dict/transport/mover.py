@@ -15,11 +15,13 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from operator import itemgetter
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -28,7 +30,7 @@ from ..geometry.boxes import Boxes
 from ..geometry.shard import Shard, whole_shard
 from ..torch_adapter import copy_all
 from .comm import BUCKET_BYTES, Comm, Wait
-from .plan import Message, Run, batched, cut
+from .plan import FEW_BYTES, Message, Run, Turns, batched, cut
 from .stacks import rounds_for
 from .staging import Stage, has_pinned_memory, takes_direct_copy
 
@@ -45,6 +47,24 @@ Round = TypeVar("Round")
 _IN_FLIGHT = 4
 # On the host, messages of this much together are posted at once, or the link would stand idle between small ones.
 _HOST_BATCH_BYTES = BUCKET_BYTES // 2
+
+
+class Stream(NamedTuple):
+    """What one process sends to another, or to all. The main process is at one end."""
+
+    sender: int
+    # `None` for all but the sender.
+    receiver: int | None
+    parts: Iterable[Part]
+
+    @property
+    def peer(self) -> int:
+        """The end that is not the main process, or 0 for a broadcast."""
+        return self.sender or self.receiver or 0
+
+
+# A stream, cut into what each of its jobs carries.
+_Lane = tuple[Stream, list[list[Message]]]
 
 
 class _Postponed:
@@ -88,34 +108,83 @@ class Mover:
         wire = comm.device if remote else device if self.pinned else torch.device("cpu")
         self.stages = [Stage(wire, device, BUCKET_BYTES if remote or self.pinned else 0) for _ in range(_IN_FLIGHT)]
         self._errors = _Postponed()
+        # How many more brief runs may pass before the processes have to meet.
+        self._brief_runs_left = 1
 
     def rounds(self, groups: Iterable[tuple[list[int], int]]) -> list[list[Run]]:
         """Which tensors move in stacks, and when. See `in_rounds`."""
         return rounds_for(groups, self.comm.size)
 
-    def broadcast(self, parts: Iterable[Part]) -> Iterator[Job]:
+    def broadcast(self, parts: Iterable[Part]) -> Stream:
         """From the main process's `parts` to everyone else's."""
-        return self._jobs(self._receive if self.comm.rank else self._send, self.comm.post_broadcast, parts)
+        return Stream(0, None, parts)
 
-    def send(self, parts: Iterable[Part], peer: int) -> Iterator[Job]:
-        return self._jobs(self._send, partial(self.comm.post_send, peer=peer), parts)
+    def send(self, parts: Iterable[Part], peer: int) -> Stream:
+        return Stream(self.comm.rank, peer, parts)
 
-    def receive(self, parts: Iterable[Part], peer: int) -> Iterator[Job]:
-        return self._jobs(self._receive, partial(self.comm.post_receive, peer=peer), parts)
+    def receive(self, parts: Iterable[Part], peer: int) -> Stream:
+        return Stream(peer, self.comm.rank, parts)
 
-    def _jobs(self, handler: Callable[..., Any], post: Callable[..., Wait], parts: Iterable[Part]) -> Iterator[Job]:
-        return (partial(handler, post, batch) for batch in self._batches(parts))
+    def run(self, streams: Iterable[Stream] = (), copies: Iterable[Copy] = (), brief: bool = False) -> None:
+        """
+        Carry `streams`, and do the `copies` while messages are under way. If one process has streams, all do, even if
+        theirs are empty. If none has, no collective may follow in this `Call.step`.
 
-    def _batches(self, parts: Iterable[Part | Copy]) -> Iterator[list[Message]]:
-        room = _HOST_BATCH_BYTES if self.comm.device.type == "cpu" else 0
-        return batched(cut(parts, BUCKET_BYTES, self.comm.alone_bytes), room)
-
-    def run(self, streams: Iterable[Iterable[Job]] = (), copies: Iterable[Copy] = ()) -> None:
-        """Work through `streams` in order, and do the `copies` while messages are under way."""
+        The work is done in rounds, between which all processes meet, so that no wait is longer than a round. `brief`
+        promises, on every process, that there is about one bucket for each, which saves a collective on the host.
+        """
+        lanes = [(stream, self._batches(stream.parts)) for stream in streams]
         # Local work is cut like messages, so that the two alternate evenly.
-        local = (partial(self._copy, batch) for batch in self._batches(copies))
-        pairs = itertools.zip_longest(itertools.chain.from_iterable(streams), local)
-        jobs = filter(None, itertools.chain.from_iterable(pairs))
+        local = self._batches(copies)
+        pairs = [lane for lane in lanes if lane[0].peer and lane[1]]
+        turns = Turns(
+            max([len(local), *(len(batches) for _, batches in lanes)]),
+            max((len(batches) for _, batches in pairs), default=0),
+            max((stream.peer for stream, _ in pairs), default=0),
+        )
+        per_round, on_host = self.comm.buckets_per_round, self.comm.device.type == "cpu"
+        if lanes and brief and on_host and self._brief_runs_left:
+            self._brief_runs_left -= 1
+            per_round = turns.total + 1
+        elif lanes:
+            many_bytes = on_host or any(_nbytes(batches) > FEW_BYTES for _, batches in pairs)
+            *most, many_bytes, negated = self.comm.maximum([*turns, many_bytes, -per_round])  # type: ignore[assignment]
+            turns = Turns(*most)
+            per_round = self._brief_runs_left = -negated
+            if turns.peer_buckets and not many_bytes:
+                self._carry_in_collectives(pairs)
+                lanes, turns = [lane for lane in lanes if not lane[0].peer], Turns(turns.buckets, 0, 0)
+
+        jobs = [(turns.of(i, lane[0].peer), job) for lane in lanes for i, job in enumerate(self._jobs(*lane))]
+        jobs += [(turns.of(i, 0), partial(self._copy, batch)) for i, batch in enumerate(local)]
+        self._work(self._with_check_ins(sorted(jobs, key=itemgetter(0)), turns.total, per_round))
+        self._errors.raise_first()
+
+    def _batches(self, parts: Iterable[Part | Copy]) -> list[list[Message]]:
+        room = _HOST_BATCH_BYTES if self.comm.device.type == "cpu" else 0
+        return list(batched(cut(parts, BUCKET_BYTES, self.comm.alone_bytes), room))
+
+    def _jobs(self, stream: Stream, batches: list[list[Message]]) -> list[Job]:
+        post: Callable[..., Wait]
+        sends = stream.sender == self.comm.rank
+        if stream.receiver is None:
+            post = self.comm.post_broadcast
+        elif sends:
+            post = partial(self.comm.post_send, peer=stream.receiver)
+        else:
+            post = partial(self.comm.post_receive, peer=stream.sender)
+        return [partial(self._send if sends else self._receive, post, batch) for batch in batches]
+
+    def _with_check_ins(self, jobs: list[tuple[int, Job]], total: int, per_round: int) -> Iterator[Job]:
+        """`jobs` come with their turns, of `total`. Every process checks in before each round but the first."""
+        waiting = deque(jobs)
+        for start in range(0, total, per_round):
+            if start:
+                self.comm.check_in()
+            while waiting and waiting[0][0] < start + per_round:
+                yield waiting.popleft()[1]
+
+    def _work(self, jobs: Iterable[Job]) -> None:
         running: deque[Iterator[None]] = deque(maxlen=_IN_FLIGHT)
         for job, stage in zip(jobs, itertools.cycle(self.stages)):
             running.appendleft(job(stage))
@@ -123,7 +192,36 @@ class Mover:
                 next(steps, None)
         for steps in reversed(running):
             deque(steps, maxlen=0)
-        self._errors.raise_first()
+
+    def _carry_in_collectives(self, pairs: list[_Lane]) -> None:
+        """NCCL keeps large buffers for each pair of processes that has had a message. A few bytes are not worth them."""
+        comm = self.comm
+
+        def write(file: io.BytesIO, bucket: torch.Tensor) -> Wait:
+            file.write(bucket.cpu().numpy().tobytes())
+            return lambda: None
+
+        def read(file: io.BytesIO, bucket: torch.Tensor) -> Wait:
+            bucket.copy_(torch.frombuffer(bytearray(file.read(len(bucket))), dtype=torch.uint8))
+            return lambda: None
+
+        # The main process has a file for each process, and any other has one, for the main process.
+        outgoing = [io.BytesIO() for _ in range(1 if comm.rank else comm.size)]
+        self._work(
+            partial(self._send, partial(write, outgoing[stream.receiver or 0]), batch)
+            for stream, batches in pairs
+            for batch in batches
+            if stream.sender == comm.rank
+        )
+        blobs = [file.getvalue() for file in outgoing]
+        at_main, from_main = comm.gather(blobs[0]), comm.scatter(blobs)
+        incoming = [io.BytesIO(blob) for blob in at_main or [from_main]]
+        self._work(
+            partial(self._receive, partial(read, incoming[stream.sender]), batch)
+            for stream, batches in pairs
+            for batch in batches
+            if stream.sender != comm.rank
+        )
 
     def fill(self, tensors: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         """Copy each of `sources` into its one of `tensors`, which are on the host."""
@@ -195,6 +293,10 @@ class Mover:
             yield
         with self._errors:
             stage.finish()
+
+
+def _nbytes(batches: list[list[Message]]) -> int:
+    return sum(count * dtype.itemsize for batch in batches for dtype, count, _ in batch)
 
 
 def _is_message(tensors: Sequence[torch.Tensor], flat: torch.Tensor) -> bool:

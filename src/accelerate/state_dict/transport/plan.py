@@ -18,7 +18,7 @@ from __future__ import annotations
 import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +29,9 @@ from ..geometry.boxes import Box, Boxes, Shape, alike, covers, split, whole
 Message = tuple[torch.dtype, int, list[tuple[Any, Box]]]
 # The number of a group of tensors that are alike, and the positions of some of them.
 Run = tuple[int, list[int]]
+
+# On a device, processes that have no more than this for each other send it in a collective. See `Mover.run`.
+FEW_BYTES = 64 << 10
 
 
 class Uncovered(Exception):
@@ -93,6 +96,30 @@ def in_rounds(groups: Iterable[tuple[list[int], int]], small_bytes: int, room: i
             rounds[-1].append((group, run))
             start, left = start + len(run), left - len(run) * each
     return rounds
+
+
+def only_stacks(runs: Sequence[Run]) -> bool:
+    """Whether a round of `in_rounds` is sure to be small."""
+    return all(len(positions) > 1 for _, positions in runs)
+
+
+class Turns(NamedTuple):
+    """
+    The order of a transfer's buckets. The peers take turns, one bucket each, so that any process can tell when its own
+    are due. Broadcasts and copies take the turn of process 0, and every turn once the peers are done.
+    """
+
+    # The most buckets of any stream or of any process's copies, and the most between the main process and one peer.
+    buckets: int
+    peer_buckets: int
+    last_peer: int
+
+    def of(self, bucket: int, peer: int) -> int:
+        return bucket + min(bucket, self.peer_buckets) * self.last_peer + peer
+
+    @property
+    def total(self) -> int:
+        return self.of(self.buckets, 0)
 
 
 def cut(parts: Iterable[tuple[Any, Boxes, torch.dtype]], bucket_bytes: int, alone_bytes: int) -> Iterator[Message]:

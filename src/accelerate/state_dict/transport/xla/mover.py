@@ -18,14 +18,13 @@ from __future__ import annotations
 import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
 
 import torch
 
 from ...geometry.boxes import Box
 from ...geometry.shard import CPU, Shard
 from ..comm import Comm
-from ..mover import Copy, Mover, Part
+from ..mover import Copy, Mover, Part, Stream
 from ..plan import Run, in_rounds
 from .adapter import download, is_tiled, is_xla, materialize, upload
 from .comm import Route, XLAComm
@@ -37,15 +36,7 @@ BATCH_BYTES = 64 << 20
 _Piece = tuple[Shard, Box, torch.dtype]
 
 
-class _Stream(NamedTuple):
-    sender: int
-    receiver: int | None
-    pieces: list[_Piece]
-
-
 class XLAMover(Mover):
-    """Where `run` has streams, it has them on every process, and the main process is at one end of each."""
-
     def __init__(self, comm: Comm) -> None:
         super().__init__(comm, CPU, sends=False)
 
@@ -53,18 +44,9 @@ class XLAMover(Mover):
         # Each stack would compile a graph.
         return in_rounds(groups, small_bytes=0, room=0)
 
-    def broadcast(self, parts: Iterable[Part]) -> Any:
-        return _Stream(0, None, _pieces(parts))
-
-    def send(self, parts: Iterable[Part], peer: int) -> Any:
-        return _Stream(self.comm.rank, peer, _pieces(parts))
-
-    def receive(self, parts: Iterable[Part], peer: int) -> Any:
-        return _Stream(peer, self.comm.rank, _pieces(parts))
-
-    def run(self, streams: Iterable[Any] = (), copies: Iterable[Copy] = ()) -> None:
+    def run(self, streams: Iterable[Stream] = (), copies: Iterable[Copy] = (), brief: bool = False) -> None:
         if streams and isinstance(self.comm, XLAComm):
-            self._relay(self.comm, {(stream.sender, stream.receiver): stream.pieces for stream in streams})
+            self._relay(self.comm, {(stream.sender, stream.receiver): _pieces(stream.parts) for stream in streams})
         pairs = [(pair, box, dtype) for pair, boxes, dtype in copies for box in boxes]
         destinations = [(destination, box, dtype) for (destination, _), box, dtype in pairs]
         _prepare_writes(destinations)
