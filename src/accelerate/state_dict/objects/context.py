@@ -30,6 +30,7 @@ from ..geometry.shard import CPU, Placement, SavedTensor, Shard
 from ..transport.call import Call
 from .held import held_by
 from .names import ModelIndex
+from .opaque import place_within
 from .report import Report, wrong_slice
 
 
@@ -160,9 +161,9 @@ class LoadContext(Context):
             return torch.empty(value.shape, dtype=value.dtype, device=home)
 
         def leaf(value: Any, where: Path) -> Any:
-            if not isinstance(value, (SavedTensor, torch.Tensor)):
-                return value
             counterpart = find(live, where)
+            if not isinstance(value, (SavedTensor, torch.Tensor)):
+                return place_within(value, counterpart, device or self.device)
             is_tensor, is_array = isinstance(counterpart, torch.Tensor), isinstance(counterpart, np.ndarray)
             home = counterpart.device if is_tensor else CPU if is_array else device or self.device
             if isinstance(value, torch.Tensor):
