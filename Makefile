@@ -9,6 +9,7 @@
 VENV ?= .venv
 XLA_VENV ?= .venv-xla
 TORCH ?= torch==2.13.0
+OLDEST_DEEPSPEED = build/deepspeed-oldest
 SYSTEM_PYTHON ?= python3
 
 TESTS = tests/state_dict tests/fork
@@ -35,8 +36,8 @@ IN_VENV = PATH="$(dir $(PYTHON)):$$PATH"
 RUN = $(IN_VENV) $(PYTHON)
 TOOLS = $(SYSTEM_PYTHON) -m tools
 
-.PHONY: example test test-slow test-xla test-upstream test-upstream-quick test-series benchmark quality style docs \
-	assemble refresh pin series download
+.PHONY: example test test-slow test-xla test-oldest-deepspeed test-upstream test-upstream-quick test-series benchmark \
+	quality style docs assemble refresh pin series download
 .NOTPARALLEL:
 
 # Train on two processes, stop, resume, and compare with an uninterrupted run.
@@ -53,6 +54,10 @@ test-slow: $(call needs,test deepspeed)
 
 test-xla: assemble $(XLA_VENV)/.has-xla
 	RUN_SLOW=1 PATH="$(abspath $(XLA_VENV))/bin:$$PATH" python -m pytest $(XLA_TESTS) $(ARGS)
+
+test-oldest-deepspeed: $(call needs,test deepspeed) $(OLDEST_DEEPSPEED)/.installed
+	RUN_SLOW=1 PYTHONPATH="$(abspath $(OLDEST_DEEPSPEED))$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(RUN) -m pytest tests/state_dict/engines/deepspeed/test_releases.py $(ARGS)
 
 # Run Accelerate's own tests on stock and on the fork, and fail on any difference.
 test-upstream: $(call needs,test)
@@ -121,6 +126,12 @@ $(VENV)/.has-fork: $(HAS_TORCH) setup.py patches/pin.txt
 # DeepSpeed's build imports torch. With DS_ACCELERATOR=cpu it does not ask for the CUDA toolkit.
 $(VENV)/.has-deepspeed: requirements/deepspeed.txt | $(VENV)/.has-test
 	DS_ACCELERATOR=cpu $(PYTHON) -m pip install --no-build-isolation -r $<
+	touch $@
+
+# In a folder of its own, which goes ahead of the environment on the path.
+$(OLDEST_DEEPSPEED)/.installed: requirements/deepspeed-oldest.txt | $(call needs,test deepspeed)
+	rm -rf $(@D)
+	DS_ACCELERATOR=cpu $(PYTHON) -m pip install --no-build-isolation --no-deps --target $(@D) -r $<
 	touch $@
 
 $(VENV)/.has-test: requirements/example.txt

@@ -39,6 +39,7 @@ from ..base import stand_in
 from ..optimizer import Member
 
 
+OLDEST_RELEASE = "0.15.4"
 STAGE_0 = (FP16_Optimizer, FP16_UnfusedOptimizer)
 # `BF16_Optimizer` is ZeRO-1 with fp32 gradients. `DeepSpeedZeRoOffload` is what a ZeRO-3 engine has for no optimizer.
 WRAPPERS = (*STAGE_0, Stage12, BF16_Optimizer, Stage3, DeepSpeedZeRoOffload)
@@ -166,6 +167,10 @@ def relink_slots(outer: Any) -> None:
     """`safe_get_full_optimizer_state` reads through views of the slots, which DeepSpeed takes once."""
     if isinstance(outer, (Stage12, BF16_Optimizer)):
         outer._hp_optimizer_states_linked = False
+        # The old views would keep the memory of slots that the load has dropped.
+        for parameter in itertools.chain(*(outer.bit16_groups if isinstance(outer, Stage12) else outer.bf16_groups)):
+            if parameter._hp_mapping is not None:
+                parameter._hp_mapping.optim_fragment = None
         if any(outer.optimizer.state.values()):
             outer._lazy_init_hp_params_optimizer_state()
 
@@ -213,5 +218,12 @@ def is_accumulating(engine: Any) -> bool:
     return engine._is_gradient_accumulation_boundary is False
 
 
+def uses_tensor_parallelism(engine: Any) -> bool:
+    # Training with AutoTP came with 0.16.4.
+    return engine.mp_world_size > 1 or (hasattr(type(engine), "autotp_size") and engine.autotp_size() > 1)
+
+
 def uses_deepcompile(engine: Any) -> bool:
-    return bool(vars(engine).get("_deepcompile_active"))
+    # Earlier releases keep no flag. There, compiling a ZeRO engine starts it if the config asks for it.
+    asked = hasattr(type(engine), "is_deepcompile_enabled") and engine.is_deepcompile_enabled()
+    return vars(engine).get("_deepcompile_active", asked and engine.is_compiled and engine.zero_optimization())

@@ -17,8 +17,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import deepspeed
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
+from packaging.version import Version
 
 from . import adapter
 from .wrapper import Wrapper
@@ -33,13 +35,18 @@ NOT_THIS_ACCELERATOR = (
 
 def engine_problem(engine: Any) -> str | None:
     """Why neither the model nor the optimizer of `engine` can be described."""
+    if Version(deepspeed.__version__) < Version(adapter.OLDEST_RELEASE):
+        return (
+            f"DeepSpeed {deepspeed.__version__} is too old: where it keeps its state is only known from "
+            f"{adapter.OLDEST_RELEASE} on. {_INSTEAD} Or upgrade DeepSpeed."
+        )
     outer = engine.optimizer
     offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
     if engine.pipeline_parallelism:
         cause = "pipeline parallelism is not supported: each process has other layers"
     elif engine.has_moe_layers:
         cause = "MoE layers are not supported: different experts have the same name on different processes"
-    elif engine.autotp_size() > 1 or engine.mp_world_size > 1:
+    elif adapter.uses_tensor_parallelism(engine):
         cause = "tensor parallelism (AutoTP) is not supported: each process has slices that look like whole weights"
     elif any(offload is not None and offload.device == "nvme" for offload in offloads):
         cause = "NVMe offload is not supported: the state is in swap files"
