@@ -21,7 +21,7 @@ import torch
 
 from accelerate.utils import is_deepspeed_available
 
-from .harness import ENGINES, NUM_GPUS, ZERO_ENGINES
+from .harness import CAN_EMULATE, ENGINES, NUM_GPUS, ZERO_ENGINES
 
 
 TIME_LIMIT = 300
@@ -49,7 +49,7 @@ def pytest_report_collectionfinish():
     elif NUM_GPUS == 1:
         devices = "1 GPU, over NCCL for one process and shared over gloo by several"
     else:
-        devices = "CPU processes over gloo"
+        devices = "CPU processes over gloo" + ", and an emulated accelerator for the GPU tests" * CAN_EMULATE
     engines = [engine for engine in ENGINES if engine not in ZERO_ENGINES or is_deepspeed_available()]
     return [f"state_dict devices: {devices} (torch {torch.__version__})", f"state_dict engines: {', '.join(engines)}"]
 
@@ -59,5 +59,5 @@ def pytest_terminal_summary(terminalreporter):
     for reason, count in reasons.most_common():
         terminalreporter.write_line(f"{reason} ({count})", yellow=True)
     if NUM_GPUS < 2:
-        needs = "several GPUs" if NUM_GPUS else "a GPU"
+        needs = "several GPUs" if NUM_GPUS else "a real GPU"
         terminalreporter.write_line(f"Cases that need {needs} were skipped: this machine has {NUM_GPUS}.", yellow=True)

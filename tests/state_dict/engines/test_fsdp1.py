@@ -21,7 +21,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
-from ..harness import NUM_GPUS, ROUNDING, Job, assert_same, launch, make_accelerator, tiered
+from ..harness import ROUNDING, Job, assert_same, launch, make_accelerator, on_accelerator, tiered
 from ..resuming import CASES, check_follows_plain_torch, check_resumes
 
 
@@ -216,8 +216,8 @@ class FSDP1Test(unittest.TestCase):
     def test_model_built_in_bf16(self):
         launch(built_in_bf16, 2)
 
-    @tiered(ENGINES, quick=["fsdp1"])
-    @unittest.skipUnless(NUM_GPUS, "test requires a GPU")
+    @tiered(ENGINES, quick=[])
+    @on_accelerator
     def test_cpu_offload(self, engine):
         check_resumes(engine, fsdp={"cpu_offload": True})
 

@@ -11,56 +11,132 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""What only means something on GPUs: placement, the CUDA generator, pinned memory and device memory."""
+"""
+What only means something on an accelerator: placement, its generator, pinned memory and device memory. Where there is no
+GPU, these run on the emulated device.
+"""
 
+import dataclasses
+import functools
 import unittest
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from accelerate.state_dict.transport import comm, mover, stacks
 from accelerate.utils import RNGState, set_seed
 
-from ..checks import Box, on_main, snapshot, tensors_of, trained
-from ..harness import NUM_GPUS, Job, assert_same, launch, make_accelerator, tiered
+from ..checks import Box, comparable, on_main, snapshot, tensors_of, trained
+from ..harness import NUM_GPUS, ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, on_accelerator, tiered
+from ..resuming import check_resumes
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", "zero2", "zero3"]
 MIB = 1 << 20
+
+_TO_CPU = {"device": "cpu"}
+OFFLOAD = {
+    "fsdp": {"cpu_offload": True},
+    "deepspeed": {
+        "zero_optimization": {"offload_optimizer": _TO_CPU, "offload_param": _TO_CPU},
+        # CPUAdam would have to be compiled.
+        "zero_force_ds_cpu_optimizer": False,
+    },
+}
+VARIANTS = [
+    *((engine, "plain") for engine in ["single", "ddp", "fsdp1_flat", "zero0", "zero1"]),
+    *((engine, "offload") for engine in ["fsdp2", "fsdp1", "zero2", "zero3"]),
+    *((engine, "fused") for engine in ["single", "fsdp2", "fsdp1", "zero2"]),
+    *((engine, "capturable") for engine in ["single", "ddp", "fsdp2", "zero3"]),
+]
+
+
+def processes(engine):
+    return 1 if engine == "single" else "all"
+
+
+def follows_plain_torch(engine):
+    state, oracle = comparable(snapshot(trained(engine, 3, job_options={"dropout": 0.0}))), PlainJob()
+    oracle.train(3)
+    assert_same([state["model"], state["optimizer"]], [oracle.model_state(), oracle.optimizer_state()], **ROUNDING)
+
+
+def resume_from_each_source(engine, variant="plain"):
+    # The standard job then takes many buckets, stacks and rounds, as a large one does.
+    comm.BUCKET_BYTES = mover.BUCKET_BYTES = stacks.BUCKET_BYTES = 512
+    comm._SLOWEST_SOURCE, mover.FEW_BYTES, stacks._TENSORS_IN_A_ROUND = 3, 64, 8
+    options = OFFLOAD if variant == "offload" else {}
+    optimizer = functools.partial(torch.optim.AdamW, **{variant: True} if variant in ("fused", "capturable") else {})
+
+    def build(seed):
+        precision = "bf16" if engine.startswith("zero") else "no"
+        return Job(make_accelerator(engine, precision, **options), seed, optimizer)
+
+    def slot_devices(job):
+        return sorted(str(tensor.device) for tensor in tensors_of(list(job.optimizer.state.values())))
+
+    job = build(0)
+    job.train(2)
+    full, sharded = snapshot(job), job.accelerator.get_state_dict(job.targets, form="sharded")
+    expected = slot_devices(job), job.train(2), snapshot(job)
+    pinned = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, full)
+    on_device = tree_map_only(torch.Tensor, lambda tensor: tensor.to(job.accelerator.device), full)
+    from_main = [on_main(job.accelerator, state) for state in (full, pinned, on_device)]
+    for i, state in enumerate([*from_main, pinned, sharded]):
+        # Some go into a new job, and the others into one that has trained further.
+        job = job if i % 3 else build(1)
+        job.accelerator.load_from_state_dict(state, job.targets, map_location=["cpu", "on_device"][i % 2])
+        assert_same((slot_devices(job), job.train(2)), expected[:2])
+    assert_same(snapshot(job), expected[2])
+
+
+@dataclasses.dataclass(slots=True)
+class Statistics:
+    mean: torch.Tensor
+    history: list
 
 
 def placement(engine):
     job = trained(engine)
     accelerator, cpu = job.accelerator, torch.device("cpu")
     device = torch.empty(0, device=accelerator.device).device
-    saved = Box(host=torch.ones(2, device=device), device=torch.ones(2), new=torch.ones(2, device=device))
+    inside = Statistics(torch.ones(2, device=device), [torch.ones(3), nn.Parameter(torch.ones(4, device=device))])
+    saved = Box(
+        host=torch.ones(2, device=device), device=torch.ones(2), new=torch.ones(2, device=device), inside=inside
+    )
     state = accelerator.get_state_dict({**job.targets, "box": saved})
     assert all(tensor.is_cpu for tensor in tensors_of(state))
+    assert not state or state["box"]["inside"].mean.is_cpu
     slots = [tensor.device for tensor in tensors_of(list(job.optimizer.state.values()))]
     expected = job.train(2)
 
     default = device if accelerator.num_processes > 1 else cpu
     for map_location, new in [(None, default), ("cpu", cpu), ("on_device", device)]:
-        job, box = (
-            Job(make_accelerator(engine), seed=1),
-            Box(host=torch.zeros(2), device=torch.zeros(2, device=device)),
-        )
+        job = Job(make_accelerator(engine), seed=1)
+        inside = Statistics(torch.zeros(2, device=device), [torch.zeros(3)])
+        box = Box(host=torch.zeros(2), device=torch.zeros(2, device=device), inside=inside)
         job.accelerator.load_from_state_dict(state, {**job.targets, "box": box}, map_location=map_location)
+        inside = box.state.pop("inside")
         assert {key: tensor.device for key, tensor in box.state.items()} == {"host": cpu, "device": device, "new": new}
+        assert [tensor.device for tensor in (inside.mean, *inside.history)] == [device, cpu, new]
+        assert_same([inside.mean, *inside.history], [torch.ones(size) for size in (2, 3, 4)])
+        assert type(inside.history[1]) is nn.Parameter and inside.history[1].requires_grad
         assert [tensor.device for tensor in tensors_of(list(job.optimizer.state.values()))] == slots
         assert job.train(2) == expected
 
 
-def cuda_generators():
+def device_generators():
     accelerator = make_accelerator("ddp")
-    set_seed(accelerator.process_index)
-    generator = torch.Generator(accelerator.device).manual_seed(10 + accelerator.process_index)
+    torch.manual_seed(accelerator.process_index)
+    # The emulated device has only its default generator.
+    own = [torch.Generator(accelerator.device).manual_seed(10 + accelerator.process_index)] if NUM_GPUS else []
 
     def draw():
-        return [torch.rand(3, device=accelerator.device, generator=source).tolist() for source in (None, generator)]
+        return [torch.rand(3, device=accelerator.device, generator=source).tolist() for source in (None, *own)]
 
     draw()
-    targets = {"rng": RNGState(), "generator": generator}
+    targets = {"rng": RNGState(), "generators": own}
     state = accelerator.get_state_dict(targets)
     expected = draw()
     set_seed(99)
@@ -69,30 +145,35 @@ def cuda_generators():
     return expected
 
 
-def pinned_out(engine, form):
+def pinned_out(engine):
     job = trained(engine)
     get = job.accelerator.get_state_dict
-    out = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, get(job.optimizer, form=form))
-    job.train(1)
-    # With the stream busy, a copy that is queued but not waited for shows as the old values.
-    torch.cuda._sleep(200_000_000)
-    state = get(job.optimizer, form=form, out=out)
-    arrived = [tensor.clone() for tensor in tensors_of(state)]
-    assert [tensor.data_ptr() for tensor in tensors_of(state)] == [tensor.data_ptr() for tensor in tensors_of(out)]
-    assert_same(arrived, tensors_of(get(job.optimizer, form=form)))
+    for form in ("full", "sharded"):
+        out = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, get(job.optimizer, form=form))
+        job.train(1)
+        if NUM_GPUS:
+            # With the stream busy, a copy that is queued but not waited for shows as the old values.
+            torch.cuda._sleep(200_000_000)
+        state = get(job.optimizer, form=form, out=out)
+        arrived = [tensor.clone() for tensor in tensors_of(state)]
+        assert [tensor.data_ptr() for tensor in tensors_of(state)] == [tensor.data_ptr() for tensor in tensors_of(out)]
+        assert_same(arrived, tensors_of(get(job.optimizer, form=form)))
 
 
 def _rise(device, call, *args):
     """The result of `call`, and the most device memory that it held beyond what it leaves allocated."""
-    torch.cuda.reset_peak_memory_stats(device)
+    module = torch.get_device_module(device)
+    module.reset_peak_memory_stats(device)
     result = call(*args)
-    return result, torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    return result, module.max_memory_allocated(device) - module.memory_allocated(device)
 
 
 def device_memory(engine):
     buckets = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 5_000_000)
     accelerator = make_accelerator(engine, deepspeed={"zero_optimization": buckets})
-    model = nn.Linear(16384, 8192)
+    # The emulated device is slow, and has no allocator that rounds up.
+    rows, most = (8192, 128 * MIB) if NUM_GPUS else (768, 40 * MIB)
+    model = nn.Linear(16384, rows)
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     targets = {"model": model, "optimizer": optimizer}
     no_slots = accelerator.get_state_dict(optimizer)
@@ -101,10 +182,10 @@ def device_memory(engine):
     optimizer.zero_grad()
 
     state, rise = _rise(accelerator.device, accelerator.get_state_dict, targets)
-    assert rise <= 128 * MIB
-    assert _rise(accelerator.device, accelerator.load_from_state_dict, state, targets)[1] <= 128 * MIB
+    assert rise <= most
+    assert _rise(accelerator.device, accelerator.load_from_state_dict, state, targets)[1] <= most
     accelerator.load_from_state_dict(no_slots, optimizer)
-    assert _rise(accelerator.device, accelerator.load_from_state_dict, state, targets)[1] <= 128 * MIB
+    assert _rise(accelerator.device, accelerator.load_from_state_dict, state, targets)[1] <= most
     assert_same(accelerator.get_state_dict(targets), state)
 
 
@@ -124,25 +205,31 @@ def first_gpu_stays_free(engine):
         assert (torch.cuda.max_memory_allocated(0), torch._C._cuda_hasPrimaryContext(0)) == before
 
 
-@unittest.skipUnless(NUM_GPUS, "test requires a GPU")
+@on_accelerator
 class GPUTest(unittest.TestCase):
-    @tiered(["single", *ENGINES], quick=["single", "fsdp2"])
-    def test_where_loaded_tensors_land(self, engine):
-        launch(placement, 1 if engine == "single" else "all", engine, timeout=180)
+    @tiered(["single", *ENGINES], quick=[])
+    def test_new_processes_resume_and_follow_plain_torch(self, engine):
+        check_resumes(engine)
+        launch(follows_plain_torch, processes(engine), engine)
 
-    def test_each_process_gets_its_own_cuda_generators(self):
-        first, *others = launch(cuda_generators, "all")
+    @tiered(VARIANTS, quick=[("zero3", "offload")])
+    def test_resume_from_each_source(self, engine, variant):
+        launch(resume_from_each_source, processes(engine), engine, variant, timeout=180)
+
+    @tiered(["single", *ENGINES], quick=["single"])
+    def test_where_loaded_tensors_land(self, engine):
+        launch(placement, processes(engine), engine, timeout=180)
+
+    def test_each_process_gets_its_own_device_generators(self):
+        first, *others = launch(device_generators, "all")
         assert all(a != b for other in others for a, b in zip(first, other))
 
     # On one process no collective drains the stream.
-    @tiered(
-        [(engine, form) for engine in ["single", *ENGINES] for form in ("full", "sharded")],
-        quick=[("single", "full"), ("zero3", "sharded")],
-    )
-    def test_pinned_out_is_filled_when_the_call_returns(self, engine, form):
-        launch(pinned_out, 1 if engine == "single" else "all", engine, form)
+    @tiered(["single", *ENGINES], quick=["single"])
+    def test_pinned_out_is_filled_when_the_call_returns(self, engine):
+        launch(pinned_out, processes(engine), engine)
 
-    @tiered(ENGINES, quick=["fsdp2"])
+    @tiered(ENGINES, quick=[])
     def test_peak_device_memory_is_bounded(self, engine):
         launch(device_memory, "all", engine, timeout=240)
 

@@ -51,6 +51,7 @@ def install_in_deepspeed():
     import deepspeed
     import torch
 
+    from . import stream
     from .device import DEVICE
 
     def constructor(dtype):
@@ -59,6 +60,7 @@ def install_in_deepspeed():
     accelerator = deepspeed.get_accelerator()
 
     class Emulated(type(accelerator)):
+        Event = stream.Event
         FloatTensor, ByteTensor = constructor(torch.float32), constructor(torch.uint8)
 
         def device(self, index=None):
