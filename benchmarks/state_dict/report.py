@@ -162,9 +162,11 @@ def tables(results: Results, on_gpu: bool, with_bars: bool) -> str:
 
 def plan_table(plans: dict[tuple[str, int], Plan]) -> str:
     header = ["Engine", "Processes", "Main, s", "Main, KiB", "Sender, ms", "Sender, KiB", "Messages"]
+    header += ["Longest round, MiB", "Most pairs"]
     rows = [
         [ENGINES[engine], f"{size:,}", f"{plan.main_seconds:.2f}", f"{plan.main_bytes >> 10:,}"]
         + [f"{plan.sender_seconds * 1000:.0f}", f"{plan.sender_bytes >> 10:,}", f"{plan.messages:,}"]
+        + [f"{plan.round_bytes >> 20:,}", f"{plan.pairs:,}"]
         for (engine, size), plan in plans.items()
     ]
     return _table("Planning for a 70B Llama", header, rows)

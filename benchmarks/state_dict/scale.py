@@ -16,6 +16,7 @@
 import math
 import pickle
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,15 +24,22 @@ import torch
 
 from accelerate.state_dict.geometry.boxes import Boxes, Shape, flat_range
 from accelerate.state_dict.geometry.mesh import place
-from accelerate.state_dict.transport.comm import BUCKET_BYTES
-from accelerate.state_dict.transport.plan import cut, nbytes, orders_for, plan_gather
+from accelerate.state_dict.transport.comm import BUCKET_BYTES, buckets_per_round
+from accelerate.state_dict.transport.plan import FEW_BYTES, Turns, cut, nbytes, orders_for, plan_gather
 from accelerate.state_dict.transport.stacks import rounds_for, stacked
+
+
+NCCL_TIMEOUT = 600
 
 
 class Plan(NamedTuple):
     main_seconds: float
     main_bytes: int
     messages: int
+    # The most that the main process receives and copies while another process waits for it.
+    round_bytes: int
+    # The most processes that one has messages with.
+    pairs: int
     # The most that any other process spends and holds.
     sender_seconds: float
     sender_bytes: int
@@ -52,13 +60,32 @@ def _held(engine: str, shape: Shape, rank: int, size: int) -> Boxes:
     return flat_range(shape, min(rank * each, total), min((rank + 1) * each, total))
 
 
-def _messages(groups: list[list[int]], order: Sequence[Boxes], shapes: Sequence[Shape], size: int) -> int:
-    """As on GPUs, where only a full bucket's worth travels alone."""
-    messages = 0
+def _buckets(groups: list[list[int]], order: Sequence[Boxes], shapes: Sequence[Shape], size: int) -> list[list[int]]:
+    """The bytes of one process's buckets, for each run of the mover. As on GPUs, only a full one travels alone."""
+    buckets = []
     for runs in rounds_for(((group, nbytes(shapes[group[0]], torch.float32)) for group in groups), size):
         parts = ((None, stacked(order[group], len(run)), torch.float32) for group, run in runs)
-        messages += sum(1 for _ in cut(parts, BUCKET_BYTES, BUCKET_BYTES))
-    return messages
+        buckets.append([count * dtype.itemsize for dtype, count, _ in cut(parts, BUCKET_BYTES, BUCKET_BYTES)])
+    return buckets
+
+
+def _traffic(by_process: Sequence[Sequence[list[int]]]) -> tuple[int, int, int]:
+    """From each process's `_buckets`: the number of messages, the bytes of the longest round, and the most pairs."""
+    messages, rounds, peers = 0, Counter[tuple[int, int]](), set()
+    per_round = buckets_per_round(NCCL_TIMEOUT)
+    for run, lanes in enumerate(zip(*by_process)):
+        senders = [rank for rank, lane in enumerate(lanes) if rank and lane]
+        turns = Turns(max(map(len, lanes)), max(map(len, lanes[1:]), default=0), max(senders, default=0))
+        if any(sum(lanes[rank]) > FEW_BYTES for rank in senders):
+            peers.update(senders)
+            messages += sum(len(lanes[rank]) for rank in senders)
+        else:
+            # They go in collectives, all at once.
+            turns = Turns(turns.buckets, 0, 0)
+        for rank, lane in enumerate(lanes):
+            for i, each in enumerate(lane):
+                rounds[run, turns.of(i, rank if turns.last_peer else 0) // per_round] += each
+    return messages, max(rounds.values()), len(peers)
 
 
 def plan(engine: str, size: int) -> Plan:
@@ -78,13 +105,13 @@ def plan(engine: str, size: int) -> Plan:
     questions = pickle.dumps((paths, shapes, dtypes))
     groups, choices = plan_gather(shapes, dtypes, offers)
     blobs = orders_for(groups, choices, size)
-    messages = sum(_messages(groups, order, shapes, size) for order in list(zip(*choices))[1:])
+    traffic = _traffic([_buckets(groups, order, shapes, size) for order in zip(*choices)])
     main_seconds = time.process_time() - start
 
     start = time.process_time()
     pickle.loads(questions)
     listed, order = pickle.loads(blobs[1])
-    _messages(pickle.loads(listed), order, shapes, size)
+    _buckets(pickle.loads(listed), order, shapes, size)
     sender = sender_seconds[1] + time.process_time() - start
     sizes = [len(offer) + len(blob) for offer, blob in zip(offers, blobs)]
-    return Plan(main_seconds, len(questions) + sum(sizes), messages, sender, len(questions) + max(sizes[1:]))
+    return Plan(main_seconds, len(questions) + sum(sizes), *traffic, sender, len(questions) + max(sizes[1:]))
