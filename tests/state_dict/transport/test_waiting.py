@@ -78,6 +78,9 @@ def blobs():
         assert comm.gather(each[comm.rank]) == ([] if comm.rank else each)
         assert comm.scatter([] if comm.rank else each) == each[comm.rank]
         assert comm.broadcast(each[comm.rank]) == each[0]
+    # As on a device, where they all go through this.
+    comm.scratch = torch.empty(4, dtype=torch.int32)
+    assert comm.maximum([i * (i % 3 == comm.rank) for i in range(10)]) == list(range(10))
 
 
 class CountingStore:

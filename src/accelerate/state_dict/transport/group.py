@@ -116,6 +116,8 @@ class TorchComm(SummingComm):
         _last_collectives[:] = self.reductions
 
     def maximum(self, values: list[int]) -> list[int]:
+        if len(values) > (most := self.chunk_bytes // 4):
+            return [value for at in range(0, len(values), most) for value in self.maximum(values[at : at + most])]
         # This is each call's first collective. NCCL needs one that all join before two of them may talk alone.
         with self._talking(reducing=True):
             words = self._on_wire(torch.tensor(values, dtype=torch.int32, device=CPU))
