@@ -40,6 +40,12 @@ def pairs():
         own.state["seen"] = own.state["seen"] + 9
         accelerator.load_from_state_dict(given, targets)
         assert own.state["seen"].tolist() == [rank] * (rank + 2)
+    sums = []
+    accelerator.unwrap_model(job.model).register_load_state_dict_pre_hook(
+        lambda module, saved, *args: sums.append([value.sum().item() for value in saved.values()])
+    )
+    accelerator.load_from_state_dict(on_main(accelerator, state), targets)
+    assert sums[-1] == [value.sum().item() for value in state["model"].values()]
     assert group.pairs == {}, "Under DDP no weight has to move"
 
     accelerator = make_accelerator("fsdp2")

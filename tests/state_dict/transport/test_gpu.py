@@ -24,11 +24,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from accelerate.state_dict.transport import comm, mover, stacks
+from accelerate.state_dict.transport import comm, group, mover, stacks
 from accelerate.utils import RNGState, set_seed
 
 from ..checks import Box, comparable, on_main, snapshot, tensors_of, trained
 from ..harness import NUM_GPUS, ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, on_accelerator, tiered
+from ..objects.test_adapting import adapts, unusual_hooks
 from ..resuming import check_resumes
 
 
@@ -62,10 +63,23 @@ def follows_plain_torch(engine):
     assert_same([state["model"], state["optimizer"]], [oracle.model_state(), oracle.optimizer_state()], **ROUNDING)
 
 
+def shrink_transfers(bucket_bytes, buckets_per_round):
+    """A small job then takes many buckets, stacks and rounds, as a large one does."""
+    comm.BUCKET_BYTES = mover.BUCKET_BYTES = stacks.BUCKET_BYTES = bucket_bytes
+    mover.FEW_BYTES, stacks._TENSORS_IN_A_ROUND = bucket_bytes // 8, 8
+    group.buckets_per_round = lambda timeout: buckets_per_round
+
+
+def load_code_fetches(engine):
+    # A process that reads a tensor by itself then checks in while the others wait for it.
+    shrink_transfers(16, 1)
+    adapts(engine)
+    if engine in ("fsdp1", "zero3"):
+        unusual_hooks(engine)
+
+
 def resume_from_each_source(engine, variant="plain"):
-    # The standard job then takes many buckets, stacks and rounds, as a large one does.
-    comm.BUCKET_BYTES = mover.BUCKET_BYTES = stacks.BUCKET_BYTES = 512
-    comm._SLOWEST_SOURCE, mover.FEW_BYTES, stacks._TENSORS_IN_A_ROUND = 3, 64, 8
+    shrink_transfers(512, 10)
     options = OFFLOAD if variant == "offload" else {}
     optimizer = functools.partial(torch.optim.AdamW, **{variant: True} if variant in ("fused", "capturable") else {})
 
@@ -215,6 +229,10 @@ class GPUTest(unittest.TestCase):
     @tiered(VARIANTS, quick=[("zero3", "offload")])
     def test_resume_from_each_source(self, engine, variant):
         launch(resume_from_each_source, processes(engine), engine, variant, timeout=180)
+
+    @tiered(["ddp", "fsdp2", "fsdp1", "zero3"], quick=[])
+    def test_load_code_fetches_what_it_reads(self, engine):
+        launch(load_code_fetches, 2, engine)
 
     @tiered(["single", *ENGINES], quick=["single"])
     def test_where_loaded_tensors_land(self, engine):

@@ -127,6 +127,10 @@ class StrictGroup(dist.ProcessGroup):
     def all_gather_single(self, output, tensor, options=None):
         return self._run("_allgather_base", tensor, output, output, tensor)
 
+    def all_gather_single_coalesced(self, outputs, inputs, options=None):
+        """What `DTensor.full_tensor` calls."""
+        return [self.all_gather_single(*pair) for pair in zip(outputs, inputs)][-1]
+
     def reduce_scatter_single(self, output, tensor, options):
         return self._run("_reduce_scatter_base", tensor, output, output, tensor, options)
 
