@@ -28,8 +28,8 @@ Real engines in real processes, with the same test bodies on GPUs and CPUs.
 
 `processes` starts the processes, `engines` builds the `Accelerator`, `job` has the standard job and its plain torch
 oracle, `compare` compares nested states, `memory` reads the peak, `tiers` says which cases are slow, and `emulated` is
-the device that `@on_accelerator` gives a test on a machine with no GPU. The other `require_*`
-decorators are those of `accelerate.test_utils.testing`.
+the device that `@on_accelerator` gives a test on a machine with no GPU. The other `require_*` decorators are those
+of `accelerate.test_utils.testing`.
 """
 
 from accelerate.test_utils.testing import require_deepspeed, require_peft, require_transformers

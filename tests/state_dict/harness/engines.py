@@ -162,6 +162,7 @@ def _configure_deepspeed():
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # DeepSpeed refuses fp16 on CPUs that lack fast kernels for it. The slow ones will do.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        deepspeed.get_accelerator().supported_dtypes = lambda: [torch.float32, torch.bfloat16, torch.float16]
     if is_emulated():
         emulated.install_in_deepspeed()
 

@@ -13,6 +13,7 @@
 # limitations under the License.
 """Other releases of DeepSpeed than the newest. These tests are also run with the oldest one installed."""
 
+import os
 import unittest
 
 from accelerate.test_utils.testing import slow
@@ -24,6 +25,8 @@ from .test_refusals import assert_engine_refused
 
 
 def resume_on_each_wrapper():
+    # DeepSpeed's launcher sets this. Without it, 0.15.4 runs `numactl` to count a CPU's devices.
+    os.environ["LOCAL_SIZE"] = os.environ["WORLD_SIZE"]
     for name in ("zero0_fp16", "zero1_fp32_gradients", "zero2_fp16", "zero3_bf16"):
         assert_resumes(SETUPS[name].job)
     for name in ("zero2", "zero3"):
