@@ -19,7 +19,7 @@ no other file uses any. Check these files against a new release.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
@@ -53,6 +53,14 @@ def own_load_method(module: nn.Module) -> Callable[..., None] | None:
     """The `_load_from_state_dict` of the module's class, unless that is `nn.Module`'s."""
     method = type(module)._load_from_state_dict
     return None if method is nn.Module._load_from_state_dict else method
+
+
+def plain_entries(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters and persistent buffers, as `state_dict` would give them with no hook or override."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield f"{path}.{name}" if path else name, tensor
 
 
 def module_versions(state: Mapping[str, Any]) -> Any:

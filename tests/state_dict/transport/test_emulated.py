@@ -108,7 +108,7 @@ def with_planted_bug(bug):
 
     def set_up_wrongly(mover, comm, device, sends=True):
         set_up(mover, comm, device, sends)
-        if bug == "host_tensor":
+        if bug == "new_tensor":
             mover.stages = [Stage(torch.device("cpu"), device, len(stage.buffer)) for stage in mover.stages]
         else:
             del mover.stages[2:]
@@ -122,7 +122,7 @@ def with_planted_bug(bug):
 
 BUGS = {
     "missing_wait": "without waiting for the device|changed while it was being read",
-    "host_tensor": "No backend type associated with device type cpu",
+    "new_tensor": "No backend type associated with device type cpu",
     "early_reuse": "changed while it was being read",
 }
 

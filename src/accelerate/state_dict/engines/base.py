@@ -155,6 +155,17 @@ class Engine:
         entries = self.partitioned.values()
         return [(own_parameters(module), name, e.stand_in) for e in entries for module, name in e.holders]
 
+    def exported(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
+        """What `save_model` writes, as the engine's own gather names it. Names that share a shard are stored as tied."""
+        return {bare(key): self.shard(value) for key, value in self.own_tensors(model).items()}
+
+    def own_tensors(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        with self.exposed(model):
+            state = model.state_dict(keep_vars=True)
+        if others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
+            raise TypeError(f"{others[0]!r} is not a tensor.")
+        return state
+
     def before_load(self) -> None:
         """Drop gathered copies of the parameters, which would hide a load."""
 

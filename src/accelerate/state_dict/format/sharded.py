@@ -33,7 +33,7 @@ import torch
 from ..errors import StateMismatchError, name_processes
 from ..geometry.boxes import Boxes, Shape, cached, volume
 from ..geometry.ranges import FlatViews
-from ..geometry.shard import Shard, host_tensor
+from ..geometry.shard import Shard, new_tensor
 from ..transport.call import join
 from ..transport.comm import BUCKET_BYTES
 from ..transport.mover import Mover
@@ -111,7 +111,7 @@ def pack(
         for _, box_size in stack.boxes:
             shape = (len(stack.views), *box_size)
             spare: Any = next(spares, None)
-            tensors.append(spare if is_reusable(spare, shape, stack.dtype) else host_tensor(shape, stack.dtype))
+            tensors.append(spare if is_reusable(spare, shape, stack.dtype) else new_tensor(shape, stack.dtype))
     header = {**new_header(size), "version": SHARDED_VERSION, "process_index": rank, **header}
     return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": tree}}, partial(_fill, tensors, stacks)
 

@@ -121,9 +121,9 @@ class SavedTensor(Shard):
         return Shard.view(self, box)
 
 
-def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+def new_tensor(shape: Shape, dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:
     # torch parses separate sizes faster than a tuple of them.
-    return torch.empty(*shape, dtype=dtype, device=CPU) if shape else torch.empty((), dtype=dtype, device=CPU)
+    return torch.empty(*shape, dtype=dtype, device=device) if shape else torch.empty((), dtype=dtype, device=device)
 
 
 def whole_shard(tensor: torch.Tensor) -> Shard:

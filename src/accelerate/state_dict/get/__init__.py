@@ -66,6 +66,23 @@ def get_state(
     options = f"{form=}, {all_processes=}, {trainable_only=}, {dtype=}"
     call, targets = open_call(accelerator, "get_state_dict", options, read_arguments)
 
+    described, ctx = describe(accelerator, call, targets, trainable_only, dtype)
+    placements = as_header(ctx.placements)
+    if form == "sharded":
+        with call.step():
+            state, fill = pack(described, ctx.scattered, ctx.rank, ctx.size, {"save_id": call.id, **placements}, out)
+            fill(ctx.runtime.mover(sends=False))
+    else:
+        unite(described, ctx)
+        state = gather(with_header(described, placements), call, all_processes, out)
+    call.comm.leave()
+    return state, ctx.warnings
+
+
+def describe(
+    accelerator: Accelerator, call: Call, targets: Targets, trainable_only: bool, dtype: torch.dtype | None
+) -> tuple[Any, GetContext]:
+    """This process's state, with a shard in place of each tensor. No data moves."""
     with call.step() as describing:
         ctx = GetContext(accelerator, call, targets.models, trainable_only, dtype=dtype)
         described = _describe(targets.tree, ctx)
@@ -79,17 +96,17 @@ def get_state(
             describing.compare = holdings.summary
     if describing.differs:
         holdings.compare()
+    return described, ctx
 
-    placements = as_header(ctx.placements)
-    if form == "sharded":
-        with call.step():
-            state, fill = pack(described, ctx.scattered, ctx.rank, ctx.size, {"save_id": call.id, **placements}, out)
-            fill(ctx.runtime.mover(sends=False))
-    else:
-        call.union([{} if (found := find(described, path)) is None else found for path in ctx.scattered], to_all=False)
-        state = gather(with_header(described, placements), call, all_processes, out)
-    call.comm.leave()
-    return state, ctx.warnings
+
+def unite(described: Any, ctx: GetContext) -> None:
+    """Give the main process the entries that only others have."""
+    ctx.call.union([{} if (found := find(described, p)) is None else found for p in ctx.scattered], to_all=False)
+
+
+def check_dtype(dtype: Any) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"`dtype` must be a floating-point `torch.dtype`, such as `torch.bfloat16`, not {dtype!r}.")
 
 
 def _check_options(unwrap: bool, form: str, all_processes: bool, dtype: Any, out: Any) -> None:
@@ -99,8 +116,7 @@ def _check_options(unwrap: bool, form: str, all_processes: bool, dtype: Any, out
         raise ValueError(f"`form` must be 'full' or 'sharded', not {form!r}.")
     if form == "sharded" and all_processes:
         raise ValueError("`all_processes=True` gives everyone whole tensors, so it cannot go with `form='sharded'`.")
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(f"`dtype` must be a floating-point `torch.dtype`, such as `torch.bfloat16`, not {dtype!r}.")
+    check_dtype(dtype)
     if out is not None and not isinstance(out, (Mapping, list, tuple)):
         raise TypeError(f"`out` must be an earlier result of the same call, not a `{type(out).__name__}`.")
 

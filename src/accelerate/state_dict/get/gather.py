@@ -26,7 +26,7 @@ from typing import Any
 import torch
 
 from ..format.layout import at
-from ..geometry.shard import Shard, whole_shard
+from ..geometry.shard import CPU, Shard, whole_shard
 from ..transport import stacks
 from ..transport.call import Call
 from ..transport.mover import Copy, Mover, Part, run_rounds
@@ -34,14 +34,14 @@ from ..transport.plan import Run, Uncovered, nbytes, only_stacks, orders_for, pl
 from .result import Result, shards_of
 
 
-def gather(described: Any, call: Call, all_processes: bool, out: Any) -> Any:
+def gather(described: Any, call: Call, all_processes: bool, out: Any, device: torch.device = CPU) -> Any:
     comm = call.comm
     to_all = all_processes and comm.size > 1
 
     # 1. The main process asks for the tensors that it does not hold whole.
     with call.step():
         mover = call.runtime.mover()
-        side = (_Sender if comm.rank else _Receiver)(described, out, mover)
+        side = (_Sender if comm.rank else _Receiver)(described, out, device, mover)
         request = side.ask(to_all)
     request = comm.broadcast(request)
 
@@ -69,8 +69,8 @@ def gather(described: Any, call: Call, all_processes: bool, out: Any) -> Any:
 
 
 class _Receiver:
-    def __init__(self, described: Any, out: Any, mover: Mover) -> None:
-        self.result, self.mover = Result(described, out), mover
+    def __init__(self, described: Any, out: Any, device: torch.device, mover: Mover) -> None:
+        self.result, self.mover = Result(described, out, device), mover
         self.own = [shard for shard in self.result.paths if shard.is_whole]
         self.asked = [shard for shard in self.result.paths if not shard.is_whole]
         self.shapes, self.dtypes = [shard.shape for shard in self.asked], [shard.dtype for shard in self.asked]
@@ -107,7 +107,8 @@ class _Receiver:
 
     def _receive(self, runs: Sequence[Run]) -> None:
         members = [[self.asked[i] for i in run] for _, run in runs]
-        wholes = [stacks.room_for(m) if len(m) > 1 else whole_shard(self.result.tensor(m[0])) for m in members]
+        device = self.result.device
+        wholes = [stacks.room_for(m, device) if len(m) > 1 else whole_shard(self.result.tensor(m[0])) for m in members]
 
         def parts(rank: int) -> Iterator[Part]:
             for whole, (group, run) in zip(wholes, runs):
@@ -125,8 +126,8 @@ class _Receiver:
 
 
 class _Sender:
-    def __init__(self, described: Any, out: Any, mover: Mover) -> None:
-        self.out, self.mover = out, mover
+    def __init__(self, described: Any, out: Any, device: torch.device, mover: Mover) -> None:
+        self.out, self.device, self.mover = out, device, mover
         self.by_path = {path: shard for shard, path in shards_of(described)}
 
     def ask(self, to_all: bool) -> bytes:
@@ -134,7 +135,7 @@ class _Sender:
 
     def offer(self, request: bytes) -> bytes:
         paths, shapes, self.dtypes, outline = pickle.loads(request)
-        self.result = Result(outline, self.out)
+        self.result = Result(outline, self.out, self.device)
         self.asked = [
             shard if (shard := self.by_path.get(path)) and shard.shape == shape else Shard(shape, dtype)
             for path, shape, dtype in zip(paths, shapes, self.dtypes)

@@ -22,15 +22,15 @@ import torch
 
 from ..format.layout import Path
 from ..format.tree import find, is_reusable, rebuild
-from ..geometry.shard import Shard, host_tensor
+from ..geometry.shard import Shard, new_tensor
 from ..transport.stacks import unstack
 
 
 class Result:
-    """A host tensor for each distinct shard of a described state."""
+    """A tensor on `device` for each distinct shard of a described state."""
 
-    def __init__(self, described: Any, out: Any) -> None:
-        self.described = described
+    def __init__(self, described: Any, out: Any, device: torch.device) -> None:
+        self.described, self.device = described, device
         # Where each shard first appears.
         self.paths: dict[Shard, Path] = {}
         for shard, path in shards_of(described):
@@ -39,7 +39,7 @@ class Result:
 
     def tensor(self, shard: Shard) -> torch.Tensor:
         if shard not in self._tensors:
-            self._tensors[shard] = host_tensor(shard.shape, shard.dtype)
+            self._tensors[shard] = new_tensor(shard.shape, shard.dtype, self.device)
         return self._tensors[shard]
 
     def take(self, shards: Sequence[Shard], stack: torch.Tensor) -> None:

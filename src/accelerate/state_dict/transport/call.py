@@ -66,7 +66,7 @@ class Call:
         self.flags = [False] * _FLAGS
         # The same on every process, and on no other call.
         self.id = ""
-        self.when_summoned: Callable[[], None]
+        self.when_summoned: Callable[[], object]
 
     @contextmanager
     def opening(self) -> Iterator[None]:

@@ -224,8 +224,8 @@ class Mover:
         )
 
     def fill(self, tensors: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-        """Copy each of `sources` into its one of `tensors`, which are on the host."""
-        if sources and all(source.is_cpu for source in sources):
+        """Copy each of `sources` into its one of `tensors`, which are on one device."""
+        if sources and tensors[0].is_cpu and all(source.is_cpu for source in sources):
             copy_all(tensors, sources)
         else:
             pairs = zip(map(whole_shard, tensors), map(whole_shard, sources))

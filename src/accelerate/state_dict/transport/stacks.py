@@ -25,7 +25,7 @@ import torch
 
 from ..geometry.boxes import Box, Boxes, Shape, whole
 from ..geometry.ranges import select
-from ..geometry.shard import Shard, host_tensor
+from ..geometry.shard import Shard, new_tensor
 from ..torch_adapter import copy_all
 from .comm import BUCKET_BYTES
 from .plan import Run, in_rounds
@@ -99,10 +99,10 @@ def destination(members: Sequence[Shard]) -> Shard:
     return Shard((count, *first.shape), first.dtype, boxes, (), write)
 
 
-def room_for(members: Sequence[Shard]) -> Shard:
-    """A whole stack on the host, to put `members` together in."""
+def room_for(members: Sequence[Shard], device: torch.device) -> Shard:
+    """A whole stack on `device`, to put `members` together in."""
     shape, dtype = (len(members), *members[0].shape), members[0].dtype
-    return _OnDemand(shape, dtype, whole(shape), lambda: [host_tensor(shape, dtype)])
+    return _OnDemand(shape, dtype, whole(shape), lambda: [new_tensor(shape, dtype, device)])
 
 
 def unstack(tensors: Sequence[torch.Tensor], stack: torch.Tensor) -> None:

@@ -26,8 +26,8 @@ from torch import nn
 
 from ....utils.deepspeed import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
 from ...geometry.ranges import FlatTensor
-from ...geometry.shard import Shard
-from ...torch_adapter import own_parameters
+from ...geometry.shard import Shard, whole_shard
+from ...torch_adapter import own_parameters, plain_entries
 from ..base import Engine, Partitioned
 from ..optimizer import LocalOptimizer
 from . import adapter, support
@@ -159,6 +159,22 @@ class DeepSpeedEngine(Engine):
     def _managed_storages(self) -> dict[int, torch.UntypedStorage]:
         storages = (parameter.untyped_storage() for parameter in self._parameters.managed)
         return {id(storage): storage for storage in storages}
+
+    def exported(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
+        module, found = self.accelerator.unwrap_model(model), self._parameters
+        parameters = {id(found.stand_ins[id(p)]): p for p in module.parameters() if id(p) in found.stand_ins}
+        pieces = {key: adapter.own_piece(parameter) for key, parameter in parameters.items()}
+        slices = {key: member.shard(FlatTensor(flat)) for key, (member, flat) in pieces.items()}
+        if slices:
+            # ZeRO-3's own gather walks the modules, and runs none of their hooks.
+            with self.exposed(module):
+                tensors = dict(plain_entries(module))
+        else:
+            tensors = self.own_tensors(module)
+        return {
+            name: slices.get(id(tensor)) or (whole_shard if id(tensor) in self.partitioned else self.shard)(tensor)
+            for name, tensor in tensors.items()
+        }
 
     def _owners(self, model: nn.Module) -> Iterator[Wrapper]:
         """The wrappers that have masters for `model`, in an order that all processes share."""

@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -24,6 +24,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from ...geometry.ranges import FlatTensor
+from ...geometry.shard import Shard
 from ..base import Partitioned, modules_of, swapped
 from ..dtensor import DTensorEngine
 from ..optimizer import LocalOptimizer, Member, Unit
@@ -65,6 +66,14 @@ class FSDP1Engine(DTensorEngine):
             swaps += [(vars(module), name, entry.stand_in) for module, name in entry.holders if name in vars(module)]
         with swapped(swaps), super().exposed(model):
             yield
+
+    def exported(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
+        dtypes = {id(b): dtype for wrapper in self._wrappers for b, dtype in adapter.original_buffer_dtypes(wrapper)}
+        shards = {}
+        for key, value in self.own_tensors(model).items():
+            shard = self.partitioned[id(value)].shard if id(value) in self.partitioned else self.shard(value)
+            shards[key] = shard.astype(dtypes.get(id(value), shard.dtype))
+        return shards
 
     def before_load(self) -> None:
         if any(map(adapter.is_summoned, self._wrappers)):

@@ -18,10 +18,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _state_dict_utils
-from torch.distributed.fsdp._common_utils import TrainingState
+from torch.distributed.fsdp._common_utils import TrainingState, clean_tensor_name
 from torch.distributed.utils import _replace_by_prefix
 
 from ... import torch_adapter
@@ -85,6 +86,12 @@ def initialize(module: FSDP) -> None:
 
 def is_summoned(module: FSDP) -> bool:
     return module.training_state == TrainingState.SUMMON_FULL_PARAMS
+
+
+def original_buffer_dtypes(module: FSDP) -> Iterator[tuple[torch.Tensor, torch.dtype]]:
+    """Each buffer below the root `module`, with the dtype that it had before mixed precision cast it."""
+    for name, buffer in module.named_buffers() if module._is_root else ():
+        yield buffer, module._buffer_name_to_orig_dtype.get(clean_tensor_name(name), buffer.dtype)
 
 
 def swaps_against_gathering(module: FSDP) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
