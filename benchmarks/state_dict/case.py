@@ -14,7 +14,9 @@
 """One engine with one model: every operation, ours and its peer's, in the same processes."""
 
 import gc
-from collections.abc import Iterator, Mapping
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ import models
 import peers
 import torch
 from meter import Operation, Sample, measure
+from safetensors.torch import load_file
 from state_dict.harness import make_accelerator
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -30,6 +33,8 @@ from accelerate.utils import read_state_dict, write_state_dict
 
 
 _ZERO_BUCKETS = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 5_000_000)
+_ZERO_OPTIONS = {**_ZERO_BUCKETS, "stage3_gather_16bit_weights_on_model_save": True}
+_FILE_SIZE = "20MB"
 
 
 def run_case(engine: str, shape: str, repeats: Mapping[str, int], folder: str) -> dict[str, list[Sample]]:
@@ -58,7 +63,7 @@ def _nbytes(tree: Any) -> int:
 class Case:
     def __init__(self, engine: str, shape: str, folder: Path) -> None:
         self.engine, self.folder = engine, folder
-        self.accelerator = accelerator = make_accelerator(engine, deepspeed={"zero_optimization": _ZERO_BUCKETS})
+        self.accelerator = accelerator = make_accelerator(engine, deepspeed={"zero_optimization": _ZERO_OPTIONS})
         self.device = accelerator.device
         model = models.build(shape)
         self.names = [name for name, _ in model.named_parameters()]
@@ -91,6 +96,8 @@ class Case:
         yield from self._whole_tensors()
         yield from self._files()
         yield from self._bare_copies()
+        if self.engine in ("fsdp2", "zero3"):
+            yield from self._streams()
 
     def _whole_tensors(self) -> Iterator[tuple[str, Operation]]:
         is_zero, pair = self.engine.startswith("zero"), (self.model, self.optimizer)
@@ -165,6 +172,33 @@ class Case:
         yield "get out", Operation(lambda out: self.get(out=out), lambda: (earlier(self.state),), self._agrees)
         yield "sharded out", Operation(sharded_out, lambda: (earlier(self.sharded),), same_pieces)
         yield "copy", Operation(copy_each, pairs)
+
+    def _streams(self) -> Iterator[tuple[str, Operation]]:
+        accelerator, model, folder = self.accelerator, self.model, self.folder / "export"
+
+        def ours() -> Any:
+            return accelerator.iter_state_dict(model, all_processes=True, map_location="on_device")
+
+        def timed(stream: Callable[[], Any]) -> Operation:
+            def agrees(_: object) -> None:
+                for name, tensor in stream():
+                    assert not self.state or torch.equal(tensor.cpu(), self.state["model"][name]), name
+
+            return Operation(lambda: deque(stream(), maxlen=0), check=agrees)
+
+        def stock_export() -> None:
+            if state := accelerator.get_state_dict(model):
+                accelerator._write_model(folder, _FILE_SIZE, True, state)
+
+        def was_exported(_: None) -> None:
+            files = [load_file(file) for file in folder.glob("*.safetensors")]
+            saved = {name: tensor for file in files for name, tensor in file.items()}
+            assert not self.state or all(torch.equal(saved[name], self.state["model"][name]) for name in self.names)
+
+        yield "stream", timed(ours)
+        yield "peer stream", timed(lambda: getattr(peers, f"stream_{self.engine}")(model))
+        yield "export", Operation(lambda: accelerator.save_model(model, folder, _FILE_SIZE), check=was_exported)
+        yield "peer export", Operation(stock_export)
 
     def _agrees(self, state: Any) -> None:
         """Whether `state` has the values of our first result. The peer's get makes that an independent check."""

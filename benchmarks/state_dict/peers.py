@@ -14,6 +14,7 @@
 """Each engine's own tools for whole tensors and for files, and the bare movement of bytes. States are in our layout."""
 
 import os
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,19 @@ def _background_group() -> Any:
 def async_save(model: Any, optimizer: Any, folder: Path) -> Any:
     state = dict(zip(("model", "optimizer"), dcp.get_state_dict(model, optimizer.optimizer)))
     return checkpoint.async_save(state, checkpoint_id=folder, process_group=_background_group())
+
+
+def stream_fsdp2(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, parameter in model.named_parameters():
+        yield name, parameter.detach().full_tensor()
+
+
+def stream_zero3(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    import deepspeed
+
+    for name, parameter in model.module.named_parameters():
+        with deepspeed.zero.GatheredParameters([parameter]):
+            yield name, parameter.data
 
 
 def floor(share: torch.Tensor) -> torch.Tensor | None:

@@ -36,11 +36,22 @@ BARS = {
         for shape in MAIN_SHAPES
         for name in ("save", "restore")
     },
+    **{(engine, "large", "stream"): 2 for engine in ("fsdp2", "zero3")},
+    **{(engine, "many", "stream"): 10 for engine in ("fsdp2", "zero3")},
 }
 # For a save in the background: each peer's operation, its name, and the bar.
 BLOCKING_BARS = [("peer background save", "`dcp.async_save`", 2), ("peer save", "`save_state`", 3)]
 # The most that a sharded snapshot may take, over bare copies.
 SHARDED_BARS = {"large": 1.5}
+# The operations whose peaks are shown, with their headings.
+_WHOLE_PEAKS = {
+    "get": "Get",
+    "peer get": "Peer's get",
+    "load": "Load",
+    "fresh load": "Load, no slots yet",
+    "peer load": "Peer's load",
+}
+_STREAM_PEAKS = {"stream": "Stream", "export": "`save_model`", "peer export": "Stock `save_model`"}
 
 
 def _seconds(samples: Sequence[Sample]) -> float:
@@ -116,17 +127,16 @@ def _verdict(bar: float, met: bool) -> str:
     return f"{bar}x, {'met' if met else 'MISSED'}"
 
 
-def _memory(results: Results, field: str, title: str) -> str:
+def _memory(results: Results, field: str, title: str, columns: dict[str, str]) -> str:
     def peak(samples: Sequence[Sample]) -> str:
         return f"{max(getattr(sample, field) for sample in samples) / 2**20:,.0f}"
 
-    names = ["get", "peer get", "load", "fresh load", "peer load"]
     rows = [
-        [ENGINES[engine], shape, *(peak(samples[name]) if name in samples else "–" for name in names)]
+        [ENGINES[engine], shape, *(peak(samples[name]) if name in samples else "–" for name in columns)]
         for (engine, shape), samples in results.items()
-        if "peer get" in samples
+        if ("stream" if "stream" in columns else "peer get") in samples
     ]
-    return _table(title, ["Engine", "Model", "Get", "Peer's get", "Load", "Load, no slots yet", "Peer's load"], rows)
+    return _table(title, ["Engine", "Model", *columns.values()], rows)
 
 
 def _growth(results: Results) -> str:
@@ -153,8 +163,11 @@ def tables(results: Results, on_gpu: bool, with_bars: bool) -> str:
         _blocking(results, with_bars),
         _against_floor(results),
         _against_copies(results, with_bars),
-        _memory(results, "host_peak", "Peak host memory beyond the result, in MiB"),
-        _memory(results, "device_peak", "Peak device memory beyond the result, in MiB") * on_gpu,
+        _against_peer(results, "stream", "Streaming the weights to all processes", with_bars),
+        _memory(results, "host_peak", "Peak host memory beyond the result, in MiB", _WHOLE_PEAKS),
+        _memory(results, "device_peak", "Peak device memory beyond the result, in MiB", _WHOLE_PEAKS) * on_gpu,
+        _memory(results, "host_peak", "Peak host memory of streaming, in MiB", _STREAM_PEAKS),
+        _memory(results, "device_peak", "Peak device memory of streaming, in MiB", _STREAM_PEAKS) * on_gpu,
         _growth(results),
     ]
     return "\n".join(filter(None, parts))

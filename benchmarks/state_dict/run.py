@@ -48,14 +48,15 @@ OURS = ["get", "load"]
 PEERS = [*OURS, "peer get", "peer load", "fresh load"]
 FLOORS = ["floor", "get out", "sharded out", "copy"]
 FILES = ["save", "fresh save", "peer save", "restore", "peer restore", "background save", "peer background save"]
-EVERYTHING = [*PEERS, *FLOORS, *FILES]
+STREAMS = ["stream", "peer stream", "export", "peer export"]
+EVERYTHING = [*PEERS, *FLOORS, *FILES, *STREAMS]
 # What is measured on each model.
 MODELS = {
     "large": EVERYTHING,
-    "many": EVERYTHING,
-    "few": EVERYTHING,
-    "gpt2": [*PEERS, "floor", "get out"],
-    "1 GiB tensor": PEERS,
+    "many": [*PEERS, *FLOORS, *FILES, "stream", "peer stream"],
+    "few": [*PEERS, *FLOORS, *FILES],
+    "gpt2": [*PEERS, "floor", "get out", *STREAMS],
+    "1 GiB tensor": [*PEERS, "stream"],
     "many / 10": OURS,
     "few / 10": OURS,
 }
