@@ -23,7 +23,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_model
+from safetensors.torch import load_file, save_model
 from torch.utils.data import DataLoader
 
 from accelerate.utils import read_state_dict, set_seed, write_state_dict
@@ -187,6 +187,14 @@ def export(engine, code):
     assert_same(torch.load("weights.pt", weights_only=True), Model().bfloat16().state_dict())
 
 
+def stream(engine, save, follow):
+    set_seed(0)
+    expected, generator = Model().state_dict(), Model()
+    Script(engine, 0).run(save + follow, generator=generator)
+    assert_same(generator.state_dict(), expected)
+    assert_same(load_file("exported/model.safetensors")["embed.weight"], expected["embed.weight"])
+
+
 def ema(engine, define, wrap):
     def script(seed):
         return Script(engine, seed).run(define + wrap if engine == "fsdp1" else define)
@@ -249,6 +257,7 @@ RECIPES = {
     "Start from pretrained weights": (pretrained, []),
     "Save in the background": (background, []),
     "Export weights": (export, []),
+    "Stream the weights of a large model": (stream, []),
     "Keep an EMA": (ema, ["fsdp1"]),
     "Save a model that is too large for one host": (save_and_load, []),
     "With torch.distributed.checkpoint": (save_and_load, []),
