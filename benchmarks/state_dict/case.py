@@ -14,7 +14,6 @@
 """One engine with one model: every operation, ours and its peer's, in the same processes."""
 
 import gc
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
