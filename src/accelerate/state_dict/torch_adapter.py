@@ -12,8 +12,8 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-The private names of torch that every engine needs, as of torch 2.13. Each engine has its own in its `adapter.py`, and
-no other file uses any. Check these files against a new release.
+The private names of torch that every engine needs, as of torch 2.13. Each engine has its own in its `adapter.py`. Check
+these files against a new release, and `data_loader_state/`, which steers a `DataLoader`'s iterator.
 """
 
 from __future__ import annotations

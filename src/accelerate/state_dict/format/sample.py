@@ -29,6 +29,6 @@ def sample(tree: Any) -> str:
     """The shapes and first few values of some of the whole tensors among the shards in `tree`."""
     shards: list[Shard] = []
     rebuild(tree, lambda value, _: shards.append(value) if isinstance(value, Shard) and value.is_whole else None)
-    # Any one may be frozen. A prime stride does not keep meeting the same part of each layer.
+    # Frozen tensors are equal in any two states, so sample many. A prime stride avoids picking one kind only.
     chosen = shards if len(shards) <= _TENSORS else [shards[i * 7919 % len(shards)] for i in range(_TENSORS)]
     return repr([(shard.shape, shard.view(next(split(shard.boxes[0], 8))).tolist()) for shard in chosen])

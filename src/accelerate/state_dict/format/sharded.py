@@ -57,7 +57,7 @@ class _Stack(NamedTuple):
     room: int
     boxes: Boxes
     dtype: torch.dtype
-    # Each shard's own.
+    # For each shard in the stack, its views of those boxes.
     views: list[Sequence[torch.Tensor]]
 
 

@@ -77,7 +77,7 @@ def index_of(inner: Box, outer: Box) -> slice | tuple[slice, ...]:
 
 @cached
 def overlaps(boxes: Boxes, box: Box) -> tuple[tuple[int, Box], ...]:
-    """The part of `box` in each of `boxes` that it meets, with that one's position."""
+    """The part of `box` in each of `boxes` that it overlaps, with that one's position."""
     parts = ((i, intersect(other, box)) for i, other in enumerate(boxes))
     return tuple((i, part) for i, part in parts if part is not None)
 
@@ -88,7 +88,8 @@ def covers(boxes: Boxes, box: Box) -> bool:
     if volume(box) == 0:
         return True
     parts = [part for _, part in overlaps(boxes, box)]
-    # Boxes add up to another exactly if their signed corners do, which spares comparing them in pairs.
+    # Count each box's corners with alternating signs. The parts fill the box exactly once if their counts add up to the
+    # box's own. This takes linear time, where comparing the parts in pairs would be quadratic in the processes.
     cut = [dim for dim, n in enumerate(box[1]) if any(size[dim] != n for _, size in parts)]
     corners: Counter[Shape] = Counter()
     for sign, (offset, size) in [(-1, box), *((1, part) for part in parts)]:

@@ -88,7 +88,7 @@ def select(ranges: Sequence[Any], i: int, out: torch.Tensor) -> bool:
     """
     count = out.numel() // len(ranges)
     width = _width(count)
-    # A device would have to wait for its copy of the positions.
+    # Only on the host: on a GPU the indices would first have to be copied there, which blocks.
     if not (width and out.is_cpu and out.is_contiguous() and out.dtype in _SELECTABLE_DTYPES):
         return False
     if set(map(type, ranges)) != {FlatViews}:

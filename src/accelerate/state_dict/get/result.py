@@ -66,7 +66,7 @@ def _spares(paths: dict[Shard, Path], out: Any) -> dict[Shard, torch.Tensor]:
         tensor = find(out, path)
         if not is_reusable(tensor, shard.shape, shard.dtype):
             continue
-        # It may have been tied when it was taken, or be a live tensor from `get_state_dict(model)`.
+        # Two tensors of `out` share memory if they were tied, and one from `get_state_dict(model)` is the live weight.
         address = tensor.data_ptr()
         is_live = shard.is_whole and (view := shard.views[0]).is_cpu and view.data_ptr() == address
         if address not in taken and not is_live:

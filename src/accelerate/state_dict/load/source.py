@@ -89,7 +89,7 @@ class Source:
     def _split(
         self, node: Any, state: Any, path: Path, header: dict[str, Any], saved_path: Path, in_sharded: bool
     ) -> None:
-        # Here a list with a sharded dict for each target is not the list of all processes' dicts for one.
+        # A list of sharded dicts usually has one from each process. Against a list of targets it has one for each.
         if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
             state, of_save = unpack(state, path, None if self.ctx.from_main else (self.ctx.rank, self.ctx.size))
             self.save_ids.append(str(of_save["save_id"]))

@@ -85,15 +85,15 @@ class StatePlan(LoadPlan):
 class Target:
     """One object in one call. It keeps no state: what a load has to remember is in the plan that `check` returns."""
 
-    # What messages call it.
+    # What error messages call this kind of target.
     kind = ""
-    # Lower numbers load first.
+    # Lower numbers load first: models 0, optimizers 1, schedulers and scalers 2, dataloaders 3, custom 4, RNGs 5.
     load_order = 0
     # Whether the format's header may be added to its state when it is the only target.
     has_header = True
     # Whether `check` gets the saved tensors themselves, and not a `SavedTensor` for each. Only for small state.
     needs_values = False
-    # Whether its plan has a `refresh`.
+    # Whether its plan has a `refresh`, a collective that updates the engine's copies after the commit.
     needs_refresh = False
 
     def __init__(self, obj: Any, path: Path) -> None:

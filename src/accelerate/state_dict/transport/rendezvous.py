@@ -40,7 +40,7 @@ ROLL_CALL = 10.0
 _POLLS_PER_SECOND = 2000
 
 _GO = "go"
-# Each process adds 1 to a counter, and this too if its call differs from the first one's. That way the last to arrive
+# Each process adds 1 to a counter, plus this if its call differs from that of the first to arrive. So the last to arrive
 # learns from one atomic addition both that all are there and whether they agree.
 _DISSENT = 1 << 30
 _calls = itertools.count()

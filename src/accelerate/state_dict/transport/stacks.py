@@ -31,7 +31,7 @@ from .comm import BUCKET_BYTES
 from .plan import Run, in_rounds
 
 
-# For each process. Small rounds reuse memory that is still in the cache.
+# The size of a round of stacks, for each process. Small rounds reuse memory that is still in the CPU's cache.
 _ROUND_BYTES = 1 << 20
 # A tensor is small if this many fit in a round. With fewer, the round's messages and copies cost more than they save.
 _TENSORS_IN_A_ROUND = 64

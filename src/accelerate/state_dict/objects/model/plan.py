@@ -47,11 +47,11 @@ class ModelPlan(LoadPlan):
         unfit = [name for name in odd if name in saved and name in live.entries]
 
         prefixes = tuple(prefix for prefix, _ in live.load_code)
-        # With `trainable_only`, the model has keys that are not among the entries. No hook makes those welcome.
+        # Load code may accept a key that does not fit, but not a frozen one that `trainable_only` has left out.
         adaptable = [
             n for n in odd if type(n) is str and n.startswith(prefixes) and (n in live.entries or n not in live.keys)
         ]
-        # torch's own layers only have load code for states that differ.
+        # The load code of torch's own layers only upgrades old or unfit states, so it need not run for one that fits.
         self.runs_load_code = any(not origin.startswith("torch.nn.modules.") for _, origin in live.load_code) or any(
             name not in live.shards or id(live.entries[name]) not in live.own_tensors for name in self.state
         )

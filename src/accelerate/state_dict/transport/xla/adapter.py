@@ -12,7 +12,7 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Whole tensors to and from an XLA device, and its generator. Every private call into torch_xla is here.
+Whole tensors to and from an XLA device, and its generator. Every private call into torch_xla, as of 2.9, is here.
 
 Slicing or casting an XLA tensor compiles a graph for each shape, so all of that happens on the host.
 """
