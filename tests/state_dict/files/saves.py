@@ -30,7 +30,7 @@ class Step(NamedTuple):
 def _train():
     job = Job(make_accelerator("fsdp2"))
     # Its state has a DTensor, so the header says how that is sharded.
-    average = Box({"weight": job.model.embed.weight.detach()})
+    average = Box(weight=job.model.embed.weight.detach())
     states = []
     for step in range(4):
         job.train(1)
