@@ -36,15 +36,17 @@ from .structure import Structure, attributes, is_a, is_builtin
 
 # The samplers' attributes that were integers or `None` when the dataloader was prepared.
 Initial = dict[str, int | None]
-# The keys are the stored names.
-_KINDS = {
-    "torch": torch.Generator,
-    "numpy": np.random.Generator,
-    "numpy_legacy": np.random.RandomState,
-    "python": random.Random,
-}
-_CLASSES = tuple(_KINDS.values())
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def _kinds() -> dict[str, type]:
+    """By their stored names. It is a function because naming `np.random` imports it, which `import accelerate` must not."""
+    return {
+        "torch": torch.Generator,
+        "numpy": np.random.Generator,
+        "numpy_legacy": np.random.RandomState,
+        "python": random.Random,
+    }
 
 
 def global_generators(device: torch.device | None = None) -> dict[str, Any]:
@@ -59,11 +61,12 @@ def global_generators(device: torch.device | None = None) -> dict[str, Any]:
 
 def own_generators(structure: Structure) -> dict[str, Any]:
     """The generators that are attributes of a dataloader, its samplers, its datasets or its collator."""
+    classes = tuple(_kinds().values())
     return {
         f"{path}.{name}": value
         for path, owner in structure.owners.items()
         for name, value in attributes(owner).items()
-        if issubclass(type(value), _CLASSES) or value is np.random or value is random
+        if issubclass(type(value), classes) or value is np.random or value is random
     }
 
 
@@ -165,7 +168,7 @@ def try_out(structure: Structure, snapshots: Iterable[Snapshot]) -> None:
 def _new_generator(kind: str, state: Any, device: torch.device) -> Any:
     bits: dict[str, Any] = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
     argument = bits[state["bit_generator"]]() if kind.startswith("numpy") else device if kind == "torch" else 0
-    generator = _KINDS[kind](argument)
+    generator = _kinds()[kind](argument)
     write({"": generator}, {"": (kind, state)})
     return generator
 
