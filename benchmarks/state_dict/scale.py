@@ -25,7 +25,7 @@ import torch
 from accelerate.state_dict.geometry.boxes import Boxes, Shape, flat_range
 from accelerate.state_dict.geometry.mesh import place
 from accelerate.state_dict.transport.comm import BUCKET_BYTES, buckets_per_round
-from accelerate.state_dict.transport.plan import FEW_BYTES, Turns, cut, nbytes, orders_for, plan_gather
+from accelerate.state_dict.transport.plan import FEW_BYTES, Schedule, cut, nbytes, orders_for, plan_gather
 from accelerate.state_dict.transport.stacks import rounds_for, stacked
 
 
@@ -75,16 +75,16 @@ def _traffic(by_process: Sequence[Sequence[list[int]]]) -> tuple[int, int, int]:
     per_round = buckets_per_round(NCCL_TIMEOUT)
     for run, lanes in enumerate(zip(*by_process)):
         senders = [rank for rank, lane in enumerate(lanes) if rank and lane]
-        turns = Turns(max(map(len, lanes)), max(map(len, lanes[1:]), default=0), max(senders, default=0))
+        schedule = Schedule(max(map(len, lanes)), max(map(len, lanes[1:]), default=0), max(senders, default=0))
         if any(sum(lanes[rank]) > FEW_BYTES for rank in senders):
             peers.update(senders)
             messages += sum(len(lanes[rank]) for rank in senders)
         else:
             # They go in collectives, all at once.
-            turns = Turns(turns.buckets, 0, 0)
+            schedule = Schedule(schedule.buckets, 0, 0)
         for rank, lane in enumerate(lanes):
             for i, each in enumerate(lane):
-                rounds[run, turns.of(i, rank if turns.last_peer else 0) // per_round] += each
+                rounds[run, schedule.position(i, rank if schedule.last_peer else 0) // per_round] += each
     return messages, max(rounds.values()), len(peers)
 
 

@@ -113,10 +113,10 @@ class WaitingTest(unittest.TestCase):
         store, size = CountingStore(), 16
 
         def without_the_main_process(rank):
-            meeting = rendezvous.Rendezvous(store, rank, size, "load_from_state_dict")
+            waiting = rendezvous.Rendezvous(store, rank, size, "load_from_state_dict")
             with self.assertRaisesRegex(ProcessLostError, "has not been called on process 0. "):
-                meeting.arrive(0.5, None)
-            return meeting.roll_call()
+                waiting.arrive(0.5, None)
+            return waiting.roll_call()
 
         with self.assertLogs(rendezvous.logger) as logs, ThreadPoolExecutor(size) as threads:
             (message,) = set(threads.map(without_the_main_process, range(1, size)))

@@ -23,6 +23,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from ...logging import get_logger
@@ -34,7 +35,6 @@ from ..transport.comm import Comm
 from ..transport.heap import trim_heap
 from ..transport.runtime import Runtime
 from .gather import gather
-from .stream import meta_tensor
 
 
 if TYPE_CHECKING:
@@ -79,7 +79,8 @@ def export_model(accelerator: Accelerator, model: nn.Module, write: Callable[...
     call.when_summoned = lambda: gather(shards, call, False, None)
     try:
         with call.step():
-            write({} if call.comm.rank else {name: meta_tensor(shard) for shard, name in first.items()}, fetch=fetch)
+            metadata = {name: torch.empty(s.shape, dtype=s.dtype, device="meta") for s, name in first.items()}
+            write({} if call.comm.rank else metadata, fetch=fetch)
     except RuntimeError as error:
         # Programs catch the writer's own errors, such as that of a full disk.
         if type(error) is RuntimeError and error.__cause__:

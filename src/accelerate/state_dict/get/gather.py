@@ -14,153 +14,165 @@
 """
 Turns what each process described into the full form: whole tensors on the main process, or on all.
 
-`gather` is the protocol. `_Receiver` is the main process's side of each step, and `_Sender` that of every other.
+`plan_transfers` settles who sends which box, and a `Transfer` then moves them. A get is one transfer, and a stream is
+one for each batch.
 """
 
 from __future__ import annotations
 
+import itertools
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ..format.layout import at
+from ..format.layout import Path, at
+from ..geometry.boxes import Boxes, alike
 from ..geometry.shard import CPU, Shard, whole_shard
 from ..transport import stacks
 from ..transport.call import Call
+from ..transport.comm import BUCKET_BYTES
 from ..transport.mover import Copy, Mover, Part, run_rounds
 from ..transport.plan import Run, Uncovered, nbytes, only_stacks, orders_for, plan_gather
 from .result import Result, shards_of
 
 
-def gather(described: Any, call: Call, all_processes: bool, out: Any, device: torch.device = CPU) -> Any:
+# For tensors that are alike: the boxes that each process sends. One that receives nothing is told only its own.
+Choice = Sequence[Boxes] | Mapping[int, Boxes]
+
+
+def gather(described: Any, call: Call, all_processes: bool, out: Any) -> Any:
+    (transfer,) = plan_transfers(described, [described], call, all_processes, out, CPU)
+    with call.step():
+        transfer.allocate()
+    with call.step():
+        return transfer.run()
+
+
+def plan_transfers(
+    described: Any, batches: Sequence[Any], call: Call, all_processes: bool, out: Any, device: torch.device
+) -> list[Transfer]:
+    """A transfer for each of the main process's `batches`, which are its `described` or dicts of some of its items."""
     comm = call.comm
     to_all = all_processes and comm.size > 1
 
-    # 1. The main process asks for the tensors that it does not hold whole.
+    # 1. The main process asks for the tensors that have to move.
     with call.step():
-        mover = call.runtime.mover()
-        side = (_Sender if comm.rank else _Receiver)(described, out, device, mover)
-        request = side.ask(to_all)
+        mover, request = call.runtime.mover(), b""
+        if comm.rank == 0:
+            transfers = [Transfer(Result(batch, out, device), mover, to_all) for batch in batches]
+            request = pickle.dumps([transfer.ask() for transfer in transfers])
     request = comm.broadcast(request)
 
     # 2. Each process offers the boxes that it holds of those.
     with call.step():
-        offer = side.offer(request)
+        if comm.rank:
+            held, transfers = {path: shard for shard, path in shards_of(described)}, []
+            for outline, *asked in pickle.loads(request):
+                transfers.append(Transfer(Result(outline, out, device), mover, to_all))
+                transfers[-1].look_up(held, *asked)
+        offer = pickle.dumps([shard.boxes for transfer in transfers for shard in transfer.asked])
     offers = comm.gather(offer)
 
-    # 3. The main process chooses a sender for each box. Memory for the result is allocated before any data moves.
+    # 3. The main process chooses a sender for each box, and tells those who need to know.
     with call.step():
-        orders = side.prepare(offers)
-    order = comm.scatter(orders)
+        orders = [b""]
+        if comm.rank == 0:
+            groups, choices = _choose(transfers, offers)
+            orders = [pickle.dumps((groups, choices))] if to_all else orders_for(groups, choices, comm.size)
+    order = comm.broadcast(orders[0]) if to_all else comm.scatter(orders)
+    if comm.rank:
+        groups, choices = pickle.loads(order)
+        if not to_all:
+            groups, choices = pickle.loads(groups), [{comm.rank: boxes} for boxes in choices]
 
-    # 4. The chosen boxes go to the main process.
-    with call.step():
-        side.transfer(order)
-        state = side.result.state()
-
-    # 5. From there the whole tensors go to everyone, if that was asked for.
-    if to_all:
-        with call.step():
-            wholes = (whole_shard(side.result.tensor(shard)) for shard in side.result.paths)
-            mover.run([mover.broadcast((whole, whole.boxes, whole.dtype) for whole in wholes)])
-    return state
+    group_of = {position: group for group, positions in enumerate(groups) for position in positions}
+    in_order = map(group_of.__getitem__, itertools.count())
+    for transfer in transfers:
+        own = alike(itertools.islice(in_order, len(transfer.asked)))
+        transfer.groups, transfer.choices = list(own.values()), [choices[group] for group in own]
+    return transfers
 
 
-class _Receiver:
-    def __init__(self, described: Any, out: Any, device: torch.device, mover: Mover) -> None:
-        self.result, self.mover = Result(described, out, device), mover
-        self.own = [shard for shard in self.result.paths if shard.is_whole]
-        self.asked = [shard for shard in self.result.paths if not shard.is_whole]
-        self.shapes, self.dtypes = [shard.shape for shard in self.asked], [shard.dtype for shard in self.asked]
+def _choose(transfers: Sequence[Transfer], offers: Sequence[bytes]) -> tuple[Any, Any]:
+    asked = [shard for transfer in transfers for shard in transfer.asked]
+    try:
+        return plan_gather([shard.shape for shard in asked], [shard.dtype for shard in asked], offers)
+    except Uncovered as error:
+        paths = [transfer.result.paths[shard] for transfer in transfers for shard in transfer.asked]
+        raise RuntimeError(
+            at(
+                paths[error.position],
+                "the processes' parts of this tensor do not add up to the whole. Each process must pass the same "
+                "object, sharded over the same processes.",
+            )
+        ) from None
 
-    def ask(self, to_all: bool) -> bytes:
+
+class Transfer:
+    """One process's side of the movement of some tensors. Where it receives nothing, its `result` is empty."""
+
+    def __init__(self, result: Result, mover: Mover, to_all: bool) -> None:
+        self.result, self.mover, self.to_all = result, mover, to_all
+        self.rank = mover.comm.rank
+        # The tensors of the result that arrive, and those that the main process only has to copy.
+        self.arriving = [shard for shard in result.paths if to_all or not shard.is_whole]
+        self.copied = [shard for shard in result.paths if not to_all and shard.is_whole]
+        # What this process holds of each tensor that moves, and the dtype that it travels as.
+        self.asked, self.dtypes = self.arriving, [shard.dtype for shard in self.arriving]
+        # The positions in `asked` of tensors that are alike, and who sends what of them.
+        self.groups: list[list[int]] = []
+        self.choices: list[Choice] = []
+
+    def ask(self) -> tuple[Any, ...]:
         # Processes that are to get the result need all of it but the tensors' data, which a pickle leaves out.
-        outline = self.result.described if to_all else {}
-        return pickle.dumps(([self.result.paths[shard] for shard in self.asked], self.shapes, self.dtypes, outline))
+        outline = self.result.described if self.to_all else {}
+        paths = [self.result.paths[shard] for shard in self.asked]
+        return outline, paths, [shard.shape for shard in self.asked], self.dtypes
 
-    def offer(self, request: bytes) -> bytes:
-        self.places = [self.result.tensor(shard) for shard in self.own]
-        return pickle.dumps([shard.boxes for shard in self.asked])
+    def look_up(self, held: Mapping[Path, Shard], *asked: Any) -> None:
+        self.dtypes = asked[2]
+        self.asked = [
+            shard if (shard := held.get(path)) and shard.shape == shape else Shard(shape, dtype)
+            for path, shape, dtype in zip(*asked)
+        ]
 
-    def prepare(self, offers: Sequence[bytes]) -> list[bytes]:
-        try:
-            groups, self.choices = plan_gather(self.shapes, self.dtypes, offers)
-        except Uncovered as error:
-            raise RuntimeError(
-                at(
-                    self.result.paths[self.asked[error.position]],
-                    "the processes' parts of this tensor do not add up to the whole. Each process must pass the same "
-                    "object, sharded over the same processes.",
-                )
-            ) from None
-        self.rounds = _rounds(groups, self.asked, self.dtypes, self.mover)
+    def allocate(self) -> None:
+        """Comes in a step before `run`, so that a lack of memory is known before any data moves."""
+        sizes = [nbytes(self.asked[group[0]].shape, self.dtypes[group[0]]) for group in self.groups]
+        self.rounds = self.mover.rounds(zip(self.groups, sizes))
+        self.is_small = sum(len(group) * size for group, size in zip(self.groups, sizes)) <= 2 * BUCKET_BYTES
+        self.places = [self.result.tensor(shard) for shard in self.copied]
         # Tensors that arrive in a stack get their memory when it is cut up, which is several times as fast.
-        for alone in (run[0] for runs in self.rounds for _, run in runs if len(run) == 1):
-            self.result.tensor(self.asked[alone])
-        return orders_for(groups, self.choices, len(offers))
+        for alone in (run[0] for runs in self.rounds for _, run in runs if len(run) == 1 and self.arriving):
+            self.result.tensor(self.arriving[alone])
 
-    def transfer(self, order: bytes) -> None:
-        run_rounds(self.rounds, self._receive)
-        self.mover.fill(self.places, [shard.views[0] for shard in self.own])
+    def run(self) -> Any:
+        run_rounds(self.rounds, self._move)
+        self.mover.fill(self.places, [shard.views[0] for shard in self.copied])
+        return self.result.state()
 
-    def _receive(self, runs: Sequence[Run]) -> None:
-        members = [[self.asked[i] for i in run] for _, run in runs]
-        device = self.result.device
-        wholes = [stacks.room_for(m, device) if len(m) > 1 else whole_shard(self.result.tensor(m[0])) for m in members]
+    def _move(self, runs: Sequence[Run]) -> None:
+        mover, result, rank = self.mover, self.result, self.rank
+        sources = [stacks.source([self.asked[i] for i in run]) for _, run in runs]
+        members = [[self.arriving[i] for i in run] for _, run in runs if self.arriving]
+        wholes = [stacks.room_for(m, result.device) if m[1:] else whole_shard(result.tensor(m[0])) for m in members]
 
-        def parts(rank: int) -> Iterator[Part]:
-            for whole, (group, run) in zip(wholes, runs):
-                yield whole, stacks.stacked(self.choices[group][rank], len(run)), whole.dtype
+        def parts(sender: int) -> Iterator[Part]:
+            for shard, (group, run) in zip(sources if sender == rank else wholes, runs):
+                yield shard, stacks.stacked(self.choices[group][sender], len(run)), self.dtypes[run[0]]
 
-        def copies() -> Iterator[Copy]:
-            for (whole, boxes, dtype), shards in zip(parts(0), members):
-                yield (whole, stacks.source(shards)), boxes, dtype
-
-        streams = [self.mover.receive(parts(rank), rank) for rank in range(1, self.mover.comm.size)]
-        self.mover.run(streams, copies(), only_stacks(runs))
+        copies: Iterator[Copy] = (
+            ((whole, own), boxes, dtype) for whole, (own, boxes, dtype) in zip(wholes, parts(rank))
+        )
+        if self.to_all:
+            streams = [mover.broadcast(parts(sender), sender) for sender in range(mover.comm.size)]
+        elif rank:
+            streams = [mover.send(parts(rank), 0)]
+        else:
+            streams = [mover.receive(parts(sender), sender) for sender in range(1, mover.comm.size)]
+        mover.run(streams, copies, brief=self.is_small or only_stacks(runs))
         for whole, shards in zip(wholes, members):
             if len(shards) > 1:
-                self.result.take(shards, whole.views[0])
-
-
-class _Sender:
-    def __init__(self, described: Any, out: Any, device: torch.device, mover: Mover) -> None:
-        self.out, self.device, self.mover = out, device, mover
-        self.by_path = {path: shard for shard, path in shards_of(described)}
-
-    def ask(self, to_all: bool) -> bytes:
-        return b""
-
-    def offer(self, request: bytes) -> bytes:
-        paths, shapes, self.dtypes, outline = pickle.loads(request)
-        self.result = Result(outline, self.out, self.device)
-        self.asked = [
-            shard if (shard := self.by_path.get(path)) and shard.shape == shape else Shard(shape, dtype)
-            for path, shape, dtype in zip(paths, shapes, self.dtypes)
-        ]
-        return pickle.dumps([shard.boxes for shard in self.asked])
-
-    def prepare(self, offers: Sequence[bytes]) -> list[bytes]:
-        for shard in self.result.paths:
-            self.result.tensor(shard)
-        return []
-
-    def transfer(self, order: bytes) -> None:
-        groups, chosen = pickle.loads(order)
-
-        def parts(runs: Sequence[Run]) -> Iterator[Part]:
-            for group, run in runs:
-                source = stacks.source([self.asked[i] for i in run])
-                yield source, stacks.stacked(chosen[group], len(run)), self.dtypes[run[0]]
-
-        rounds = _rounds(pickle.loads(groups), self.asked, self.dtypes, self.mover)
-        run_rounds(rounds, lambda runs: self.mover.run([self.mover.send(parts(runs), 0)], brief=only_stacks(runs)))
-
-
-def _rounds(
-    groups: list[list[int]], asked: Sequence[Shard], dtypes: Sequence[torch.dtype], mover: Mover
-) -> list[list[Run]]:
-    """Both sides work these out for themselves, from the main process's shapes and dtypes."""
-    return mover.rounds((group, nbytes(asked[group[0]].shape, dtypes[group[0]])) for group in groups)
+                result.take(shards, whole.views[0])

@@ -26,22 +26,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from ..geometry.ranges import FlatViews
 from ..geometry.shard import CPU, Shard
 from ..targets import Targets, open_call
 from ..torch_adapter import version_of
 from ..transport.call import Call, without_autograd
 from ..transport.comm import BUCKET_BYTES
-from ..transport.heap import trim_heap
+from ..transport.heap import HeapLimit
 from ..transport.plan import nbytes
 from . import check_dtype, describe, unite
-from .gather import gather
+from .gather import Transfer, plan_transfers
 
 
 if TYPE_CHECKING:
     from ...accelerator import Accelerator
 
-# What is gathered at once, unless one tensor is larger. Each batch costs a dozen small collectives.
-BATCH_BYTES = 8 * BUCKET_BYTES
+# What is gathered at once, unless one tensor is larger.
+BATCH_BYTES = 2 * BUCKET_BYTES
 
 
 @without_autograd()
@@ -63,48 +64,45 @@ def open_stream(
     call, targets = open_call(accelerator, "iter_state_dict", options, read_arguments)
     described, ctx = describe(accelerator, call, targets, trainable_only, dtype)
     unite(described, ctx)
-    # The main process's keys and order go for all. Its extra state stays there until its turn comes.
-    outline = {name: value if isinstance(value, Shard) else None for name, value in described.items()}
-    outline = pickle.loads(call.comm.broadcast(b"" if ctx.rank else pickle.dumps(outline)))
-    call.comm.leave()
     device = accelerator.device if map_location == "on_device" else CPU
-    return StateStream(model, described, outline, call, all_processes, device), ctx.warnings
+    return StateStream(model, described, call, all_processes, device), ctx.warnings
 
 
 class StateStream:
     """The items of a model's full state. It can be iterated once, and is a context manager."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        described: dict[str, Any],
-        outline: dict[str, Shard | None],
-        call: Call,
-        all_processes: bool,
-        device: torch.device,
+        self, model: nn.Module, described: dict[str, Any], call: Call, all_processes: bool, device: torch.device
     ) -> None:
-        self._call, self._all_processes, self._device = call, all_processes, device
+        self._call, self._device = call, device
         self._receives = all_processes or call.comm.rank == 0
+        # The main process's keys and order go for all.
+        shards = {} if call.comm.rank else {n: value for n, value in described.items() if isinstance(value, Shard)}
         first: dict[Shard, str] = {}
-        self.aliases = {n: first[shard] for n, shard in outline.items() if shard and first.setdefault(shard, n) != n}
-        self._outline = {name: shard for name, shard in outline.items() if name not in self.aliases}
+        aliases = {name: first[shard] for name, shard in shards.items() if first.setdefault(shard, name) != name}
+        kinds = {name: (shard.shape, shard.dtype) for shard, name in first.items()}
+        self._kinds, self.aliases = pickle.loads(call.comm.broadcast(pickle.dumps((kinds, aliases))))
+        batches = [] if call.comm.rank else _batches({n: v for n, v in described.items() if n not in aliases})
+        # A lazy device would compile a graph for each piece that is written to it.
+        transfers = plan_transfers(
+            described, batches, call, all_processes, None, CPU if call.runtime.is_lazy else device
+        )
+        call.comm.leave()
         # FSDP counts a step on the parameters and not on the memory that we read, so some of those are watched too.
         self._watched = list(islice((p for p in model.parameters() if p.requires_grad), 64))
-        # What this process has of each batch that is still to come.
-        batches = ({n: described[n] for n in names if n in described} for names in _batches(self._outline))
-        self._batches = deque((batch, self._changes(batch)) for batch in batches)
-        self._started = False
+        self._pending = deque((transfer, self._changes(transfer)) for transfer in transfers)
+        self._started, self._heap = False, HeapLimit(3 * BATCH_BYTES)
 
     @cached_property
     def metadata(self) -> dict[str, torch.Tensor]:
-        return {name: meta_tensor(shard) for name, shard in self._outline.items() if shard}
+        return {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in self._kinds.items()}
 
     def __enter__(self) -> StateStream:
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         # A process that gets no items has no loop to leave, and need not have had one.
-        while self._batches and kind is None and not self._receives:
+        while self._pending and kind is None and not self._receives:
             self._next_batch()
         self.close()
 
@@ -116,7 +114,7 @@ class StateStream:
 
     def _items(self) -> Iterator[tuple[str, Any]]:
         try:
-            while self._batches:
+            while self._pending:
                 batch = self._next_batch()
                 for name in list(batch):
                     yield name, batch.pop(name)
@@ -126,8 +124,8 @@ class StateStream:
     def close(self) -> None:
         """End the stream. The other processes learn of it when they ask for their next batch."""
         self._started = True
-        if self._batches:
-            self._batches.clear()
+        if self._pending:
+            self._pending.clear()
             with self._call.step() as step:
                 step.compare = "left"
             self._call.comm.leave()
@@ -135,47 +133,46 @@ class StateStream:
     @without_autograd()
     def _next_batch(self) -> dict[str, Any]:
         # An error from here on is raised on every process, and ends the stream with no further word between them.
-        call, batches, self._batches = self._call, self._batches, deque()
-        own, changes = batches.popleft()
+        call, pending, self._pending = self._call, self._pending, deque()
+        transfer, changes = pending.popleft()
         with call.step() as step:
-            if self._changes(own) != changes:
+            if self._changes(transfer) != changes:
                 raise RuntimeError(
                     "The model has changed since `iter_state_dict` was called, so its items would be from different "
                     "steps. Finish the loop before training goes on."
                 )
+            self._heap.keep()
+            transfer.allocate()
         if step.differs:
             call.comm.leave()
             if self._receives:
                 warnings.warn("Another process has left the loop, so this one has not got all the weights.")
             return {}
-        if batches:
-            trim_heap()
-        # A lazy device would compile a graph for each piece that is written to it.
-        batch = gather(own, call, self._all_processes, None, CPU if call.runtime.is_lazy else self._device)
-        if call.runtime.is_lazy:
-            batch.update({name: value.to(self._device) for name, value in batch.items() if self._outline[name]})
-        call.comm.leave()
-        self._batches = batches
+        with call.step():
+            batch = transfer.run()
+            if call.runtime.is_lazy:
+                batch.update({name: value.to(self._device) for name, value in batch.items() if name in self._kinds})
+        self._pending = pending
+        if not pending:
+            call.comm.leave()
         return batch
 
-    def _changes(self, batch: dict[str, Any]) -> int:
-        """Goes up when a tensor of `batch` is changed in place."""
-        views = [view for value in batch.values() if isinstance(value, Shard) for view in value.views]
-        return sum(map(version_of, [*views, *self._watched]))
+    def _changes(self, transfer: Transfer) -> int:
+        """Goes up when a tensor that `transfer` reads is changed in place."""
+        tensors: list[torch.Tensor] = list(self._watched)
+        for shard in (*transfer.asked, *transfer.copied):
+            tensors += [shard.views.flat.tensor] if isinstance(shard.views, FlatViews) else shard.views
+        return sum(map(version_of, tensors))
 
 
-def meta_tensor(shard: Shard) -> torch.Tensor:
-    return torch.empty(shard.shape, dtype=shard.dtype, device="meta")
-
-
-def _batches(outline: dict[str, Shard | None]) -> list[list[str]]:
-    batches: list[list[str]] = []
+def _batches(described: dict[str, Any]) -> list[dict[str, Any]]:
+    batches: list[dict[str, Any]] = []
     room = 0
-    for name, shard in outline.items():
-        size = nbytes(shard.shape, shard.dtype) if shard else 0
+    for name, value in described.items():
+        size = nbytes(value.shape, value.dtype) if isinstance(value, Shard) else 0
         if size > room or not batches:
-            batches.append([])
+            batches.append({})
             room = BATCH_BYTES
-        batches[-1].append(name)
+        batches[-1][name] = value
         room -= size
     return batches

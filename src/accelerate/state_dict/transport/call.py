@@ -77,10 +77,10 @@ class Call:
         signature = f"{self.method}({self.signature})"
         self.id = self.comm.arrive(self.method, None if errors else _digest(f"{signature}{self.flags}"))
         if self.id:
-            # The rendezvous has shown that nobody failed, and that signatures and flags are equal everywhere.
+            # The rendezvous gives an id only if nobody failed and all made the same call, so no collective is needed.
             return
         digest = _digest(signature)
-        # From the system, so that none of the user's generators is drawn from.
+        # The call's id is drawn from the operating system, since a draw from the user's generators would change training.
         words = [0 if self.comm.rank else secrets.randbits(31) for _ in range(4)]
         failed, highest, negated_lowest, *rest = self.comm.maximum(
             [bool(errors), digest, -digest, *self.flags, *words]
@@ -107,19 +107,19 @@ class Call:
         step, errors = Step(), []  # type: ignore[var-annotated]
         with _collecting(errors):
             yield step
-        while (meeting := self.comm.meet(failed=bool(errors), digest=_digest(step.compare))).summoned:
+        while (status := self.comm.barrier(failed=bool(errors), digest=_digest(step.compare))).summoned:
             with _collecting(errors):
                 self.when_summoned()
-        if meeting.failed:
+        if status.failed:
             self._raise_shared(errors, note)
-        step.differs = meeting.differs
+        step.differs = status.differs
 
     def summon(self) -> None:
         """
         From inside a step, before collectives that the others may not expect. When this returns, each of them has
         either summoned too, or has reached the end of the step and is calling `when_summoned`.
         """
-        self.comm.meet(summons=True)
+        self.comm.barrier(summons=True)
 
     def differs(self, text: str) -> bool:
         """Whether `text` is not the same on every process."""

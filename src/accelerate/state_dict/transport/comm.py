@@ -11,7 +11,7 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Every collective. Data flows to the main process or from it, never between two others."""
+"""Every collective. A message between two processes always has the main process at one end."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def buckets_per_round(timeout: float) -> int:
     return max(1, min(int(timeout * _SLOWEST_SOURCE) // BUCKET_BYTES, 1 << 20))
 
 
-class Meeting(NamedTuple):
+class Status(NamedTuple):
     """Whether any process has summoned the others, whether any has failed, and whether their digests differ."""
 
     summoned: bool
@@ -72,15 +72,15 @@ class Comm:
         return values
 
     def check_in(self) -> None:
-        """Says that this process is still at work, which restarts the timeout of those that wait in `meet`."""
+        """Says that this process is still at work, which restarts the timeout of those that wait in `barrier`."""
         self.maximum([True, False, False, 0, 0])
 
-    def meet(self, summons: bool = False, failed: bool = False, digest: int = 0) -> Meeting:
+    def barrier(self, summons: bool = False, failed: bool = False, digest: int = 0) -> Status:
         """Wait until no process is at work any more."""
         while True:
             at_work, summoned, any_failed, highest, negated = self.maximum([False, summons, failed, digest, -digest])
             if not at_work:
-                return Meeting(bool(summoned), bool(any_failed), highest != -negated)
+                return Status(bool(summoned), bool(any_failed), highest != -negated)
 
     def all_gather(self, blob: bytes) -> list[bytes]:
         return [blob]
@@ -96,7 +96,7 @@ class Comm:
         """This process's one of the main process's `blobs`."""
         return blobs[0]
 
-    def post_broadcast(self, bucket: torch.Tensor) -> Wait:
+    def post_broadcast(self, bucket: torch.Tensor, sender: int) -> Wait:
         raise NotImplementedError
 
     def post_send(self, bucket: torch.Tensor, peer: int) -> Wait:

@@ -16,6 +16,8 @@
 import ctypes
 import sys
 
+import psutil  # type: ignore[import-untyped]
+
 
 def trim_heap() -> None:
     """
@@ -24,3 +26,15 @@ def trim_heap() -> None:
     """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+class HeapLimit:
+    """Trims the heap only when it has grown by `room` bytes, since memory that was given back is slow to touch again."""
+
+    def __init__(self, room: int) -> None:
+        self._room, self._process = room, psutil.Process()
+        self._start = self._process.memory_info().rss
+
+    def keep(self) -> None:
+        if self._process.memory_info().rss > self._start + self._room:
+            trim_heap()

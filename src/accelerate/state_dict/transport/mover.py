@@ -30,7 +30,7 @@ from ..geometry.boxes import Boxes
 from ..geometry.shard import Shard, whole_shard
 from ..torch_adapter import copy_all
 from .comm import BUCKET_BYTES, Comm, Wait
-from .plan import FEW_BYTES, Message, Run, Turns, batched, cut
+from .plan import FEW_BYTES, Message, Run, Schedule, batched, cut
 from .stacks import rounds_for
 from .staging import Stage, has_pinned_memory, takes_direct_copy
 
@@ -50,7 +50,7 @@ _HOST_BATCH_BYTES = BUCKET_BYTES // 2
 
 
 class Stream(NamedTuple):
-    """What one process sends to another, or to all. The main process is at one end."""
+    """What one process sends to another, or to all."""
 
     sender: int
     # `None` for all but the sender.
@@ -59,7 +59,7 @@ class Stream(NamedTuple):
 
     @property
     def peer(self) -> int:
-        """The end that is not the main process, or 0 for a broadcast."""
+        """The sender of a broadcast, and otherwise the end that is not the main process."""
         return self.sender or self.receiver or 0
 
 
@@ -108,16 +108,16 @@ class Mover:
         wire = comm.device if remote else device if self.pinned else torch.device("cpu")
         self.stages = [Stage(wire, device, BUCKET_BYTES if remote or self.pinned else 0) for _ in range(_IN_FLIGHT)]
         self._errors = _Postponed()
-        # How many more brief runs may pass before the processes have to meet.
+        # How many more brief runs may pass before the processes have to wait for each other.
         self._brief_runs_left = 1
 
     def rounds(self, groups: Iterable[tuple[list[int], int]]) -> list[list[Run]]:
         """Which tensors move in stacks, and when. See `in_rounds`."""
         return rounds_for(groups, self.comm.size)
 
-    def broadcast(self, parts: Iterable[Part]) -> Stream:
-        """From the main process's `parts` to everyone else's."""
-        return Stream(0, None, parts)
+    def broadcast(self, parts: Iterable[Part], sender: int = 0) -> Stream:
+        """From the `parts` of `sender` to everyone else's."""
+        return Stream(sender, None, parts)
 
     def send(self, parts: Iterable[Part], peer: int) -> Stream:
         return Stream(self.comm.rank, peer, parts)
@@ -130,34 +130,34 @@ class Mover:
         Carry `streams`, and do the `copies` while messages are under way. If one process has streams, all do, even if
         theirs are empty. If none has, no collective may follow in this `Call.step`.
 
-        The work is done in rounds, between which all processes meet, so that no wait is longer than a round. `brief`
-        promises, on every process, that there is about one bucket for each, which saves a collective on the host.
+        The work is done in rounds, between which all processes check in, so that no wait is longer than a round.
+        `brief` promises, on every process, that there is about one bucket for each, which saves a collective on the host.
         """
         lanes = [(stream, self._batches(stream.parts)) for stream in streams]
         # Local work is cut like messages, so that the two alternate evenly.
         local = self._batches(copies)
-        pairs = [lane for lane in lanes if lane[0].peer and lane[1]]
-        turns = Turns(
+        of_peers = [lane for lane in lanes if lane[0].peer and lane[1]]
+        schedule = Schedule(
             max([len(local), *(len(batches) for _, batches in lanes)]),
-            max((len(batches) for _, batches in pairs), default=0),
-            max((stream.peer for stream, _ in pairs), default=0),
+            max((len(batches) for _, batches in of_peers), default=0),
+            max((stream.peer for stream, _ in of_peers), default=0),
         )
         per_round, on_host = self.comm.buckets_per_round, self.comm.device.type == "cpu"
         if lanes and brief and on_host and self._brief_runs_left:
             self._brief_runs_left -= 1
-            per_round = turns.total + 1
+            per_round = schedule.length + 1
         elif lanes:
-            many_bytes = on_host or any(_nbytes(batches) > FEW_BYTES for _, batches in pairs)
-            *most, many_bytes, negated = self.comm.maximum([*turns, many_bytes, -per_round])  # type: ignore[assignment]
-            turns = Turns(*most)
+            as_planned = on_host or any(s.receiver is None or _nbytes(batches) > FEW_BYTES for s, batches in of_peers)
+            *most, as_planned, negated = self.comm.maximum([*schedule, as_planned, -per_round])  # type: ignore[assignment]
+            schedule = Schedule(*most)
             per_round = self._brief_runs_left = -negated
-            if turns.peer_buckets and not many_bytes:
-                self._carry_in_collectives(pairs)
-                lanes, turns = [lane for lane in lanes if not lane[0].peer], Turns(turns.buckets, 0, 0)
+            if schedule.peer_buckets and not as_planned:
+                self._carry_in_collectives(of_peers)
+                lanes, schedule = [lane for lane in lanes if not lane[0].peer], Schedule(schedule.buckets, 0, 0)
 
-        jobs = [(turns.of(i, lane[0].peer), job) for lane in lanes for i, job in enumerate(self._jobs(*lane))]
-        jobs += [(turns.of(i, 0), partial(self._copy, batch)) for i, batch in enumerate(local)]
-        self._work(self._with_check_ins(sorted(jobs, key=itemgetter(0)), turns.total, per_round))
+        jobs = [(schedule.position(i, lane[0].peer), job) for lane in lanes for i, job in enumerate(self._jobs(*lane))]
+        jobs += [(schedule.position(i, 0), partial(self._copy, batch)) for i, batch in enumerate(local)]
+        self._work(self._with_check_ins(sorted(jobs, key=itemgetter(0)), schedule.length, per_round))
         self._errors.raise_first()
 
     def _batches(self, parts: Iterable[Part | Copy]) -> list[list[Message]]:
@@ -168,7 +168,7 @@ class Mover:
         post: Callable[..., Wait]
         sends = stream.sender == self.comm.rank
         if stream.receiver is None:
-            post = self.comm.post_broadcast
+            post = partial(self.comm.post_broadcast, sender=stream.sender)
         elif sends:
             post = partial(self.comm.post_send, peer=stream.receiver)
         else:
@@ -176,7 +176,7 @@ class Mover:
         return [partial(self._send if sends else self._receive, post, batch) for batch in batches]
 
     def _with_check_ins(self, jobs: list[tuple[int, Job]], total: int, per_round: int) -> Iterator[Job]:
-        """`jobs` come with their turns, of `total`. Every process checks in before each round but the first."""
+        """`jobs` come with their positions, of `total`. Every process checks in before each round but the first."""
         waiting = deque(jobs)
         for start in range(0, total, per_round):
             if start:

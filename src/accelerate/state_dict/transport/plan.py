@@ -50,6 +50,8 @@ def choose_senders(shape: Shape, held: Sequence[Boxes]) -> list[Boxes] | None:
     Given what each process has of a tensor: what each is to contribute so that every element arrives once, or `None` if
     the boxes leave a gap or overlap. Of several replicas the first is taken, so the main process's own if it has one.
     """
+    if held[0] == whole(shape):
+        return [held[0], *[()] * (len(held) - 1)]
     taken: dict[Box, int] = {}
     choice = [tuple(box for box in boxes if taken.setdefault(box, rank) == rank) for rank, boxes in enumerate(held)]
     return choice if covers(tuple(taken), whole(shape)[0]) else None
@@ -103,23 +105,23 @@ def only_stacks(runs: Sequence[Run]) -> bool:
     return all(len(positions) > 1 for _, positions in runs)
 
 
-class Turns(NamedTuple):
+class Schedule(NamedTuple):
     """
-    The order of a transfer's buckets. The peers take turns, one bucket each, so that any process can tell when its own
-    are due. Broadcasts and copies take the turn of process 0, and every turn once the peers are done.
+    The order of a transfer's buckets: round robin over the peers, so that any process can tell when its own are due.
+    The main process's broadcasts and local copies count as peer 0, and go on alone once the others are done.
     """
 
-    # The most buckets of any stream or of any process's copies, and the most between the main process and one peer.
+    # The most buckets of any stream or of any process's copies, and the most of any peer but 0.
     buckets: int
     peer_buckets: int
     last_peer: int
 
-    def of(self, bucket: int, peer: int) -> int:
+    def position(self, bucket: int, peer: int) -> int:
         return bucket + min(bucket, self.peer_buckets) * self.last_peer + peer
 
     @property
-    def total(self) -> int:
-        return self.of(self.buckets, 0)
+    def length(self) -> int:
+        return self.position(self.buckets, 0)
 
 
 def cut(parts: Iterable[tuple[Any, Boxes, torch.dtype]], bucket_bytes: int, alone_bytes: int) -> Iterator[Message]:

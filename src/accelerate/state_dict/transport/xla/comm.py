@@ -54,7 +54,7 @@ class Route(NamedTuple):
 class XLAComm(SummingComm):
     def arrive(self, method: str, digest: int | None) -> str:
         self.method = method
-        # There is no store to meet in, so nobody can tell who is absent.
+        # There is no store for a rendezvous, so nobody can tell who is absent.
         reminder = threading.Timer(
             rendezvous.PATIENCE,
             logger.warning,
