@@ -45,7 +45,10 @@ def capture(dataloader: Any, notes: list[str]) -> dict[str, Any]:
     this, now = tracker.position(loader), snapshot.take(structure, tracker.initial, with_globals=False)
     notes += _unsaved(loader, structure)
     if loaded := tracker.pending(loader):
-        return to_dict(loaded if loaded.progress else replace(loaded, rng=now))
+        if loaded.progress is None:
+            # The next epoch starts from what the samplers hold now, which the program may have changed since the load.
+            loaded = replace(loaded, rng=now, parts=loaded.parts and (snapshot.take_parts(structure) or loaded.parts))
+        return to_dict(loaded)
 
     # A dataloader from `skip_first_batches` leaves the original's `iteration` behind.
     last, parts = tracker.latest, snapshot.take_parts(structure)

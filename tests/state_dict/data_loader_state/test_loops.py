@@ -293,6 +293,14 @@ def a_sampler_that_the_loop_changes():
     with pytest.warns(UserWarning, match="What the training loop has changed in it since is lost"):
         load(*case.prepare(seed=1, **PERSISTENT), states[2])
 
+    # A change between a load and the next epoch is in the next save.
+    accelerator, dataloader = case.prepare(seed=1)
+    load(accelerator, dataloader, states[6])
+    dataloader.get_sampler().weights.neg_()
+    state = save(accelerator, dataloader)
+    steps = run(dataloader)
+    assert run(resumed(case, state)) == steps
+
 
 def weights_that_are_not_saved():
     case = Case(lambda: {"sampler": WeightedRandomSampler([1.0] * LENGTH, LENGTH)})
