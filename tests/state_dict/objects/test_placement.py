@@ -24,7 +24,7 @@ from torch import nn
 
 from accelerate import cpu_offload, disk_offload, dispatch_model, init_empty_weights
 
-from ..checks import on_main
+from ..checks import on_main, warnings_of
 from ..harness import assert_same, assert_sharded, launch, make_accelerator, require_transformers, tiered
 
 
@@ -115,6 +115,31 @@ def from_meta():
         accelerator.load_from_state_dict(oracle.state_dict(), model, strict=False)
 
 
+def what_a_meta_model_lacks():
+    accelerator = make_accelerator("single")
+    state = accelerator.get_state_dict(Net(0), form="full")
+
+    def on_meta():
+        with init_empty_weights():
+            return Net(1)
+
+    with pytest.warns(UserWarning, match="head.weight: is one tensor with 'embed.weight' in the state"):
+        accelerator.load_from_state_dict(state, on_meta())
+
+    del state["head.bias"]
+    forgives, keeps, supplies = on_meta(), on_meta(), on_meta()
+    forgives.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.clear())
+    keeps.register_load_state_dict_pre_hook(lambda net, saved, *_: saved.setdefault("head.bias", net.head.bias))
+    supplies.register_load_state_dict_pre_hook(lambda _, saved, *__: saved.setdefault("head.bias", torch.ones(7)))
+    for model in (forgives, keeps, supplies):
+        model.head.weight = model.embed.weight
+    for model in (forgives, keeps):
+        with pytest.raises(RuntimeError, match="has given no values to 'head.bias'"):
+            accelerator.load_from_state_dict(state, model)
+    assert warnings_of(accelerator.load_from_state_dict, state, supplies)[1] == ""
+    assert_same(dict(supplies.state_dict()), {**state, "head.bias": torch.ones(7)})
+
+
 def odd_views():
     accelerator = make_accelerator("single")
 
@@ -173,6 +198,9 @@ class PlacementTest(unittest.TestCase):
 
     def test_meta_parameters_are_materialized(self):
         launch(from_meta, 1)
+
+    def test_what_a_meta_model_lacks_is_not_made_up(self):
+        launch(what_a_meta_model_lacks, 1)
 
     def test_views_and_inference_tensors(self):
         launch(odd_views, 1)

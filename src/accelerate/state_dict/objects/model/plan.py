@@ -15,10 +15,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch import nn
 
+from ...format.layout import at
 from ...geometry.shard import SavedTensor
 from ...torch_adapter import EXTRA_STATE
 from ..base import LoadPlan
@@ -60,6 +62,7 @@ class ModelPlan(LoadPlan):
         for name in unfit:
             self._fits(name, saved[name], ctx.report)
         self._check_destinations(ctx)
+        self._warn_of_lost_ties(ctx)
         self._report_keys(saved, ctx.report)
 
     def _with_ties(self, saved: dict[Any, Any], report: Report) -> dict[Any, Any]:
@@ -148,6 +151,21 @@ class ModelPlan(LoadPlan):
             live.materialized.pop(id(live.entries[name]), None)
         ctx.future.update({key: new for key, (_, new) in live.materialized.items()})
 
+    def _warn_of_lost_ties(self, ctx: LoadContext) -> None:
+        live, first = self.live, {}  # type: ignore[var-annotated]
+        for name, saved in self.state.items() if live.materialized else ():
+            if id(live.entries.get(name)) in live.materialized:
+                twin = first.setdefault(id(saved), name)
+                if live.entries[twin] is not live.entries[name]:
+                    ctx.warnings.append(
+                        at(
+                            (*live.path, name),
+                            f"is one tensor with {twin!r} in the state, but not here, so training moves them apart. "
+                            "`init_empty_weights()` unties weights: tie them again after it, before the load.",
+                        )
+                    )
+                    return
+
     def _report_keys(self, saved: dict[Any, Any], report: Report) -> None:
         live = self.live
         report.names[live.path] = saved
@@ -175,6 +193,9 @@ class ModelPlan(LoadPlan):
     def commit(self, ctx: LoadContext) -> None:
         live = self.live
         for tensor, new in live.materialized.values():
+            if self.runs_load_code:
+                # Load code may pass over a tensor. New memory holds garbage, which nothing could tell from weights.
+                ctx.engine.local(new).fill_(math.nan if new.is_floating_point() or new.is_complex() else 0)
             ctx.engine.materialize(tensor, new)
         ctx.engine.offloaded.keep_loaded(live.module)
         if not self.runs_load_code:
@@ -188,6 +209,13 @@ class ModelPlan(LoadPlan):
                 f"The model's `load_state_dict` does not take back {unused[:8]}, which its `state_dict` gives. A hook "
                 "that renames entries needs a load hook that undoes it."
             )
+        for name, tensor in (*live.module.named_parameters(), *live.module.named_buffers()):
+            if id(tensor) in live.materialized and id(tensor) not in outcome.copies:
+                if (local := ctx.engine.local(tensor)).numel() and local.isnan().all():
+                    raise RuntimeError(
+                        f"The model's load code has given no values to {name!r}, which was on the meta device. Build "
+                        "its module outside `init_empty_weights()`, or add it to the state."
+                    )
 
     def refresh(self, ctx: LoadContext) -> None:
         ctx.engine.after_model_load(self.live.module)
