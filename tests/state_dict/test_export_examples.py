@@ -36,7 +36,8 @@ def export(engine, environment, folder):
 
     def look_and_save(accelerator, model, *args, **kwargs):
         with torch.no_grad():
-            logits.append(model.eval()(TOKENS.to(accelerator.device)).logits.cpu())
+            model.eval()
+            logits.append(model(TOKENS.to(accelerator.device)).logits.cpu())
         save_model(accelerator, model, *args, **kwargs)
 
     with mock.patch.object(Accelerator, "save_model", look_and_save):

@@ -22,6 +22,7 @@ import torch
 from torch import nn
 
 from accelerate.state_dict.get import stream
+from accelerate.test_utils.testing import slow
 
 from ..checks import assert_raises_everywhere, trained, warnings_of
 from ..harness import (
@@ -122,6 +123,18 @@ def leaves_early(engine):
     assert_raises_everywhere(TypeError, "map_location", accelerator.iter_state_dict, job.model, map_location="gpu")
 
 
+def only_the_main_process_loops():
+    job = trained("fsdp2", 0)
+    accelerator = job.accelerator
+    weights = accelerator.iter_state_dict(job.model)
+    if accelerator.is_main_process:
+        weights._call.comm.timeout = 1
+        with pytest.raises(RuntimeError, match="`for name, tensor in weights` has not been called on process 1"):
+            list(weights)
+    assert accelerator.reduce(torch.ones(1, device=accelerator.device), "sum") == 2
+    assert len(dict(accelerator.iter_state_dict(job.model, all_processes=True))) > 1
+
+
 class Counting(nn.Linear):
     def get_extra_state(self):
         return {"seen": 3}
@@ -168,6 +181,10 @@ class StreamTest(unittest.TestCase):
     @tiered(["ddp", "fsdp2", "fsdp1", "zero2", "zero3"], quick=["fsdp2"])
     def test_loops_that_end_early(self, engine):
         launch(leaves_early, 2, engine)
+
+    @slow
+    def test_a_process_that_skips_the_loop_is_named(self):
+        launch(only_the_main_process_loops, 2)
 
     def test_stages_and_extra_state(self):
         launch(stages, 2)

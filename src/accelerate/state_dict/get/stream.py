@@ -91,7 +91,7 @@ class StateStream:
         # FSDP counts a step on the parameters and not on the memory that we read, so some of those are watched too.
         self._watched = list(islice((p for p in model.parameters() if p.requires_grad), 64))
         self._pending = deque((transfer, self._changes(transfer)) for transfer in transfers)
-        self._started, self._heap = False, HeapLimit(3 * BATCH_BYTES)
+        self._started, self._arrived, self._heap = False, False, HeapLimit(3 * BATCH_BYTES)
 
     @cached_property
     def metadata(self) -> dict[str, torch.Tensor]:
@@ -126,6 +126,7 @@ class StateStream:
         self._started = True
         if self._pending:
             self._pending.clear()
+            self._arrive()
             with self._call.step() as step:
                 step.compare = "left"
             self._call.comm.leave()
@@ -135,6 +136,7 @@ class StateStream:
         # An error from here on is raised on every process, and ends the stream with no further word between them.
         call, pending, self._pending = self._call, self._pending, deque()
         transfer, changes = pending.popleft()
+        self._arrive()
         with call.step() as step:
             if self._changes(transfer) != changes:
                 raise RuntimeError(
@@ -156,6 +158,12 @@ class StateStream:
         if not pending:
             call.comm.leave()
         return batch
+
+    def _arrive(self) -> None:
+        """Names the processes that have skipped the loop, since they may be in a collective that ours must not join."""
+        if not self._arrived:
+            self._arrived = True
+            self._call.comm.arrive("for name, tensor in weights", None)
 
     def _changes(self, transfer: Transfer) -> int:
         """Goes up when a tensor that `transfer` reads is changed in place."""

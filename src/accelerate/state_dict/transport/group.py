@@ -76,7 +76,7 @@ class TorchComm(SummingComm):
         shared_id = ""
         # MPI's groups have no store, and its launcher ends the job when a process dies.
         if self.backend != "mpi":
-            self.rendezvous = Rendezvous(default_store(), self.rank, self.size, method)
+            self.rendezvous, self.tidy = Rendezvous(default_store(), self.rank, self.size, method), False
             try:
                 shared_id = self.rendezvous.arrive(self.timeout, digest, problem)
             except dist.DistError as error:

@@ -16,7 +16,7 @@
 import ctypes
 import sys
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 
 
 def trim_heap() -> None:
