@@ -423,14 +423,16 @@ class FitTest(unittest.TestCase):
         def resume(collate_fn):
             case = Case(lambda: {"sampler": ShuffledInPlace(), "collate_fn": collate_fn})
             entry, (_, dataloader) = entry_after(case, 2), case.prepare(seed=1)
-            with pytest.warns(UserWarning, match="had other values in ShuffledInPlace"):
-                plan_restore(dataloader, [entry], 0, 1)()
+            plan_restore(dataloader, [entry], 0, 1)()
             list(dataloader)
 
         with pytest.warns(UserWarning, match="is not the one that the saved run had read"):
             resume(Batch)
         for unreadable in (lambda samples: object(), lambda samples: {"x": [torch.stack(samples).to_sparse()]}):
-            with pytest.warns(UserWarning, match="cannot check that ShuffledInPlace"):
+            with (
+                pytest.warns(UserWarning, match="had other values in ShuffledInPlace"),
+                pytest.warns(UserWarning, match="cannot check that ShuffledInPlace"),
+            ):
                 resume(unreadable)
 
     @require_torchdata_stateful_dataloader
