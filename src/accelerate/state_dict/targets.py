@@ -85,7 +85,7 @@ class Targets:
                 "step": StepTarget(accelerator, ("step",)),
             }
         self.tree = _resolve(obj, ())
-        self.all = list(_leaves(self.tree))
+        self.all = list(leaves(self.tree))
         self.models = [target.obj for target in self.all if isinstance(target, ModelTarget)]
         # The paths of the targets that some processes have and others do not.
         self.one_sided: list[Path] = []
@@ -188,12 +188,12 @@ def _resolve(obj: Any, path: Path) -> Any:
     )
 
 
-def _leaves(node: Any) -> Iterator[Target]:
+def leaves(node: Any) -> Iterator[Target]:
     if isinstance(node, Target):
         yield node
     elif node is not None:
         for child in node.values() if isinstance(node, dict) else node:
-            yield from _leaves(child)
+            yield from leaves(child)
 
 
 def _values(node: Any, loaded: Mapping[Path, Any]) -> Any:

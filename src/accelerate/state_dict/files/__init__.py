@@ -73,11 +73,12 @@ def read_state_dict(path: str | os.PathLike[str], *, form: str | None = None) ->
 
     Args:
         path (`str` or `os.PathLike`):
-            A folder from [`~utils.write_state_dict`], `save_pretrained` or [`Accelerator.save_model`], a safetensors
-            file, or a file from `torch.save`.
+            A folder from [`~utils.write_state_dict`], [`Accelerator.save_state`], [`Accelerator.save_model`], the
+            `save_pretrained` of transformers or PEFT, DeepSpeed's `save_checkpoint` or `torch.distributed.checkpoint`.
+            Or a safetensors file, or a file from `torch.save`.
         form (`str`, *optional*):
             With `"full"`, a sharded state is put together in memory, in the layout of the full form. That needs no
-            `Accelerator` and no process group. By default the state is as it was saved.
+            `Accelerator`, no process group and no DeepSpeed. By default the pieces stay in their files.
 
     Returns:
         `Any`: The state. That of a sharded save has every process's dict, so it loads on any number of processes.

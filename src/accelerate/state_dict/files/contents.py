@@ -32,8 +32,9 @@ from typing import Any, BinaryIO
 import torch
 
 from ..format.flatten import Decoder, Encoder
-from ..format.layout import MAX_DEPTH, Path
+from ..format.layout import MAX_DEPTH, Path, at
 from ..format.sharded import TENSOR, is_reference
+from ..format.stored import StoredTensor
 from ..torch_adapter import module_versions, with_module_versions
 from .folder import SaveFile
 
@@ -84,6 +85,8 @@ class _Encoder(Encoder):
     def encode(self, value: Any, path: Path, hashed: bool = False) -> Any:
         if type(value) is str:
             return value
+        if isinstance(value, StoredTensor):
+            raise TypeError(at(path, "lies in another checkpoint's files. Read that with `form='full'` to write it."))
         if is_reference(value) and len(value) == 6:
             return "piece", self.pieces.setdefault(value[:5], len(self.pieces)), value[5]
         node = super().encode(value, path, hashed)

@@ -71,6 +71,13 @@ class Save:
         return SaveFile(0, self.files[0].save_id, rank, self.size).name.replace("0" * 8, "*", 1)
 
 
+def local_path(path: str | os.PathLike[str]) -> Path:
+    # `Path` would take `s3://bucket` for a folder called `s3:`, and the saves would be lost with the machine.
+    if re.match(r"[a-z][a-z0-9+.-]+://", os.fspath(path), re.IGNORECASE):
+        raise ValueError(f"{path} is a URL. Pass a folder on a local or mounted file system.")
+    return Path(path).expanduser()
+
+
 def parse(name: str) -> SaveFile | None:
     """`None` if we would not give a file that name."""
     if not (match := _NAME.fullmatch(name)):

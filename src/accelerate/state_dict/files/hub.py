@@ -11,7 +11,7 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Reads a model's weights as `save_pretrained` and `save_model` leave them: one file, or several with an index."""
+"""Reads a model's or an adapter's weights as `save_pretrained` leaves them: one file, or several with an index."""
 
 from __future__ import annotations
 
@@ -19,31 +19,61 @@ import json
 import reprlib
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
-from .single import read_file
+import torch
+
+from ..format.layout import HEADER
+from ..format.placements import with_header
+from ..format.stored import LIBRARY, PEFT, SCALING, TRANSFORMERS
+from .single import inside, read_file, reading, unreadable
 
 
 # Many repositories have the same weights in both formats.
 _WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+_SCALING_OPTIONS = ("lora_alpha", "use_rslora")
 INDEX_SUFFIX = ".index.json"
 
 
 def read_hub(folder: Path) -> Any:
-    for name in _WEIGHTS:
+    weights, adapter = _find(folder, _WEIGHTS), _find(folder, _ADAPTERS)
+    if weights and adapter:
+        raise unreadable(folder, f"it has both {weights.name} and {adapter.name}. Pass the path of one.")
+    return read_weights(path) if (path := weights or adapter) else None
+
+
+def read_weights(path: Path) -> Any:
+    """The state in a file or behind an index. If it is a model's weights, it notes whose names they may have."""
+    state = _read_index(path) if path.name.endswith(INDEX_SUFFIX) else read_file(path)
+    is_weights = isinstance(state, Mapping) and all(isinstance(value, torch.Tensor) for value in state.values())
+    name = path.name.removesuffix(INDEX_SUFFIX)
+    if not (is_weights and HEADER not in state and (name.endswith(".safetensors") or name in _WEIGHTS + _ADAPTERS)):
+        return state
+    if name not in _ADAPTERS:
+        return with_header(state, {LIBRARY: TRANSFORMERS})
+    config = path.with_name("adapter_config.json")
+    with reading(config):
+        options = json.loads(config.read_bytes()) if config.is_file() else {}
+        scaling = {key: options[key] for key in _SCALING_OPTIONS if key in options}
+    return with_header(state, {LIBRARY: PEFT, SCALING: scaling})
+
+
+def _find(folder: Path, names: tuple[str, ...]) -> Path | None:
+    for name in names:
         single, index = folder / name, folder / f"{name}{INDEX_SUFFIX}"
         if single.exists() or single.is_symlink():
             # Saving one file over several removes those, and leaves their index.
             if index.exists() and any((folder / file).exists() for file in _contents(index).keys() - {name}):
                 raise ValueError(f"Cannot read {folder}: {name} and {index.name} are from different saves. Pass one.")
-            return read_file(single)
+            return single
         if index.exists() or index.is_symlink():
-            return read_index(index)
+            return index
     return None
 
 
-def read_index(index: Path) -> dict[str, Any]:
+def _read_index(index: Path) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for file, names in _contents(index).items():
         path = index.parent / file
@@ -70,7 +100,5 @@ def _contents(index: Path) -> dict[str, set[str]]:
     for name, file in files.items():
         contents[file].add(name)
     for file in contents:
-        # By the name alone, since the Hub's cache is made of links that lead outside. This class knows both separators.
-        if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
-            raise ValueError(f"Cannot read {index}: it names {file!r}, which is outside its folder.")
+        inside(index, file)
     return contents

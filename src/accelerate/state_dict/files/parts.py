@@ -24,7 +24,8 @@ import torch
 from ..format.layout import HEADER, MAX_DEPTH, Path
 from ..format.placements import PLACEMENTS, with_header
 from ..format.sharded import is_sharded, parts_of, unpack
-from ..format.tree import find, rebuild
+from ..format.stored import StoredTensor
+from ..format.tree import find, is_dense, rebuild
 from ..geometry.boxes import whole
 from ..geometry.shard import Shard
 
@@ -58,16 +59,30 @@ def merge(states: list[Any]) -> Any:
     return states[0]
 
 
-def consolidate(state: Any, path: Path = ()) -> Any:
-    """`state` with the full form in place of each sharded one."""
+def consolidate(state: Any) -> Any:
+    """`state` with the full form in place of each sharded one, and a tensor in place of each `StoredTensor`."""
+    # Cached, so that tied names get one tensor.
+    full_tensor = cache(StoredTensor.full_tensor)
+
+    def leaf(value: Any, _: Path) -> Any:
+        if isinstance(value, StoredTensor):
+            return full_tensor(value)
+        # `torch.distributed.checkpoint` lays its tensors at any byte of a file, which not all code copes with.
+        is_misaligned = type(value) is torch.Tensor and is_dense(value) and value.data_ptr() % value.itemsize
+        return value.clone() if is_misaligned else value
+
+    return rebuild(_unsharded(state, ()), leaf)
+
+
+def _unsharded(state: Any, path: Path) -> Any:
     # A list may also have the merged dicts of several targets, which are from several calls.
     if is_sharded(state) and (isinstance(state, Mapping) or len({str(h["save_id"]) for h in headers_in(state)}) == 1):
         return _full(state, path)
     if not headers_in(state):
         return state
     if isinstance(state, Mapping):
-        return {key: consolidate(value, (*path, key)) for key, value in state.items()}
-    return type(state)(consolidate(value, (*path, i)) for i, value in enumerate(state))
+        return {key: _unsharded(value, (*path, key)) for key, value in state.items()}
+    return type(state)(_unsharded(value, (*path, i)) for i, value in enumerate(state))
 
 
 def _full(state: Any, path: Path) -> Any:

@@ -18,56 +18,38 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .folder import parse
-from .hub import INDEX_SUFFIX, read_hub, read_index
+from .dcp import read_dcp
+from .deepspeed import read_deepspeed
+from .folder import local_path, parse
+from .hub import INDEX_SUFFIX, read_hub, read_weights
 from .own import read_own, what_is_missing
 from .parts import consolidate
-from .single import read_file
-
-
-def _refuse(what: str, patterns: list[str], advice: str, folder: Path) -> None:
-    if found := sorted(path for pattern in patterns for path in folder.glob(pattern)):
-        raise ValueError(f"Cannot read {folder}: it has {found[0].relative_to(folder)}, so it is {what}. {advice}")
+from .save_state import read_save_state
+from .single import unreadable
 
 
 # Each returns the state in a folder, or `None` if the folder is not of its kind. The order matters: a folder from
-# `save_state` has a `model.safetensors` too, which is only a part of its state.
-_READERS: list[Callable[[Path], Any]] = [
-    read_own,
-    partial(
-        _refuse,
-        "from `save_state`",
-        ["random_states_*.pkl", "optimizer*.bin", "pytorch_model_fsdp*", "checkpoint_*/random_states_*.pkl"],
-        "Use `load_state`.",
-    ),
-    partial(
-        _refuse,
-        "from DeepSpeed's `save_checkpoint`",
-        ["*_model_states.pt", "*_optim_states.pt", "*/*_model_states.pt"],
-        "Use the engine's `load_checkpoint`.",
-    ),
-    partial(_refuse, "from `torch.distributed.checkpoint`", [".metadata", "*.distcp"], "Use `dcp.load`."),
-    partial(_refuse, "a PEFT adapter", ["adapter_model.*"], "Use PEFT's `load_adapter`."),
-    read_hub,
-]
+# `save_state` has a `model.safetensors` or DeepSpeed's `latest` too, which is only a part of its state.
+_READERS: list[Callable[[Path], Any]] = [read_own, read_save_state, read_deepspeed, read_dcp, read_hub]
 # A folder with these is not one in which nothing has been saved, and a job must not start afresh in it.
-_CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", INDEX_SUFFIX)
+_CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", INDEX_SUFFIX)
+# Nor is one that holds several checkpoints, as `automatic_checkpoint_naming`, DeepSpeed and the `Trainer` leave it.
+_IN_SUBFOLDERS = ("checkpoint_*/random_states_*.pkl", "*/*_model_states.pt", "checkpoint-*/trainer_state.json")
 
 
 def read(path: str | os.PathLike[str], form: str | None) -> Any:
     if form not in (None, "full"):
         raise ValueError(f"`form` must be `None` or 'full', not {form!r}.")
-    path = Path(path)
+    path = local_path(path)
     if path.is_dir():
         state = _read_folder(path)
     elif not os.path.lexists(path):
         raise FileNotFoundError(errno.ENOENT, "Nothing has been saved yet", str(path))
     else:
-        state = read_index(path) if path.name.endswith(INDEX_SUFFIX) else read_file(path)
+        state = read_weights(path)
     try:
         return consolidate(state) if form == "full" else state
     except ValueError as error:
@@ -87,4 +69,6 @@ def _read_folder(folder: Path) -> Any:
             f"Cannot read {folder}: it has {found[0]}, but no save, index or model.safetensors. If that file is a whole "
             "checkpoint, pass its path."
         )
+    if inner := sorted({path.parent.name for pattern in _IN_SUBFOLDERS for path in folder.glob(pattern)}):
+        raise unreadable(folder, f"its checkpoints are in folders of their own, such as {inner[-1]}. Pass one.")
     raise FileNotFoundError(errno.ENOENT, "Nothing has been saved yet", str(folder))

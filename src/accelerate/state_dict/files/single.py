@@ -15,8 +15,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
@@ -24,27 +25,55 @@ from safetensors import safe_open
 
 from ..format.flatten import METADATA_KEY, unflatten_state_dict
 from .contents import FILE_KEY, decode
+from .pickles import allowing
 
 
-def read_file(path: Path, label: Mapping[str, str] | None = None) -> Any:
-    """`label` is the metadata that it must have. Never raises `FileNotFoundError`, which means that nothing was saved."""
-    if not path.is_file():
-        raise ValueError(f"Cannot read {path}: it is missing, or is not a file.")
+class _Unreadable(ValueError):
+    """Its message names the file already."""
+
+
+def unreadable(path: Path, why: object) -> ValueError:
+    return _Unreadable(f"Cannot read {path}: {why}")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blames `path` for what fails inside. Never lets `FileNotFoundError` out, which means that nothing was saved."""
     try:
+        yield
+    except (_Unreadable, PermissionError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        # On a damaged file, these libraries raise errors of a dozen types, and none names the file.
+        raise unreadable(path, error if type(error) is ValueError else f"{type(error).__name__}: {error}") from error
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        raise unreadable(path, "it is missing, or is not a file.")
+
+
+def inside(listing: Path, name: str) -> Path:
+    """The path for a `name` that the file `listing` gives."""
+    # By the name alone, since the Hub's cache is made of links that lead outside. This class knows both separators.
+    if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+        raise unreadable(listing, f"it names {name!r}, which is outside its folder.")
+    return listing.parent / name
+
+
+def read_file(path: Path, label: Mapping[str, str] | None = None, allowed: Iterable[Any] = ()) -> Any:
+    """`label` is the metadata that it must have, and `allowed` what a pickle may name beyond torch's own list."""
+    require_file(path)
+    with reading(path):
         with open(path, "rb") as file:
             start = file.read(9)
         if start[8:] == b"{":
             return _read_safetensors(path, label or {})
         if label is None and start.startswith((b"PK", b"\x80")):
             # torch's format from before 1.6 is a bare pickle, which cannot be mapped.
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
+            with allowing(allowed):
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
         raise ValueError("It is damaged, or is neither safetensors nor from `torch.save`.")
-    except (PermissionError, MemoryError):
-        raise
-    except Exception as error:
-        # On a damaged file, these libraries raise errors of a dozen types, and none names the file.
-        reason = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        raise ValueError(f"Cannot read {path}: {reason}") from error
 
 
 def _read_safetensors(path: Path, label: Mapping[str, str]) -> Any:

@@ -35,6 +35,7 @@ from ..format.tree import find, rebuild
 from ..torch_adapter import version_of
 from . import commit
 from .contents import encode, label, write_safetensors
+from .folder import local_path
 from .parts import headers_in
 
 
@@ -49,8 +50,14 @@ class _Writer:
         self.busy = threading.Lock()
         # That of a background write, until the next write has raised it.
         self.error: BaseException | None = None
+        # The thread that is inside `write`, if any.
+        self.caller: int | None = None
         # How often each sharded state has been written. A second time is another save, and must not mix with the first.
         self.written: Counter[tuple[str, int]] = Counter()
+
+    def release(self) -> None:
+        self.caller = None
+        self.busy.release()
 
 
 _writers: dict[Path, _Writer] = {}
@@ -68,9 +75,15 @@ def write(state: Any, path: str | os.PathLike[str], blocking: bool) -> Future[No
         future.set_result(None)
         return None if blocking else future
 
-    folder = Path(path).resolve()
+    folder = local_path(path).resolve()
     writer = _writers.setdefault(folder, _Writer())
+    if writer.caller == threading.get_ident():
+        raise RuntimeError(
+            f"This call has interrupted a write to {folder}, and would wait for it forever. In a signal handler, only "
+            "set a flag, and save from the training loop."
+        )
     writer.busy.acquire()
+    writer.caller = threading.get_ident()
     try:
         error, writer.error = writer.error, None
         if error is not None:
@@ -79,14 +92,14 @@ def write(state: Any, path: str | os.PathLike[str], blocking: bool) -> Future[No
         finish = _begin(state, folder, writer)
         if not blocking:
             # Not a daemon, even if this thread is one, so that the interpreter waits for it.
-            arguments = finish, folder, writer, future
+            arguments, writer.caller = (finish, folder, writer, future), None
             threading.Thread(target=_in_background, args=arguments, name="write_state_dict", daemon=False).start()
             return future
         finish()
     except BaseException:
-        writer.busy.release()
+        writer.release()
         raise
-    writer.busy.release()
+    writer.release()
     return None
 
 
@@ -99,7 +112,7 @@ def _in_background(finish: Callable[[], None], folder: Path, writer: _Writer, fu
         logger.exception("The state could not be written to %s.", folder)
         error = writer.error = caught
     # First, since a callback of the future may write again.
-    writer.busy.release()
+    writer.release()
     if error is None:
         future.set_result(None)
     else:

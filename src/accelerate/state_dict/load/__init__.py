@@ -68,7 +68,7 @@ def load_state(
             accelerator, call, targets.models, trainable_only, strict=strict, device=device, from_main=from_main
         )
         source = None if from_main and ctx.rank else Source(state, targets, ctx)
-        pages = Pages(source.tensors if source else ())
+        pages = Pages(source.tensors if source else (), stacks=from_main)
         blob = pickle.dumps(source.outline) if source and from_main else b""
     if from_main:
         blob = call.comm.broadcast(blob)
@@ -141,6 +141,11 @@ def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> dict[Target,
             report.missing(path)
     for path in outline.unexpected:
         report.unexpected(path)
+    for path, why in outline.skipped.items():
+        if why:
+            ctx.skip(path, why)
+        else:
+            report.skipped(path)
     if outline.absent and not outline.sections:
         report.hint("If this is the state of one object, pass that object as the second argument.")
 
@@ -156,7 +161,20 @@ def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> dict[Target,
         # A process that lacks a target cannot know whether the others have anything to write to it.
         if plan or targets.one_sided:
             plans[target] = plan or CallPlan(lambda: None)
+    _excuse(outline.unsaved, ctx)
     return {target: plans[target] for target in sorted(plans, key=lambda target: target.load_order)}
+
+
+def _excuse(unsaved: list[Path], ctx: LoadContext) -> None:
+    """Those of `unsaved` that no tied weight has stood in for are skipped, not missing."""
+    result, keys = ctx.report.result, set(map(show, unsaved))
+    if skipped := [key for key in result.missing_keys if key in keys]:
+        result.missing_keys = [key for key in result.missing_keys if key not in keys]
+        result.skipped_keys += skipped
+        ctx.warnings.append(
+            f"{len(skipped)} entries, such as {skipped[0]}, were skipped and stay as they are, since the model's "
+            "library does not save them."
+        )
 
 
 def _write(plans: dict[Target, LoadPlan], deliveries: list[Callable[[], None]], ctx: LoadContext) -> None:

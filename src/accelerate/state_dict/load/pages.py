@@ -32,6 +32,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..format.stored import ComputedViews
 from ..geometry.boxes import Box, index_of, overlaps, volume
 from ..geometry.shard import SavedTensor
 
@@ -49,7 +50,9 @@ _ABSENT, _OF_FILE = 0b000, 0b101
 class Pages:
     """Watches the reads of `tensors`, on Linux, if they are mapped and large enough to matter."""
 
-    def __init__(self, tensors: Sequence[SavedTensor]) -> None:
+    def __init__(self, tensors: Sequence[SavedTensor], stacks: bool) -> None:
+        """`stacks` says that this process sends the state to the others, which moves small tensors in stacks."""
+        self._stacks = stacks
         # Holding the tensors keeps their files mapped where they are.
         self._tensors = tensors
         self._recent: OrderedDict[tuple[int, int], None] = OrderedDict()
@@ -63,14 +66,14 @@ class Pages:
             self._mappings = [(int(start, 16), int(end, 16)) for start, end in found]
         self._madvise = ctypes.CDLL(None).madvise
         for tensor in tensors:
-            if tensor.boxes and self._mapping_of(tensor.views[0]):
+            if tensor.boxes and not isinstance(tensor.views, ComputedViews) and self._mapping_of(tensor.views[0]):
                 tensor.before_read = self._before_read
 
     def release(self) -> None:
         """At the end of the load."""
         for tensor in self._tensors:
             # Small tensors are also read without `view`, for their value or as part of a stack.
-            if tensor.before_read and tensor.views[0].nbytes < _BLOCK_BYTES // 8:
+            if tensor.before_read and (self._stacks or tensor.is_whole) and tensor.views[0].nbytes < _BLOCK_BYTES // 8:
                 self._read.update(block for view in tensor.views for block in self._blocks(view))
             tensor.before_read = None
         for block in self._read:

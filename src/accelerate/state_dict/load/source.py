@@ -26,21 +26,29 @@ from ..errors import StateMismatchError
 from ..format.layout import HEADER, Path, at, read_header
 from ..format.placements import header_of, read_placements
 from ..format.sharded import is_sharded, refuse_bare_part, unpack
-from ..format.tree import copy_to_cpu, is_dense, rebuild
+from ..format.stored import LIBRARY, OPTIONAL
+from ..format.tree import copy_to_cpu, find, is_dense, rebuild
 from ..geometry.boxes import whole
 from ..geometry.shard import CPU, Placement, SavedTensor, Shard
 from ..objects.base import Section, Target
 from ..objects.context import LoadContext
+from ..objects.model import ModelTarget
 from ..objects.optimizer import OptimizerTarget, refuse_raw_state
 from ..objects.report import RETAKE, describe, wrong_slice
-from ..targets import Targets, kind_of
+from ..targets import Targets, kind_of, leaves
+from ..torch_adapter import module_versions
+from .pretrained import convert
+
+
+_NOT_IN_FILES = "was skipped and stays as it is, since this kind of checkpoint has no state that it can take."
+_NO_TARGET = "was skipped, since this job has no such target. DeepSpeed takes the scheduler of its config by itself."
 
 
 def check_arguments(state: Any, into: Any) -> None:
     if isinstance(state, (str, bytes, os.PathLike)):
         raise TypeError(
             "`load_from_state_dict` takes a dict, not a path. Read the file first, with "
-            "`accelerate.utils.read_state_dict(path)`. For a directory from `save_state`, use `load_state`."
+            "`accelerate.utils.read_state_dict(path)`."
         )
     named = (
         [state[key] for key in into if key in state]
@@ -66,6 +74,10 @@ class Outline:
         # For each target with no section: the nearest header.
         self.absent: dict[Path, dict[str, Any]] = {}
         self.unexpected: list[Path] = []
+        # What only the state or only the targets have, where that is no fault: each with its warning, if it needs one.
+        self.skipped: dict[Path, str | None] = {}
+        # The keys of models that their library does not save.
+        self.unsaved: list[Path] = []
 
 
 class Source:
@@ -102,6 +114,10 @@ class Source:
         if isinstance(node, Target):
             if isinstance(node, OptimizerTarget):
                 refuse_raw_state(state, path)
+            if isinstance(node, ModelTarget) and find(module_versions(state), (HEADER, LIBRARY)):
+                state, unused, unsaved = convert(state, header_of(state), node.obj, path, self.ctx)
+                self.outline.skipped.update({(*path, key): None for key in unused})
+                self.outline.unsaved += [(*path, key) for key in unsaved]
             if is_empty(state) and not in_sharded:
                 self.hollow.append(path)
             leaf = self._tensor if node.needs_values else self._saved
@@ -113,26 +129,35 @@ class Source:
                 at(path, f"The state should be a {type(node).__name__} here, and is {describe(state)}.")
             )
         children, saved = (dict(enumerate(node)), dict(enumerate(state))) if is_list else (node, state)
+
+        def is_optional(key: Any) -> bool:
+            return (*saved_path, key)[0] in header.get(OPTIONAL, ())
+
         for key, child in children.items():
             if child is not None and key in saved:
                 self._split(child, saved[key], (*path, key), header, (*saved_path, key), in_sharded)
+            elif is_optional(key):
+                self.outline.skipped.update({target.path: _NOT_IN_FILES for target in leaves(child)})
             elif child is not None:
                 self.outline.absent[(*path, key)] = header
-        if path or not self._open_ended:
-            self.outline.unexpected += [(*path, key) for key in saved if key not in children and key != HEADER]
+        for key in saved if path or not self._open_ended else ():
+            if key not in children and is_optional(key):
+                self.outline.skipped[(*path, key)] = _NO_TARGET
+            elif key not in children and key != HEADER:
+                self.outline.unexpected.append((*path, key))
 
     def _saved(self, value: Any, path: Path) -> Any:
         seen = self._seen.get(id(value))
         if seen is not None:
             return seen[0]
-        if type(value) is not Shard and not is_dense(value):
+        if not isinstance(value, Shard) and not is_dense(value):
             return copy_to_cpu(value, path)
         if type(value) is torch.Tensor and value.is_cpu:
             # Nearly every tensor of a state, and no engine has anything to say about it.
             boxes = whole(value.shape)
             saved = SavedTensor(boxes[0][1], value.dtype, len(self.tensors), None, boxes, (value,))
         else:
-            shard = value if type(value) is Shard else self._shard(value, path)
+            shard = value if isinstance(value, Shard) else self._shard(value, path)
             saved = SavedTensor(shard.shape, shard.dtype, len(self.tensors), None, shard.boxes, shard.views)
         if math.prod(saved.shape) == 1 and saved.is_whole:
             saved.number = saved.views[0].item()
@@ -149,7 +174,7 @@ class Source:
         return shard
 
     def _tensor(self, value: Any, path: Path) -> Any:
-        if type(value) is not Shard:
+        if not isinstance(value, Shard):
             return copy_to_cpu(value, path)
         if not value.is_complete:
             raise wrong_slice(value, path)

@@ -1,0 +1,216 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+Reads a folder from `torch.distributed.checkpoint`.
+
+`.metadata` lists each tensor's chunks, and where in which `.distcp` file each lies. A chunk, like each value that is
+not a tensor, is the output of a `torch.save` of its own.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import struct
+import zipfile
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..format.stored import LazyViews, StoredTensor
+from ..geometry.shard import CPU
+from .pickles import ENUM_MEMBER, PlainUnpickler, Record
+from .single import inside, reading, require_file, unreadable
+
+
+METADATA = ".metadata"
+_CLASSES = {
+    "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorStorageMetadata "
+    "BytesStorageMetadata ChunkStorageMetadata TensorProperties _MEM_FORMAT_ENCODING",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    # Earlier releases took these from here.
+    "torch.distributed._shard.sharded_tensor.metadata": "TensorProperties MEM_FORMAT_ENCODING",
+    "torch.serialization": "_get_layout",
+    "pathlib": "PosixPath WindowsPath",
+    "pathlib._local": "PosixPath WindowsPath",
+    # The rest is for the chunks.
+    "torch._utils": "_rebuild_tensor_v2 _rebuild_tensor_v3",
+    "collections": "OrderedDict",
+    "torch.storage": "UntypedStorage",
+    "torch": " ".join(name for name in vars(torch) if name.endswith("Storage")),
+}
+_ALLOWED = {
+    **{f"{module}.{name}": Record for module, names in _CLASSES.items() for name in names.split()},
+    **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},
+    "torch.Size": tuple,
+    ENUM_MEMBER: Record,
+}
+
+
+def read_dcp(folder: Path) -> Any:
+    if not (folder / METADATA).is_file() and not any(folder.glob("*.distcp")):
+        return None
+    require_file(folder / METADATA)
+    with reading(folder / METADATA), open(folder / METADATA, "rb") as file:
+        metadata = PlainUnpickler(file, _ALLOWED).load()
+        version = getattr(metadata, "version", None) or "1"
+        if version.partition(".")[0] != "1":
+            raise ValueError(f"It has format version {version}, and this release reads version 1. Upgrade Accelerate.")
+        items = _items(folder, metadata.storage_data)
+        flat = {name: _value(name, entry, items[name]) for name, entry in metadata.state_dict_metadata.items()}
+        # The default planner keeps the keys that lead to each value.
+        paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
+        _check_steps(flat, items)
+        state: dict[Any, Any] = {}
+        for name, value in flat.items():
+            _put(state, paths.get(name, (name,)), value)
+        return _restored(state)
+
+
+class _Item(io.RawIOBase):
+    """The bytes of one chunk or value, as a file."""
+
+    def __init__(self, path: Path, data: memoryview, mapped: torch.UntypedStorage, start: int) -> None:
+        self.path, self.data, self.mapped, self.start, self.position = path, data, mapped, start, 0
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.data[self.position : self.position + len(buffer)]
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = max((0, self.position, len(self.data))[whence] + offset, 0)
+        return self.position
+
+    def seekable(self) -> bool:
+        return True
+
+    def value(self) -> Any:
+        with reading(self.path):
+            return torch.load(io.BytesIO(self.data), map_location="cpu", weights_only=True)
+
+    def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """A view of the file. `torch.load` can map only a whole file, and would read the chunk into memory."""
+        with reading(self.path), zipfile.ZipFile(self) as archive:
+            root = archive.namelist()[0].partition("/")[0]
+            rebuilt = PlainUnpickler(io.BytesIO(archive.read(f"{root}/data.pkl")), _ALLOWED).load()
+            (_, _, key, *_), offset, size, strides = rebuilt.args[:4]
+            if size != shape:
+                raise ValueError(f"It and {METADATA} disagree on a shape, so the folder is mixed from different saves.")
+            record = archive.getinfo(f"{root}/data/{key}")
+            # A record's header has 30 bytes, which end in the lengths of two more fields.
+            start = record.header_offset + 30 + sum(struct.unpack_from("<HH", self.data, record.header_offset + 26))
+            storage = self.mapped[self.start + start : self.start + start + record.file_size]
+            return torch.empty(0, dtype=dtype, device=CPU).set_(storage, offset, size, strides)
+
+
+# By name: for each chunk's offset, or `None` for a value that is no tensor, what makes its `_Item`.
+_Items = Mapping[str, dict[Any, tuple["_File", int, int]]]
+
+
+class _File:
+    def __init__(self, path: Path, size: int) -> None:
+        require_file(path)
+        if path.stat().st_size != size:
+            raise unreadable(
+                path,
+                f"it has {path.stat().st_size} bytes where {METADATA} says {size}, so it is damaged, or the folder is "
+                "mixed from different saves.",
+            )
+        self.path, self.tensor = path, torch.from_file(str(path), False, size, dtype=torch.uint8, device=CPU)
+        self.data = self.tensor.numpy().data
+
+    def item(self, start: int, length: int) -> _Item:
+        return _Item(self.path, self.data[start : start + length], self.tensor.untyped_storage(), start)
+
+
+def _items(folder: Path, storage: Mapping[Any, Any]) -> _Items:
+    sizes: dict[str, int] = defaultdict(int)
+    for place in storage.values():
+        if transforms := getattr(place, "transform_descriptors", None):
+            raise ValueError(f"Its data is encoded with {transforms}, and cannot be mapped. Use `dcp.load`.")
+        sizes[place.relative_path] = max(sizes[place.relative_path], place.offset + place.length)
+    files = {name: _File(inside(folder / METADATA, name), size) for name, size in sorted(sizes.items())}
+    items: _Items = defaultdict(dict)
+    for index, place in storage.items():
+        items[index.fqn][getattr(index, "offset", None)] = files[place.relative_path], place.offset, place.length
+    return items
+
+
+def _value(name: str, entry: Any, items: dict[Any, tuple[_File, int, int]]) -> Any:
+    if not hasattr(entry, "chunks"):
+        return _File.item(*items[None]).value()
+    shape, properties = entry.size, entry.properties
+    dtype = properties.state[0] if properties.state else properties.dtype
+    if not math.prod(shape):
+        return torch.empty(shape, dtype=dtype, device=CPU)
+    # Replicas list the same chunk again.
+    boxes = tuple(dict.fromkeys((chunk.offsets, chunk.sizes) for chunk in entry.chunks if math.prod(chunk.sizes)))
+    places = [items[offset] for offset, _ in boxes]
+    views = LazyViews(len(boxes), cache(lambda i: _File.item(*places[i]).tensor(boxes[i][1], dtype)))
+    tensor = StoredTensor(shape, dtype, boxes, views)
+    if not tensor.is_complete:
+        raise ValueError(f"The chunks of {name!r} do not add up to the whole.")
+    return views[0] if tensor.is_whole else tensor
+
+
+def _check_steps(flat: Mapping[str, Any], items: _Items) -> None:
+    """Nothing ties a file to its save. But each step count is written once, and the processes share that work."""
+    counts = defaultdict(list)
+    for name, value in flat.items():
+        if name.endswith(".step") and "state." in name and isinstance(value, torch.Tensor) and value.shape == ():
+            # Each optimizer has counts of its own.
+            counts[name.partition("state.")[0], items[name][()][0].path].append(value.item())
+    for optimizer in dict.fromkeys(optimizer for optimizer, _ in counts):
+        files = {path: steps for (owner, path), steps in counts.items() if owner == optimizer}
+        # Parameters that were stepped less often than others would not be sorted into files by that.
+        if all(len(steps) > 3 and len(set(steps)) == 1 for steps in files.values()):
+            (first, expected), *others = files.items()
+            for path, steps in others:
+                if steps[0] != expected[0]:
+                    why = f"it is of step {steps[0]:.0f} and {first.name} of step {expected[0]:.0f}"
+                    raise unreadable(path, f"{why}, so the folder is mixed from different saves.")
+
+
+def _put(node: Any, path: tuple[Any, ...], value: Any) -> None:
+    """A string in `path` is a dict's key, and an integer a list's."""
+    for key, following in zip(path, (*path[1:], None)):
+        if isinstance(node, list):
+            node += [None] * (key + 1 - len(node))
+        if following is None:
+            node[key] = value
+        elif (node[key] if isinstance(node, list) else node.get(key)) is None:
+            node[key] = [] if type(following) is int else {}
+        node = node[key]
+
+
+def _restored(node: Any) -> Any:
+    """The format turns keys into strings and leaves out empty dicts. Undo that for torch's optimizers and schedulers."""
+    if type(node) is list:
+        return list(map(_restored, node))
+    if type(node) is not dict:
+        return node
+    node = {key: _restored(value) for key, value in node.items()}
+    if type(groups := node.get("param_groups")) is list and all(type(group) is dict for group in groups):
+        numbers = {str(key): key for group in groups for key in group.get("params", ())}
+        node["state"] = {numbers.get(key, key): slots for key, slots in node.get("state", {}).items()}
+    if "last_epoch" in node and type(node.get("milestones")) is dict:
+        node["milestones"] = Counter({json.loads(key): count for key, count in node["milestones"].items()})
+    return node

@@ -1,0 +1,128 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Reads a folder from DeepSpeed's `save_checkpoint`, without DeepSpeed."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ...format.layout import FORMAT_VERSION, HEADER
+from ...format.tree import find
+from ...objects.names import without_wrappers
+from ..single import inside, reading, unreadable
+from ..training import training_state
+from .ranks import RankFiles
+from .stage0 import read_stage0
+from .zero import Unsplittable, ZeroPartitions, frozen_weights
+
+
+_LOSS_SCALER = {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int}
+
+
+class Checkpoint(NamedTuple):
+    """One engine's state, in our layout."""
+
+    model: dict[str, Any]
+    optimizer: dict[str, Any] | None
+    scheduler: Any
+    processes: int
+
+
+def read_deepspeed(folder: Path) -> Any:
+    latest = folder / "latest"
+    if not any(folder.glob("*_states.pt")):
+        if not latest.is_file():
+            return None
+        with reading(latest):
+            tag = latest.read_text().strip()
+        if not (tag and inside(latest, tag).is_dir()):
+            raise unreadable(latest, f"it names the folder {tag!r}, and it is missing.")
+        folder /= tag
+    model, optimizer, scheduler, processes = read_checkpoint(folder)
+    schedulers = [] if scheduler is None else [scheduler]
+    entries = {"models": [model], "optimizers": [optimizer] if optimizer else [], "schedulers": schedulers}
+    optional = ("schedulers", "dataloaders", "custom", "rng", "step")
+    return training_state({**entries, "scaler": None}, processes, optional, True, len(schedulers))
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """`folder` is that of one tag."""
+    files = RankFiles(folder)
+    saved = files.models[0]
+    with reading(files.model_paths[0]):
+        weights = {without_wrappers(name): value for name, value in saved["module"].items()}
+        if files.is_stage3:
+            # In place of a parameter, the module has an empty tensor. One that no optimizer steps may not be in any file.
+            buffers = set(map(without_wrappers, saved["buffer_names"]))
+            weights = {name: value for name, value in weights.items() if name in buffers or not _is_empty(value)}
+            weights.update(frozen_weights(files))
+        partitions = ZeroPartitions(files) if files.optimizers else None
+        masters, optimizer = (partitions.masters(), None) if partitions else read_stage0(saved["optimizer"], weights)
+        try:
+            optimizer = partitions.optimizer() if partitions else optimizer
+        except Unsplittable as error:
+            warnings.warn(f"The optimizer in {folder} was left out: {error}. Only DeepSpeed can load it.")
+        if optimizer is not None:
+            wrapper = files.optimizers[0] if partitions else saved["optimizer"]
+            optimizer = {**_as_in_torch(optimizer), HEADER: _header(saved, wrapper)}
+        return Checkpoint(_model(saved, weights, masters), optimizer, saved["lr_scheduler"], files.processes)
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.shape == (0,)
+
+
+def _model(saved: dict[str, Any], weights: dict[str, Any], masters: dict[str, Any]) -> dict[str, Any]:
+    """`weights` with each master under all the names of its parameter, in the module's order."""
+
+    def identity(name: str) -> Any:
+        value = weights.get(name)
+        return (value.data_ptr(), value.shape) if isinstance(value, torch.Tensor) and value.numel() else name
+
+    by_identity = {identity(name): master for name, master in masters.items()}
+    model = {**{name: by_identity.get(identity(name), value) for name, value in weights.items()}, **masters}
+    for alias, name in (saved.get("shared_params") or {}).items():
+        if without_wrappers(name) in model:
+            model.setdefault(without_wrappers(alias), model[without_wrappers(name)])
+    return {name: model[name] for name in [*map(without_wrappers, saved["module"]), *model] if name in model}
+
+
+def _as_in_torch(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed's optimizers count in integers. The fused ones may count on one parameter of a group, and leave 0 elsewhere."""
+    state, groups = dict(optimizer["state"]), []
+    for group in optimizer["param_groups"]:
+        steps = {key: step for key in group["params"] if type(step := find(state, (key, "step"))) is int}
+        most = max(steps.values(), default=0)
+        for key, step in steps.items():
+            state[key] = {**state[key], "step": torch.tensor(step or most, dtype=torch.float32, device="cpu")}
+        groups.append({key: value for key, value in group.items() if key != "step" or value != 0})
+    return {**optimizer, "state": state, "param_groups": groups}
+
+
+def _header(saved: dict[str, Any], wrapper: dict[str, Any]) -> dict[str, Any]:
+    """As `engines/deepspeed/extras.py` has it. `wrapper` is the state of what DeepSpeed puts around the optimizer."""
+    counters = {name: int(saved[name]) for name in ("global_steps", "global_samples", "skipped_steps")}
+    # DeepSpeed does not save this one, and its own load leaves it at 0 as well.
+    extras: dict[str, Any] = {**counters, "micro_steps": 0, "overflow": bool(wrapper.get("overflow"))}
+    if wrapper.get("dynamic_loss_scale"):
+        # At stage 0 the wrapper has these itself, and in earlier releases no hysteresis.
+        fields = vars(wrapper["loss_scaler"]) if "loss_scaler" in wrapper else wrapper
+        extras["loss_scaler"] = {name: kind(fields.get(name, 1)) for name, kind in _LOSS_SCALER.items()}
+    if saved["lr_scheduler"] is not None and (kind := find(saved, ("ds_config", "scheduler", "type"))):
+        extras["lr_scheduler"] = {"class": kind, "state": saved["lr_scheduler"]}
+    return {"version": FORMAT_VERSION, "deepspeed": extras}

@@ -1,0 +1,115 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The files of one DeepSpeed checkpoint: whether all are there, and whether they are of one save."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...format.tree import find
+from ..pickles import ENUM_MEMBER, Record
+from ..single import read_file, reading, require_file, unreadable
+from ..training import steps_in
+
+
+_CLASSES = (
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+)
+ALLOWED = [(Record, name) for name in (*_CLASSES, ENUM_MEMBER)]
+# Pipeline stages, tensor-parallel slices and experts have files with other names.
+_DATA_PARALLEL = re.compile(r"((bf16_)?zero_pp_rank_\d+_)?mp_rank_00_(model|optim)_states\.pt")
+
+
+class RankFiles:
+    def __init__(self, folder: Path) -> None:
+        names = sorted(path.name for path in folder.glob("*_states.pt"))
+        for name in names:
+            if not _DATA_PARALLEL.fullmatch(name):
+                raise _unsupported(folder / name, "is from a model that was split into stages, slices or experts")
+        if (folder / "offloaded_tensors").exists():
+            raise _unsupported(folder / "offloaded_tensors", "has state that was offloaded to NVMe")
+        whole = folder / "mp_rank_00_model_states.pt"
+        self.is_stage3 = any(name.startswith("zero") and "model" in name for name in names)
+        if self.is_stage3 and whole.exists():
+            raise mixed(whole, folder / "zero_pp_rank_0_mp_rank_00_model_states.pt", "are of different ZeRO stages")
+        self.model_paths = [folder / f"zero_pp_rank_0_{whole.name}" if self.is_stage3 else whole]
+        self.models = [_open(self.model_paths[0])]
+        first = self.models[0]
+        with reading(self.model_paths[0]):
+            if first["mp_world_size"] > 1:
+                raise _unsupported(self.model_paths[0], "is from a model that was split into slices")
+            self.processes: int = first["dp_world_size"]
+        if self.is_stage3:
+            self.model_paths = [folder / f"zero_pp_rank_{rank}_{whole.name}" for rank in range(self.processes)]
+            for path in self.model_paths:
+                require_file(path)
+            # Without frozen parameters the others have nothing of their own, and one is enough to compare with.
+            self.models += map(_open, self.model_paths[1 : None if first.get("frozen_param_shapes") else 2])
+        _compare(self.model_paths, [model.get("global_steps") for model in self.models], "steps")
+
+        self.optimizer_paths: list[Path] = []
+        # For each process: the state of what DeepSpeed puts around the optimizer.
+        self.optimizers: list[dict[str, Any]] = []
+        if first.get("param_shapes"):
+            self._open_optimizers(folder, names)
+
+    def _open_optimizers(self, folder: Path, names: Sequence[str]) -> None:
+        kinds = {name.partition("zero")[0]: folder / name for name in names if "optim" in name}
+        if len(kinds) > 1:
+            raise mixed(kinds["bf16_"], kinds[""], "are of different precisions")
+        prefix = "bf16_" if "bf16_" in kinds else ""
+        for rank in range(self.processes):
+            self.optimizer_paths.append(path := folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+            with reading(path):
+                self.optimizers.append(wrapper := _open(path)["optimizer_state_dict"])
+                counts = wrapper["partition_count"]
+                if set(counts if isinstance(counts, list) else [counts]) != {self.processes}:
+                    raise mixed(path, self.model_paths[0], "are for different numbers of processes")
+        states = list(map(inner_state, self.optimizers))
+        _compare(self.optimizer_paths, list(map(steps_in, states)), "steps")
+        _compare(self.optimizer_paths, [find(state, ("param_groups", 0, "lr")) for state in states], "learning rates")
+
+
+def inner_state(wrapper: dict[str, Any]) -> Any:
+    """The `state_dict` of the torch optimizer in a wrapper's."""
+    return wrapper.get("base_optimizer_state", wrapper.get("optimizer_state_dict"))
+
+
+def mixed(path: Path, other: Path, how: str) -> ValueError:
+    return unreadable(path, f"it and {other.name} {how}, so the folder is mixed from different saves.")
+
+
+def _unsupported(path: Path, what: str) -> ValueError:
+    return unreadable(path, f"it {what}. Only DeepSpeed's own `load_checkpoint` can load it.")
+
+
+def _open(path: Path) -> dict[str, Any]:
+    saved = read_file(path, allowed=ALLOWED)
+    version = find(saved, ("ds_version",))
+    # A release may change the layout at any time, which is why the readers also check that every size adds up.
+    if not str(version).startswith("0."):
+        raise unreadable(path, f"it is from DeepSpeed version {version}, and only the files of 0.x are known.")
+    return saved
+
+
+def _compare(paths: Sequence[Path], values: Sequence[Any], what: str) -> None:
+    for path, value in zip(paths, values):
+        if value != values[0]:
+            raise mixed(path, paths[0], f"have different {what}, {value} and {values[0]}")

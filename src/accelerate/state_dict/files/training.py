@@ -1,0 +1,53 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""The layout of `get_state_dict()`, for the readers of folders that hold a training job."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..format.layout import HEADER, new_header, show
+from ..format.stored import OPTIONAL
+from ..format.tree import find
+from ..objects.scaler import ENGINE_SCALES_LOSS
+from ..objects.scheduler import TICKS
+
+
+def training_state(
+    entries: dict[str, Any], processes: int, optional: Iterable[str], from_deepspeed: bool, own_schedulers: int
+) -> dict[str, Any]:
+    """`entries` with their header. The first `own_schedulers` schedulers were stepped by DeepSpeed."""
+    steps = steps_in(find(entries, ("optimizers", 0)))
+    ticks = {
+        show(("schedulers", i)): 1 if i < own_schedulers else _ticks(state, steps, processes)
+        for i, state in enumerate(entries["schedulers"])
+    }
+    header = {**new_header(processes), OPTIONAL: tuple(optional), TICKS: ticks}
+    return {**entries, HEADER: {**header, ENGINE_SCALES_LOSS: True} if from_deepspeed else header}
+
+
+def steps_in(optimizer: Any) -> int | None:
+    """How many steps a saved optimizer has taken, if it counts them."""
+    steps = [find(slots, ("step",)) for slots in (find(optimizer, ("state",)) or {}).values()]
+    return max((int(step) for step in steps if step is not None), default=None)
+
+
+def _ticks(scheduler: Any, steps: int | None, processes: int) -> int:
+    """
+    No file says how often a scheduler ticked for each step, but a load must warn if that changes. It was once for each
+    process, which is the default, unless its position rules that out.
+    """
+    position = find(scheduler, ("last_epoch",))
+    return 1 if type(position) is not int or position == steps or position % processes else processes
