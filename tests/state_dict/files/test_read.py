@@ -185,25 +185,32 @@ def test_damaged_hub_folders(tmp_path, hub):
     refused(hub, "1.safetensors", "no save, index")
 
 
-def save_with_other_tools(engine, folder):
-    import torch.distributed.checkpoint as dcp
-
-    job = Job(make_accelerator(engine))
-    job.train(1)
-    job.accelerator.save_state(folder / "state")
-    job.accelerator.wait_for_everyone()
-    refused(folder / "state", "save_state")
-    dcp.save(WEIGHTS, checkpoint_id=folder / "dcp")
-    refused(folder / "dcp", "torch.distributed.checkpoint")
-    if engine.startswith("zero"):
-        job.model.save_checkpoint(folder / "deepspeed", tag="tag")
-        refused(folder / "deepspeed", "save_checkpoint")
-        refused(folder / "deepspeed" / "tag", "save_checkpoint")
+def test_a_url_or_a_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    refused("s3://bucket/run", "is a URL")
+    with pytest.raises(ValueError, match="is a URL"):
+        write_state_dict({"step": 1}, "s3://bucket/run")
+    write_state_dict({"step": 1}, "~/run")
+    assert os.listdir() == ["home"] and read_state_dict("~/run") == {"step": 1}
 
 
-def test_an_adapters_folder_is_refused(tmp_path):
-    save_file(WEIGHTS, tmp_path / "adapter_model.safetensors")
-    refused(tmp_path, "adapter_model.safetensors", "PEFT")
+def test_a_write_that_interrupts_another(tmp_path, monkeypatch):
+    write_state_dict({"step": 1}, tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="signal handler"):
+        patch.setattr(os, "fsync", lambda _: write_state_dict({"step": 3}, tmp_path))
+        write_state_dict({"step": 2}, tmp_path)
+    assert read_state_dict(tmp_path) == {"step": 1}
+    write_state_dict({"step": 4}, tmp_path)
+    assert read_state_dict(tmp_path) == {"step": 4}
+
+
+def test_a_folder_of_checkpoints_is_no_fresh_start(tmp_path):
+    for inner in ("checkpoint_3/random_states_0.pkl", "checkpoint-3/trainer_state.json", "a/x_model_states.pt"):
+        (file := tmp_path / inner).parent.mkdir()
+        file.touch()
+        refused(tmp_path, "folders of their own", file.parent.name)
+        file.unlink()
 
 
 def train_and_write(engine, folder):
@@ -293,10 +300,6 @@ class LoadTest(unittest.TestCase):
         oracle.train(2)
         assert_same(read_state_dict(self.folder, form="full")["model"], oracle.model_state(), **ROUNDING)
         assert_same(launch(read_and_train, readers, reader, self.folder)[0], oracle.train(2), **ROUNDING)
-
-    @tiered(["ddp", "fsdp2", "zero3"], quick=["ddp"])
-    def test_the_folders_of_other_tools_are_refused(self, engine):
-        launch(save_with_other_tools, 2, engine, self.folder)
 
     @require_transformers
     def test_save_pretrained_and_save_model(self):

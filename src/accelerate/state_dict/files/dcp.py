@@ -113,7 +113,9 @@ class _Item(io.RawIOBase):
             rebuilt = PlainUnpickler(io.BytesIO(archive.read(f"{root}/data.pkl")), _ALLOWED).load()
             (_, _, key, *_), offset, size, strides = rebuilt.args[:4]
             if size != shape:
-                raise ValueError(f"It and {METADATA} disagree on a shape, so the folder is mixed from different saves.")
+                raise ValueError(
+                    f"It and {METADATA} disagree on a shape, so the folder is mixed from different saves."
+                )
             record = archive.getinfo(f"{root}/data/{key}")
             # A record's header has 30 bytes, which end in the lengths of two more fields.
             start = record.header_offset + 30 + sum(struct.unpack_from("<HH", self.data, record.header_offset + 26))

@@ -24,7 +24,7 @@ import torch
 from ..api import LoadResult
 from ..engines import engine_class
 from ..errors import ProcessLostError, StateMismatchError, name_processes
-from ..format.layout import show
+from ..format.layout import Path, show
 from ..geometry.shard import CPU
 from ..objects.base import CallPlan, LoadPlan, Target
 from ..objects.context import LoadContext

@@ -166,6 +166,7 @@ SETUPS = {
 }
 # These have no counterpart in `PlainJob`.
 OTHER_SETUPS = {
+    "zero1_bf16": Setup("zero1", "bf16", ZERO12),
     "zero1_adagrad": Setup("zero1", "no", ZERO12, optimizer=torch.optim.Adagrad),
     "zero2_from_config": Setup("zero2", "bf16", ZERO12, {}, FROM_CONFIG, "config", "FusedAdam"),
     "zero3_from_config": Setup("zero3", "no", ZERO3, {}, FROM_CONFIG, "config", "FusedAdam"),

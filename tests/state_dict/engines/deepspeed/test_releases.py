@@ -14,10 +14,13 @@
 """Other releases of DeepSpeed than the newest. These tests are also run with the oldest one installed."""
 
 import os
+import tempfile
 import unittest
+from pathlib import Path
 
 from accelerate.test_utils.testing import slow
 
+from ...files.other_tools import Case, assert_opens, resume, write
 from ...harness import launch, require_deepspeed
 from ...resuming import assert_resumes
 from .setups import SETUPS, compare_in_fp32
@@ -31,6 +34,11 @@ def resume_on_each_wrapper():
         assert_resumes(SETUPS[name].job)
     for name in ("zero2", "zero3"):
         compare_in_fp32(SETUPS[name])
+
+
+def write_each_layout(cases, folder):
+    os.environ["LOCAL_SIZE"] = os.environ["WORLD_SIZE"]
+    write(cases, folder)
 
 
 def refusals():
@@ -52,6 +60,16 @@ class ReleasesTest(unittest.TestCase):
     @slow
     def test_resume(self):
         launch(resume_on_each_wrapper, 2, timeout=120)
+
+    @slow
+    def test_its_folders_open(self):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        setups = ("zero0_fp16", "zero1_fp32_gradients", "zero2_round_robin", "zero2_fp16", "zero3", "zero3_bf16")
+        cases = [Case(name, "fsdp2") for name in setups]
+        launch(write_each_layout, 2, cases, folder, timeout=120)
+        for case in cases:
+            assert_opens(case, folder)
+        launch(resume, 3, cases, folder, timeout=120)
 
     def test_refusals(self):
         launch(refusals, 2)

@@ -56,7 +56,9 @@ def convert(state: Mapping[str, Any], header: Any, model: nn.Module, path: Path,
             from . import transformers_adapter
 
             state = state if fits else transformers_adapter.converted(state, bare, live)
-            unused, unsaved = transformers_adapter.ignored(bare, state.keys() - live.keys(), live.keys() - state.keys())
+            unused, unsaved = transformers_adapter.ignored(
+                bare, state.keys() - live.keys(), live.keys() - state.keys()
+            )
             return Converted({k: v for k, v in state.items() if k not in unused} if unused else state, unused, unsaved)
     except (ValueError, RuntimeError, LookupError, AttributeError) as error:
         why = error if isinstance(error, StateMismatchError) else f"{type(error).__name__}: {error}"

@@ -84,7 +84,9 @@ def check_scaling(model: Any, saved: Mapping[str, Any]) -> None:
             )
 
 
-def renamed(state: Mapping[str, Any], model: Any, index: ModelIndex, live: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+def renamed(
+    state: Mapping[str, Any], model: Any, index: ModelIndex, live: Mapping[str, torch.Tensor]
+) -> dict[str, Any]:
     adapter = _active_adapter(model)
     config = model.peft_config[adapter]
     # For these two, PEFT would write to the live modules behind the bystander's back.

@@ -30,7 +30,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from ...errors import StateMismatchError
 from ...format.stored import ComputedViews, StoredTensor
 from ...geometry.boxes import whole
-from ...torch_adapter import FSDP2_CODE
+from ...torch_adapter import FSDP2_CODE, plain_entries
 from .pieces import Pieces
 
 
@@ -60,11 +60,13 @@ def converted(state: Mapping[str, Any], model: nn.Module, live: Mapping[str, tor
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
 
+    # A pipeline stage has only some of the model's entries, and all stages must come to the same names.
+    known = {**dict(plain_entries(twin)), **live}
     groups: dict[str, _Sources] = {}
     # In this order, which is that of the experts in a stack.
     for key in sorted(state, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, twin.base_model_prefix, live)
-        if name not in live:
+        name, pattern = loading.rename_source_key(key, renamings, converters, twin.base_model_prefix, known)
+        if name not in known and (pattern or key in known):
             name, pattern = key, None
         groups.setdefault(name, []).append((key, pattern))
 
