@@ -29,8 +29,8 @@ from ..harness import NUM_GPUS, ROUNDING, Job, PlainJob, assert_same, make_accel
 
 
 STEPS = 3
-# Three steps in bf16 leave the losses this close to those in fp32. With the optimizer's state lost they are not.
-HALF_ROUNDING = {"rtol": 1e-2, "atol": 0}
+# A few roundings to 8 bits. Every folder is also resumed in fp32, where the losses must agree far better.
+BF16_ROUNDING = {"rtol": 2**-6, "atol": 0}
 
 
 class Case(NamedTuple):
@@ -89,6 +89,8 @@ def assert_opens(case, folder):
     expected, state = torch.load(folder / f"{case.writer}.pt"), read_state_dict(folder / case.writer, form="full")
     (model,), (optimizer,), (live,) = state["models"], state["optimizers"], expected["optimizers"]
     assert expected["models"][0].keys() - model.keys() <= {"head.weight"}
+    # FSDP1 computes with a buffer in bf16, and saves it in fp32.
+    expected["models"][0]["offset"] = expected["models"][0]["offset"].to(model["offset"].dtype)
     assert_same(model, {name: expected["models"][0][name] for name in model})
     names = [name for group in live["param_groups"] for name in group["params"]]
     assert_same(_slots_by_name(optimizer, names), live["state"])
@@ -115,26 +117,36 @@ def assert_equals_zero_to_fp32(case, folder):
         assert torch.equal(ours[name].to(tensor.dtype), tensor), name
 
 
-def resume(cases, folder):
+def plain_losses(case, saved):
+    """Those of a run that never stopped. Half precision drifts from that, so there plain torch goes on from `saved`."""
     plain = PlainJob()
-    losses = plain.train(2 * STEPS)[STEPS:]
+    plain.train(STEPS)
+    if case.precision != "no":
+        plain.model.load_state_dict(saved["models"][0])
+        for name, parameter in plain.model.named_parameters():
+            for slot, value in plain.optimizer.state.get(parameter, {}).items():
+                value.copy_(saved["optimizers"][0]["state"][name][slot])
+    return plain.train(STEPS)
+
+
+def resume(cases, folder):
     for i, case in enumerate(cases):
-        precision = "bf16" if case.precision == "bf16" else "no"
-        job = Job(make_accelerator(case.reader, precision), seed=1, dropout=0.0)
-        accelerator = job.accelerator
+        expected = torch.load(folder / f"{case.writer}.pt")
+        for precision in ("no", "bf16") if case.precision == "bf16" else ("no",):
+            job = Job(make_accelerator(case.reader, precision), seed=1, dropout=0.0)
+            accelerator = job.accelerator
+            # In turn each process reads for itself, and the main one for all.
+            state = read_state_dict(folder / case.writer) if i % 2 == 0 or accelerator.is_main_process else None
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                assert set(accelerator.load_from_state_dict(state).skipped_keys) <= {"rng", "scaler"}, case
+
+            loaded = accelerator.get_state_dict(all_processes=True)
+            for name, tensor in loaded["models"][0].items():
+                # DeepSpeed keeps no masters of frozen weights and buffers.
+                assert torch.equal(tensor, expected["models"][0][name].to(tensor.dtype)), (case, name)
+            assert_same(loaded["optimizers"][0]["state"], expected["optimizers"][0]["state"], path=str(case))
+            tolerance = ROUNDING if precision == "no" else BF16_ROUNDING
+            assert_same(job.train(STEPS), plain_losses(case, expected), path=str(case), **tolerance)
         if case.writer.startswith(("zero1", "zero2", "zero3")) and "fp32_gradients" not in case.writer:
             assert_equals_zero_to_fp32(case, folder)
-        # In turn each process reads for itself, and the main one for all.
-        state = read_state_dict(folder / case.writer) if i % 2 == 0 or accelerator.is_main_process else None
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            result = accelerator.load_from_state_dict(state)
-        assert set(result.skipped_keys) <= {"rng", "scaler"}, case
-
-        expected, loaded = torch.load(folder / f"{case.writer}.pt"), accelerator.get_state_dict(all_processes=True)
-        for name, tensor in loaded["models"][0].items():
-            # DeepSpeed keeps no masters of frozen weights and buffers.
-            assert torch.equal(tensor, expected["models"][0][name].to(tensor.dtype)), (case, name)
-        assert_same(loaded["optimizers"][0]["state"], expected["optimizers"][0]["state"], path=str(case))
-        tolerance = ROUNDING if case.precision == "no" else HALF_ROUNDING
-        assert_same(job.train(STEPS), losses, path=str(case), **tolerance)

@@ -130,6 +130,13 @@ def save_twice(writers, folder):
         for name in ("old", "new"):
             job.train(1)
             save_state(job, folder / writer / name)
+    # Only where the shards are even does each of torch's files get some of the step counts.
+    accelerator, model = make_accelerator("fsdp2"), torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(8)))
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    for name in ("old", "new"):
+        accelerator.backward(model(torch.ones(4, device=accelerator.device)).sum())
+        optimizer.step()
+        accelerator.save_state(folder / "even" / name)
 
 
 def save_with_dcp(folder):
@@ -276,12 +283,13 @@ class OtherToolsTest(unittest.TestCase):
     def test_damaged_folders(self):
         files = {
             "ddp": ["random_states_0.pkl"],
-            "fsdp2": ["random_states_1.pkl", "optimizer_0/__1_0.distcp", "pytorch_model_fsdp_0/.metadata"],
+            "fsdp2": ["random_states_1.pkl", "pytorch_model_fsdp_0/.metadata"],
             "zero2": ["mp_rank_00_model_states.pt", "zero_pp_rank_1_mp_rank_00_optim_states.pt"],
             "zero2_sgd": ["mp_rank_00_model_states.pt", "zero_pp_rank_1_mp_rank_00_optim_states.pt"],
             "zero3": ["zero_pp_rank_1_mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_optim_states.pt"],
         }
         launch(save_twice, 2, list(files), self.folder)
+        files["even"] = ["optimizer_0/__1_0.distcp"]
         for writer, name in ((writer, name) for writer in files for name in files[writer]):
             with self.subTest(f"{writer} {name}"):
                 inner = Path("pytorch_model" if writer.startswith("zero") else "", name)

@@ -47,7 +47,7 @@ WEIGHTS = {"a": torch.arange(6.0).view(2, 3), "b": torch.ones(3, dtype=torch.bfl
 
 
 def refused(path, *parts):
-    return pytest.raises(ValueError, read_state_dict, path).match(".*".join(map(re.escape, map(str, parts))))
+    return pytest.raises(ValueError, read_state_dict, path).match("(?s:.*)".join(map(re.escape, map(str, parts))))
 
 
 def write_index(folder, files):
