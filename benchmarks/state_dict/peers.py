@@ -14,6 +14,7 @@
 """Each engine's own tools for whole tensors and for files, and the bare movement of bytes. States are in our layout."""
 
 import os
+from argparse import Namespace
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -82,6 +83,22 @@ def save_state(accelerator: Any, folder: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
+
+
+def convert_and_load(engine: Any, folder: Path) -> None:
+    """`ds_to_universal.py` on the checkpoint with the tag `zero`, without its start-up, and the load of its result."""
+    from deepspeed.checkpoint import ds_to_universal
+
+    if dist.get_rank() == 0:
+        # With more than one worker it would fork this process.
+        workers = {"num_extract_workers": 1, "num_merge_workers": 1}
+        flags = {"keep_temp_folder": False, "strict": True, "inject_missing_state": True}
+        paths = {"input_folder": str(folder / "zero"), "output_folder": str(folder / "universal")}
+        ds_to_universal.main(Namespace(**paths, **workers, **flags))
+    dist.barrier()
+    engine._config.load_universal_checkpoint = True
+    engine.load_checkpoint(folder, "universal")
+    engine._config.load_universal_checkpoint = False
 
 
 @cache

@@ -130,13 +130,6 @@ def save_twice(writers, folder):
         for name in ("old", "new"):
             job.train(1)
             save_state(job, folder / writer / name)
-    # Only where the shards are even does each of torch's files get some of the step counts.
-    accelerator, model = make_accelerator("fsdp2"), torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(8)))
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-    for name in ("old", "new"):
-        accelerator.backward(model(torch.ones(4, device=accelerator.device)).sum())
-        optimizer.step()
-        accelerator.save_state(folder / "even" / name)
 
 
 def save_with_dcp(folder):
@@ -283,13 +276,12 @@ class OtherToolsTest(unittest.TestCase):
     def test_damaged_folders(self):
         files = {
             "ddp": ["random_states_0.pkl"],
-            "fsdp2": ["random_states_1.pkl", "pytorch_model_fsdp_0/.metadata"],
+            "fsdp2": ["random_states_2.pkl", "optimizer_0/__2_0.distcp", "pytorch_model_fsdp_0/.metadata"],
             "zero2": ["mp_rank_00_model_states.pt", "zero_pp_rank_1_mp_rank_00_optim_states.pt"],
             "zero2_sgd": ["mp_rank_00_model_states.pt", "zero_pp_rank_1_mp_rank_00_optim_states.pt"],
             "zero3": ["zero_pp_rank_1_mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_optim_states.pt"],
         }
-        launch(save_twice, 2, list(files), self.folder)
-        files["even"] = ["optimizer_0/__1_0.distcp"]
+        launch(save_twice, 3, list(files), self.folder)
         for writer, name in ((writer, name) for writer in files for name in files[writer]):
             with self.subTest(f"{writer} {name}"):
                 inner = Path("pytorch_model" if writer.startswith("zero") else "", name)
@@ -305,6 +297,11 @@ class OtherToolsTest(unittest.TestCase):
                         read_state_dict(new)
                 (new / inner).write_bytes(kept)
                 read_state_dict(new)
+
+        # The first process's file has a single step count, which proves nothing.
+        shutil.copy(*(self.folder / "fsdp2" / step / "optimizer_0" / "__0_0.distcp" for step in ("old", "new")))
+        with pytest.warns(UserWarning, match="__0_0.distcp: it is of step 1"):
+            read_state_dict(self.folder / "fsdp2" / "new")
 
         folder = self.folder / "zero2" / "new"
         state = read_state_dict(folder)

@@ -24,6 +24,7 @@ import io
 import json
 import math
 import struct
+import warnings
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -40,6 +41,8 @@ from .single import inside, reading, require_file, unreadable
 
 
 METADATA = ".metadata"
+# A file with no more step counts than this may have just those of parameters that were frozen for a while.
+_FEW_COUNTS = 3
 _CLASSES = {
     "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorStorageMetadata "
     "BytesStorageMetadata ChunkStorageMetadata TensorProperties _MEM_FORMAT_ENCODING",
@@ -123,7 +126,7 @@ class _Item(io.RawIOBase):
             return torch.empty(0, dtype=dtype, device=CPU).set_(storage, offset, size, strides)
 
 
-# By name: for each chunk's offset, or `None` for a value that is no tensor, what makes its `_Item`.
+# By name, and then by a chunk's offset or `None` for a value that is no tensor: the file, the start and the length.
 _Items = Mapping[str, dict[Any, tuple["_File", int, int]]]
 
 
@@ -182,13 +185,14 @@ def _check_steps(flat: Mapping[str, Any], items: _Items) -> None:
             counts[name.partition("state.")[0], items[name][()][0].path].append(value.item())
     for optimizer in dict.fromkeys(optimizer for optimizer, _ in counts):
         files = {path: steps for (owner, path), steps in counts.items() if owner == optimizer}
-        # Parameters that were stepped less often than others would not be sorted into files by that.
-        if all(len(steps) > 3 and len(set(steps)) == 1 for steps in files.values()):
-            (first, expected), *others = files.items()
-            for path, steps in others:
-                if steps[0] != expected[0]:
-                    why = f"it is of step {steps[0]:.0f} and {first.name} of step {expected[0]:.0f}"
-                    raise unreadable(path, f"{why}, so the folder is mixed from different saves.")
+        if any(len(set(steps)) > 1 for steps in files.values()):
+            continue
+        (first, expected), *others = sorted(files.items(), key=lambda item: -len(item[1]))
+        for path, steps in (item for item in others if item[1][0] != expected[0]):
+            why = f"it is of step {steps[0]:.0f} and {first.name} of step {expected[0]:.0f}"
+            if len(steps) > _FEW_COUNTS:
+                raise unreadable(path, f"{why}, so the folder is mixed from different saves.")
+            warnings.warn(f"{path}: {why}. Unless some parameters skipped steps, they are from different saves.")
 
 
 def _put(node: Any, path: tuple[Any, ...], value: Any) -> None:

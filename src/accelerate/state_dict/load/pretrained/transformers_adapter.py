@@ -30,7 +30,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from ...errors import StateMismatchError
 from ...format.stored import ComputedViews, StoredTensor
 from ...geometry.boxes import whole
-from ...torch_adapter import FSDP2_CODE, plain_entries
+from ...torch_adapter import plain_entries
 from .pieces import Pieces
 
 
@@ -43,7 +43,8 @@ def unprepared(model: Any) -> Any:
     A model like `model` on the meta device. transformers goes by the names of classes and modules and by the shapes of
     parameters, and an engine may have changed all three.
     """
-    cls = next(cls for cls in type(model).__mro__ if not cls.__module__.startswith(FSDP2_CODE))
+    # FSDP2 gives a module a subclass of its class.
+    cls = next(cls for cls in type(model).__mro__ if "FSDPModule" not in (base.__name__ for base in cls.__mro__))
     _, *others = inspect.signature(cls.__init__).parameters.values()
     if any(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in others[1:]):
         # Only its user knows how to build another.
