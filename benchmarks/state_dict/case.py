@@ -14,6 +14,7 @@
 """One engine with one model: every operation, ours and its peer's, in the same processes."""
 
 import gc
+import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
@@ -97,6 +98,8 @@ class Case:
         yield from self._bare_copies()
         if self.engine in ("fsdp2", "zero3"):
             yield from self._streams()
+        if self.engine.startswith("zero"):
+            yield from self._deepspeed_files()
 
     def _whole_tensors(self) -> Iterator[tuple[str, Operation]]:
         is_zero, pair = self.engine.startswith("zero"), (self.model, self.optimizer)
@@ -142,6 +145,22 @@ class Case:
         if self.engine == "fsdp2":
             peer = partial(peers.async_save, self.model, self.optimizer, self.folder / "dcp")
             yield "peer background save", Operation(peer, in_background=True)
+
+    def _deepspeed_files(self) -> Iterator[tuple[str, Operation]]:
+        folder = self.folder / "deepspeed"
+
+        def saved() -> tuple[()]:
+            if self.accelerator.is_main_process:
+                shutil.rmtree(folder / "universal", ignore_errors=True)
+            self.model.save_checkpoint(folder, "zero")
+            return self.scramble()
+
+        def load() -> None:
+            state = read_state_dict(folder)
+            self.load({"model": state["models"][0], "optimizer": state["optimizers"][0]})
+
+        yield "convert", Operation(load, saved, self._was_loaded)
+        yield "peer convert", Operation(lambda: peers.convert_and_load(self.model, folder), saved, self._was_loaded)
 
     def _bare_copies(self) -> Iterator[tuple[str, Operation]]:
         def new_share() -> tuple[torch.Tensor]:

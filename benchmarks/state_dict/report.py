@@ -37,6 +37,7 @@ BARS = {
         for name in ("save", "restore")
     },
     **{(engine, "large", "stream"): 2 for engine in ("fsdp2", "zero3")},
+    **{(engine, shape, "convert"): 3 for engine in ("zero2", "zero3") for shape in MAIN_SHAPES},
     **{(engine, "many", "stream"): 10 for engine in ("fsdp2", "zero3")},
 }
 # For a save in the background: each peer's operation, its name, and the bar.
@@ -160,6 +161,7 @@ def tables(results: Results, on_gpu: bool, with_bars: bool) -> str:
         _against_peer(results, "save", "Saving to files with `out=`, against `save_state`", with_bars),
         _against_peer(results, "fresh save", "Saving to files without `out=`, against `save_state`", with_bars),
         _against_peer(results, "restore", "Loading from files, against `load_state`", with_bars),
+        _against_peer(results, "convert", "Loading DeepSpeed's files, against `ds_to_universal.py`", with_bars),
         _blocking(results, with_bars),
         _against_floor(results),
         _against_copies(results, with_bars),

@@ -49,12 +49,13 @@ PEERS = [*OURS, "peer get", "peer load", "fresh load"]
 FLOORS = ["floor", "get out", "sharded out", "copy"]
 FILES = ["save", "fresh save", "peer save", "restore", "peer restore", "background save", "peer background save"]
 STREAMS = ["stream", "peer stream", "export", "peer export"]
-EVERYTHING = [*PEERS, *FLOORS, *FILES, *STREAMS]
+CONVERSIONS = ["convert", "peer convert"]
+EVERYTHING = [*PEERS, *FLOORS, *FILES, *STREAMS, *CONVERSIONS]
 # What is measured on each model.
 MODELS = {
     "large": EVERYTHING,
     "many": [*PEERS, *FLOORS, *FILES, "stream", "peer stream"],
-    "few": [*PEERS, *FLOORS, *FILES],
+    "few": [*PEERS, *FLOORS, *FILES, *CONVERSIONS],
     "gpt2": [*PEERS, "floor", "get out", *STREAMS],
     "1 GiB tensor": [*PEERS, "stream"],
     "many / 10": OURS,
@@ -64,6 +65,7 @@ MODELS = {
 REPEATS = {"gpt2": 3, "1 GiB tensor": 0}
 # The most for the operations on files, unless `--operations` names them. torch's take seconds on many tensors.
 FILE_REPEATS = {"fsdp2": {"large": 3, "many": 0, "few": 3}, "zero3": {"large": 5, "many": 5, "few": 5}}
+CONVERSION_REPEATS = 3
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -108,6 +110,8 @@ def main() -> None:
                     repeats[name] = min(args.repeats, FILE_REPEATS[engine].get(shape, args.repeats))
                 else:
                     del repeats[name]
+            for name in () if args.operations else repeats.keys() & CONVERSIONS:
+                repeats[name] = min(args.repeats, CONVERSION_REPEATS)
             with tempfile.TemporaryDirectory() as folder, output_on_failure():
                 samples = launch(run_case, args.processes, engine, shape, repeats, folder, timeout=1800)
             results[engine, shape] = samples[0]

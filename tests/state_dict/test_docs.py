@@ -40,6 +40,7 @@ from .harness import (
     launcher_environment,
     make_accelerator,
     require_peft,
+    require_transformers,
     tiered,
 )
 
@@ -47,6 +48,7 @@ from .harness import (
 GUIDE = Path(__file__).parents[2] / "docs" / "source" / "usage_guides" / "state_dict.md"
 OWN_KEYS = "Choose what is saved"
 LORA = "Save only LoRA adapters"
+TO_HUB = "Turn a sharded checkpoint into a Hub folder"
 OTHER_SETUP = "Change the engine or the number of processes"
 
 
@@ -210,16 +212,37 @@ def ema(engine, define, wrap):
     assert_same(averages(second), averages(first))
 
 
-def from_save_state(engine, convert):
+def from_save_state(engine, load):
     script = Script(engine, 0)
     script.finish_epoch()
     script.accelerator.save_state("old_checkpoint")
     expected = script.accelerator.get_state_dict(all_processes=True)
-    Script(engine, 1).run(convert)
-    converted = read_state_dict("checkpoint")
+    script = Script(engine, 1).run(load)
+    assert script["result"].skipped_keys == ["dataloaders/0"]
+    loaded = script.accelerator.get_state_dict(all_processes=True)
     for key in ("models", "optimizers", "rng"):
-        assert_same(converted[key], expected[key])
-    assert converted["dataloaders"][0]["process_0"]["batches_yielded"] == 0
+        assert_same(loaded[key], expected[key])
+
+
+def tiny_llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    set_seed(0)
+    sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2)
+    return LlamaForCausalLM(LlamaConfig(**sizes, tie_word_embeddings=True))
+
+
+def save_llama(engine):
+    model, accelerator = tiny_llama(), make_accelerator(engine)
+    accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    accelerator.save_state("old_checkpoint")
+
+
+def to_hub_folder(code):
+    model = tiny_llama()
+    exec(code, {"read_state_dict": read_state_dict, "config": model.config})
+    assert not torch.distributed.is_initialized()
+    assert_same(type(model).from_pretrained("exported").state_dict(), model.state_dict())
 
 
 def from_hand_written_code(engine, load):
@@ -276,7 +299,7 @@ class GuideTest(unittest.TestCase):
         self.folder = self.enterContext(tempfile.TemporaryDirectory())
 
     def test_every_section_with_code_is_run(self):
-        assert set(BLOCKS) == {*RECIPES, LORA, OTHER_SETUP}
+        assert set(BLOCKS) == {*RECIPES, LORA, OTHER_SETUP, TO_HUB}
 
     @tiered(
         [(title, engine) for title, (_, more) in RECIPES.items() for engine in ("ddp", "fsdp2", *more)],
@@ -289,6 +312,12 @@ class GuideTest(unittest.TestCase):
     @require_peft
     def test_lora(self, engine):
         launch(in_folder, 2, self.folder, lora, engine, *BLOCKS[LORA])
+
+    @tiered(["fsdp2", "zero3"], quick=[])
+    @require_transformers
+    def test_hub_folder(self, engine):
+        launch(in_folder, 2, self.folder, save_llama, engine)
+        launch(in_folder, 1, self.folder, to_hub_folder, *BLOCKS[TO_HUB])
 
     def test_fsdp2_on_two_processes_goes_on_alone(self):
         expected = launch(in_folder, 2, self.folder, other_setup, "fsdp2", *BLOCKS[OTHER_SETUP], False)[0]

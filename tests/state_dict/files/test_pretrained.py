@@ -60,7 +60,7 @@ def build(name):
         return T.LlavaForConditionalGeneration(config)
     if name == "nomic_bert":
         # Its conversion splits one saved tensor into three.
-        return T.NomicBertForMaskedLM(T.NomicBertConfig(**SIZES))
+        return T.NomicBertForMaskedLM(T.NomicBertConfig(**SIZES, tie_word_embeddings=False))
     return T.GPT2LMHeadModel(T.GPT2Config(vocab_size=32, n_embd=16, n_layer=2, n_head=2, n_positions=8))
 
 
@@ -180,7 +180,7 @@ def load_adapters(engines, names, folder):
         expected = logits(PeftModel.from_pretrained(base(name), path))
         for engine in engines:
             accelerator, model = prepare(engine, adapted(name, 2))
-            state = read_state_dict(path) if accelerator.is_main_process or engine == "zero3" else None
+            state = read_state_dict(path) if accelerator.is_main_process or engine == "fsdp2" else None
             accelerator.load_from_state_dict(state, model, trainable_only=True)
             assert_same(logits(model, accelerator.device), expected, **ROUNDING)
     model = adapted(name, 2, alpha=8)
@@ -228,7 +228,7 @@ class PretrainedTest(unittest.TestCase):
     def test_what_does_not_fit(self):
         launch(refusals, 1, self.folder)
 
-    @tiered([("zero3", "mixtral"), ("fsdp2", "llava")], quick=[("zero3", "mixtral")])
+    @tiered([("zero3", "llava"), ("fsdp2", "mixtral")], quick=[("zero3", "llava")])
     @require_peft
     def test_adapter(self, engine, name):
         launch(load_adapters, 2, [engine], [name], self.folder)

@@ -26,7 +26,9 @@ import torch
 from torch import nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.integrations import deepspeed
 
+from ...engines.base import swapped
 from ...errors import StateMismatchError
 from ...format.stored import ComputedViews, StoredTensor
 from ...geometry.boxes import whole
@@ -49,7 +51,9 @@ def unprepared(model: Any) -> Any:
     if any(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in others[1:]):
         # Only its user knows how to build another.
         return model
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+    # While transformers knows of a ZeRO-3 config, it partitions each inner model, and so waits for the other processes.
+    without_zero = swapped([(vars(deepspeed), "_hf_deepspeed_config_weak_ref", None)])
+    with without_zero, torch.device("meta"), torch.random.fork_rng(devices=[]):
         return cls(copy.deepcopy(model.config))
 
 
