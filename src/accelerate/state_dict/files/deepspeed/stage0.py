@@ -62,7 +62,7 @@ def _owners(masters: Sequence[torch.Tensor], weights: Mapping[Any, torch.Tensor]
     """For each master, the key of the one weight that it rounds to, or `None`."""
 
     def sample(tensor: torch.Tensor, dtype: torch.dtype) -> Any:
-        values = tensor.detach().reshape(-1)[:_SAMPLED_ELEMENTS].to(dtype)
+        values = tensor.detach().reshape(-1)[:_SAMPLED_ELEMENTS].to(dtype).contiguous()
         return tensor.shape, dtype, values.view(torch.uint8).numpy().tobytes()
 
     by_sample = defaultdict(list)
@@ -85,13 +85,10 @@ def _from_flat_groups(
     members = defaultdict(list)
     for name, weight in weights.items():
         members[weight.data_ptr() - weight.storage_offset() * weight.itemsize].append(name)
-    buffers = {
-        tuple(sorted(names, key=lambda name: weights[name].data_ptr())): any_one.new_empty(0).set_(
-            any_one.untyped_storage()
-        )
-        for names in members.values()
-        for any_one in [weights[names[0]]]
-    }
+    buffers = {}
+    for names in members.values():
+        names.sort(key=lambda name: weights[name].data_ptr())
+        buffers[tuple(names)] = weights[names[0]].new_empty(0).set_(weights[names[0]].untyped_storage())
     groups = _owners(flats, buffers)
     if None in groups:
         raise ValueError("Its master weights match none of its weights, so there is no telling which is which.")
