@@ -45,6 +45,12 @@ def custom_objects():
     assert shared.state["rank"] == 0 and shared.state["spot"].t.item() == 0
     assert type(shared.state["counts"]) is collections.Counter
 
+    # Two messages of one size, which the main process must send in the order in which the others expect them.
+    own = {"floats": torch.full((2,), rank + 0.5), "bytes": torch.full((8,), rank, dtype=torch.uint8)}
+    empty = Box()
+    accelerator.load_from_state_dict(accelerator.get_state_dict(PerProcess(Box(**own))), PerProcess(empty))
+    assert_same(empty.state, own)
+
     # A local class cannot be sent, and that is an error and not a hang.
     unsendable = PerProcess(Box(point=Point(1, 2)))
     assert_raises_everywhere(RuntimeError, "pickle", accelerator.get_state_dict, unsendable)

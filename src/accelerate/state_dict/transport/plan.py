@@ -131,7 +131,8 @@ def cut(parts: Iterable[tuple[Any, Boxes, torch.dtype]], bucket_bytes: int, alon
     Sender and receiver each cut their own list, and get the same messages. One dtype a message keeps every box aligned.
     """
     filling: dict[torch.dtype, list[Any]] = {}
-    for owner, boxes, dtype in parts:
+    # Only one side may list a part that has no boxes, so it must have no say in the order of the messages.
+    for owner, boxes, dtype in (part for part in parts if part[1]):
         message = filling.get(dtype)
         if message is None:
             message = filling[dtype] = [0, [], bucket_bytes // dtype.itemsize, alone_bytes / dtype.itemsize]
