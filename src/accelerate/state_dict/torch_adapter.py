@@ -49,6 +49,16 @@ load_pre_hooks: _Table = attrgetter("_load_state_dict_pre_hooks")
 load_post_hooks: _Table = attrgetter("_load_state_dict_post_hooks")
 
 
+def children_swap(module: nn.Module, table: dict[str, Any]) -> tuple[dict[str, Any], str, Any]:
+    """What `swapped` takes to make `module` show `table` as its children."""
+    return vars(module), "_modules", table
+
+
+def parameters_swap(module: nn.Module, table: dict[str, Any]) -> tuple[dict[str, Any], str, Any]:
+    """Likewise for its own parameters."""
+    return vars(module), "_parameters", table
+
+
 def own_load_method(module: nn.Module) -> Callable[..., None] | None:
     """The `_load_from_state_dict` of the module's class, unless that is `nn.Module`'s."""
     method = type(module)._load_from_state_dict

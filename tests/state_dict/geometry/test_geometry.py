@@ -114,6 +114,16 @@ def test_each_element_arrives_once(data, tensors, parts, replicas):
     assert [sorted(found) for found in arrived] == [list(range(math.prod(shape))) for shape in tensors]
 
 
+@quick
+@given(st.data(), shapes)
+def test_replicas_that_are_cut_differently_arrive_once(data, shape):
+    held = data.draw(st.permutations([*data.draw(partitions(shape, 2)), *data.draw(partitions(shape, 3))]))
+    chosen = choose_senders(shape, held)
+    assert sorted(elements(shape, *sum(chosen, ()))) == list(range(math.prod(shape)))
+    assert chosen[0] == held[0]
+    assert all(set(elements(shape, *sent)) <= set(elements(shape, *own)) for sent, own in zip(chosen, held))
+
+
 def test_a_gap_is_found():
     held = [[whole((2,)), flat_range((4,), 0, 2)], [(), flat_range((4,), 3, 4)]]
     with pytest.raises(Uncovered) as caught:

@@ -28,6 +28,7 @@ from ..geometry.shard import Placement, SavedTensor, Shard, whole_shard
 from ..torch_adapter import WRAPPED, children, own_parameters, swap_data
 from .offload import Offloaded
 from .optimizer import LocalOptimizer, Unit
+from .zero_redundancy import RedundancyFreeOptimizer, is_zero_redundancy
 
 
 if TYPE_CHECKING:
@@ -83,6 +84,10 @@ class Engine:
         if self.partitioned or isinstance(model, self.wrappers) or any(map(self.is_distributed, model.parameters())):
             return False
         return not any(isinstance(module, self.wrappers) for module in model.modules())
+
+    def is_model_parallel(self, model: nn.Module) -> bool:
+        """Whether the engine has given other layers, experts or slices of `model` to other processes."""
+        return False
 
     def shard(self, tensor: torch.Tensor) -> Shard:
         """This process's part of `tensor`."""
@@ -179,7 +184,7 @@ class Engine:
     def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         """What `optimizer` steps on this process. It is the one that an `AcceleratedOptimizer` wraps."""
         units = [Unit(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
-        return LocalOptimizer(optimizer, units)
+        return (RedundancyFreeOptimizer if is_zero_redundancy(optimizer) else LocalOptimizer)(optimizer, units)
 
     def own_loader(self, obj: Any) -> Callable[[Any], object] | None:
         """What loads this process's `obj.state_dict()`, if that is the engine's and `load_state_dict` does not."""

@@ -25,6 +25,7 @@ from ..format.layout import Path
 from ..geometry.boxes import Shape
 from ..geometry.ranges import FlatTensor
 from ..geometry.shard import Shard
+from ..geometry.slices import Slice
 from ..torch_adapter import optimizer_load_hooks
 from .nesting import find_entries, nest, unnest
 
@@ -40,9 +41,13 @@ class Member(NamedTuple):
     offset: int
     # The parameter's dimensions from slowest to fastest, if it was flattened in another order than row by row.
     order: Shape | None = None
+    # Under tensor parallelism only this slice of the parameter was flattened, and `start` and `stop` count within it.
+    sliced: Slice | None = None
 
     def shard(self, flat: FlatTensor) -> Shard:
         """This parameter's part of `flat`, which is laid out like the partition."""
+        if self.sliced is not None:
+            return self.sliced.place(flat.shard(self.offset, self.sliced.local_shape, self.start, self.stop))
         if self.order is None:
             return flat.shard(self.offset, self.shape, self.start, self.stop)
         stored = flat.shard(self.offset, tuple(self.shape[dim] for dim in self.order), self.start, self.stop)
@@ -133,12 +138,12 @@ class LocalOptimizer:
         live_groups = optimizer.param_groups
         if new.nesting is None:
             # `packed` does not have them where the code below could find them.
-            _adopt(live_groups, groups)
+            adopt_options(live_groups, groups)
         if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
             holders = _holders(optimizer, live_groups, [])
             optimizer.load_state_dict(packed)
             loaded = (holder.param_groups for holder in holders if holder.param_groups is not live_groups)
-            _adopt(live_groups, next(loaded, live_groups))
+            adopt_options(live_groups, next(loaded, live_groups))
             for holder in holders:
                 if holder.param_groups is not live_groups and "param_groups" in vars(holder):
                     holder.param_groups = live_groups
@@ -148,7 +153,7 @@ class LocalOptimizer:
         for hook in pre_hooks:
             packed = hook(optimizer, packed) or packed
         tensors = {index: unit.tensor for index, unit in enumerate(self.units)}
-        _adopt(live_groups, packed["param_groups"])
+        adopt_options(live_groups, packed["param_groups"])
         # This is where each torch optimizer brings state from an older release up to date.
         optimizer.__setstate__(
             {"state": defaultdict(dict, {tensors.get(k, k): v for k, v in packed["state"].items()})}
@@ -167,7 +172,7 @@ class LocalOptimizer:
         """Runs after `write`. `masters_loaded` says whether the state had `master_weights` that were all used."""
 
 
-def _adopt(live_groups: list[dict[str, Any]], groups: Sequence[dict[str, Any]]) -> None:
+def adopt_options(live_groups: list[dict[str, Any]], groups: Sequence[dict[str, Any]]) -> None:
     # Schedulers, engines and users hold on to the live list and its dicts.
     for live, group in zip(live_groups, groups):
         live.update({k: v for k, v in group.items() if k != "params"})

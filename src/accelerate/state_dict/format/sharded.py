@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import StateMismatchError, name_processes
-from ..geometry.boxes import Boxes, Shape, cached, volume
+from ..geometry.boxes import Boxes, Shape, cached, covers, index_of, unique_parts, volume, whole
 from ..geometry.ranges import FlatViews
 from ..geometry.shard import Shard, new_tensor
 from ..transport.call import join
@@ -285,6 +285,13 @@ def _complete(shard: Any, path: Path) -> Any:
     if type(shard) is Shard and not shard.is_complete:
         # Of several replicas, the first stands.
         pairs = dict(zip(reversed(shard.boxes), reversed(shard.views.pairs)))  # type: ignore[attr-defined]
+        if not covers(tuple(pairs), whole(shard.shape)[0]):
+            # Replicas may also be cut at different places.
+            pairs = {
+                part: (stack[row][index_of(part, box)][None], 0)
+                for (box, (stack, row)), parts in zip(pairs.items(), unique_parts(tuple(pairs)))
+                for part in parts
+            }
         shard.boxes, shard.views = tuple(pairs), _Rows(list(pairs.values()))
         if not shard.is_complete:
             raise _damaged(path, "the processes' pieces of this tensor do not add up to the whole")

@@ -99,6 +99,32 @@ def covers(boxes: Boxes, box: Box) -> bool:
 
 
 @cached
+def unique_parts(boxes: Boxes) -> tuple[Boxes, ...]:
+    """For each of `boxes`: the parts of it that none of the earlier ones has."""
+    found = []
+    for i, box in enumerate(boxes):
+        parts = [box]
+        for earlier in boxes[:i]:
+            parts = [rest for part in parts for rest in _outside(part, earlier)]
+        found.append(tuple(parts))
+    return tuple(found)
+
+
+def _outside(box: Box, other: Box) -> Iterator[Box]:
+    """Boxes that hold the elements of `box` that are not in `other`."""
+    common = intersect(box, other)
+    if common is None:
+        yield box
+        return
+    offset, size = box
+    for dim, (start, n) in enumerate(zip(*common)):
+        for low, high in ((offset[dim], start), (start + n, offset[dim] + size[dim])):
+            if low < high:
+                yield _replace(offset, dim, low), _replace(size, dim, high - low)
+        offset, size = _replace(offset, dim, start), _replace(size, dim, n)
+
+
+@cached
 def flat_range(shape: Shape, start: int, stop: int) -> Boxes:
     """The at most `2 * ndim - 1` boxes that hold elements `start` to `stop` of a flattened tensor, in that order."""
     if start >= stop:

@@ -48,11 +48,12 @@ def place(shape: Shape, splits: tuple[Split, ...]) -> tuple[Shape, Boxes, Any]:
 def _unstrided(splits: tuple[Split, ...]) -> list[Split]:
     """
     FSDP2 marks its split as strided where it came after tensor parallelism's, on the same dimension. Applying the two
-    in their true order also gives the right rows for uneven sizes, which the strided reading does not.
+    in their true order gives the rows that the model computes with. Reading the marks from left to right does not, if
+    the sizes are uneven or if tensor parallelism's split is strided too, as that of a fused weight is.
     """
     for i, (dim, factor, count, index) in enumerate(splits):
         later = [split for split in splits[i + 1 :] if split[0] == dim]
-        if factor > 1 and factor == math.prod(split[2] for split in later) and all(s[1] == 1 for s in later):
+        if factor > 1 and factor == math.prod(split[2] for split in later):
             return [*splits[:i], *_unstrided(splits[i + 1 :]), (dim, 1, count, index)]
     return list(splits)
 

@@ -60,6 +60,7 @@ def export_model(accelerator: Accelerator, model: nn.Module, write: Callable[...
         call = Call(runtime_for(accelerator), "save_model")
         with call.opening():
             pass
+        call.union([shards], to_all=False)
     # Each name that has the tensor of an earlier one, with that one.
     first: dict[Shard, str] = {}
     aliases = {name: first[shard] for name, shard in shards.items() if first.setdefault(shard, name) != name}
@@ -96,6 +97,6 @@ def _describe(model: nn.Module, ctx: GetContext) -> tuple[dict[str, Shard], bool
     with engine.exposed(model):
         if not all(type(parameter).__module__.startswith("torch.") for parameter in model.parameters()):
             raise TypeError("Its parameters are of a class that may store more than their data.")
-        is_spread = any(map(engine.is_distributed, model.parameters()))
+        is_spread = engine.is_model_parallel(model) or any(map(engine.is_distributed, model.parameters()))
     shards = engine.exported(model, ctx.index(model).bare)
     return shards, is_spread or not all(shard.is_whole for shard in shards.values())

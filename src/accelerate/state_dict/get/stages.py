@@ -31,7 +31,10 @@ from ..objects.context import GetContext
 from ..objects.custom import CustomTarget
 from ..objects.model import ModelTarget
 from ..objects.optimizer import OptimizerTarget
+from ..objects.optimizer.live import MASTERS
+from ..objects.scheduler import SchedulerTarget
 from ..targets import Targets
+from .groups import align_groups
 from .result import shards_of
 
 
@@ -46,11 +49,17 @@ class Holdings:
         self.values: dict[Path, Any] = {}
         self.custom: dict[Target, str] = {}
         unsynchronized = any(map(ctx.engine.is_bare, ctx.engine.models)) and not ctx.runtime.is_lazy
+        is_split = any(map(ctx.engine.is_model_parallel, ctx.engine.models))
+        # The parameter groups of each optimizer for which the engine may have left other groups on each process.
+        self.groups: dict[Path, list[Any]] = {}
         for target in targets.all:
             path, state = target.path, find(described, target.path)
             if type(target) is CustomTarget and path not in targets.one_sided:
                 # An average of parameters that the engine shows as flat slices is a slice too, and nothing marks it.
                 self.custom[target] = repr(_keys(state)) + (sample(state) if ctx.engine.shows_slices else "")
+            elif isinstance(target, SchedulerTarget) and is_split:
+                # Stages may have their own learning rates, and a scheduler keeps a copy of those.
+                self.values[path] = [state]
             elif isinstance(target, ModelTarget):
                 self.named.append(path)
                 if unsynchronized and ctx.engine.is_bare(target.obj):
@@ -58,6 +67,10 @@ class Holdings:
                     self.values.update({(*path, name): value for name, value in state.items() if name in names})
             elif isinstance(target, OptimizerTarget) and isinstance(groups := find(state, ("param_groups",)), list):
                 self.named += [(*path, "state"), *((*path, "param_groups", i, "params") for i in range(len(groups)))]
+                if MASTERS in state:
+                    self.named.append((*path, MASTERS))
+                if is_split:
+                    self.groups[path] = groups
                 if shards_of(state.get(WRAPPER)) and path not in targets.one_sided:
                     # A wrapper's own tensors have no names to be joined by.
                     values = sample(state[WRAPPER]) if unsynchronized else ""
@@ -73,6 +86,9 @@ class Holdings:
     def compare(self) -> None:
         """Runs on every process, if their summaries differ."""
         ctx, call = self.ctx, self.ctx.call
+        for path, groups in self.groups.items():
+            align_groups(groups, call)
+            self.named += [(*path, "param_groups", i, "params") for i in range(len(groups))]
         with call.step():
             own = pickle.dumps((self.named, {path: sample(v) + _plain(v) for path, v in self.values.items()}))
         named: dict[Path, None] = {}

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..geometry.boxes import Box, Boxes, Shape, alike, covers, split, whole
+from ..geometry.boxes import Box, Boxes, Shape, alike, covers, split, unique_parts, whole
 
 
 # A dtype, a number of elements, and the boxes in order, each with what it is a box of.
@@ -35,7 +35,7 @@ FEW_BYTES = 64 << 10
 
 
 class Uncovered(Exception):
-    """The processes' boxes of the tensor at `position` leave a gap or overlap."""
+    """The processes' boxes of the tensor at `position` leave a gap."""
 
     def __init__(self, position: int) -> None:
         self.position = position
@@ -48,13 +48,18 @@ def nbytes(shape: Shape, dtype: torch.dtype) -> int:
 def choose_senders(shape: Shape, held: Sequence[Boxes]) -> list[Boxes] | None:
     """
     Given what each process has of a tensor: what each is to contribute so that every element arrives once, or `None` if
-    the boxes leave a gap or overlap. Of several replicas the first is taken, so the main process's own if it has one.
+    the boxes leave a gap. Of several replicas the first is taken, so the main process's own if it has one.
     """
     if held[0] == whole(shape):
         return [held[0], *[()] * (len(held) - 1)]
     taken: dict[Box, int] = {}
     choice = [tuple(box for box in boxes if taken.setdefault(box, rank) == rank) for rank, boxes in enumerate(held)]
-    return choice if covers(tuple(taken), whole(shape)[0]) else None
+    if covers(tuple(taken), whole(shape)[0]):
+        return choice
+    # Replicas may be cut at different places, as when two pipeline stages each partition their copy of a tied weight.
+    parts = dict(zip(taken, unique_parts(tuple(taken))))
+    choice = [tuple(part for box in boxes for part in parts[box]) for boxes in choice]
+    return choice if covers(sum(choice, ()), whole(shape)[0]) else None
 
 
 def plan_gather(

@@ -22,7 +22,6 @@ from parameterized import parameterized
 from torch import nn
 
 from accelerate.test_utils.testing import slow
-from accelerate.utils import DummyOptim
 
 from ...harness import (
     Job,
@@ -31,7 +30,6 @@ from ...harness import (
     launch,
     make_accelerator,
     require_deepspeed,
-    require_transformers,
     tiered,
 )
 from .setups import (
@@ -61,35 +59,6 @@ def assert_engine_refused(accelerator, model, optimizer, message):
     assert_same(model.module.state_dict(), before)
 
 
-def moe():
-    from deepspeed.moe.layer import MoE
-
-    accelerator = make_accelerator("zero0")
-    model = nn.Sequential(MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2))
-    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
-    assert_engine_refused(accelerator, model, optimizer, "MoE layers are not supported")
-
-
-def pipeline():
-    from deepspeed.pipe import PipelineModule
-
-    accelerator = make_accelerator("zero0", deepspeed={"train_batch_size": 1})
-    model = PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2, loss_fn=nn.MSELoss())
-    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
-    assert_engine_refused(accelerator, model, optimizer, "pipeline parallelism is not supported")
-
-
-def auto_tp():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    accelerator = make_accelerator("zero0", deepspeed={"tensor_parallel": {"autotp_size": 2}})
-    config = LlamaConfig(vocab_size=16, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
-    model = LlamaForCausalLM(config)
-    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
-    assert model.module.model.layers[0].mlp.up_proj.weight.shape == (4, 8)
-    assert_engine_refused(accelerator, model, optimizer, r"tensor parallelism \(AutoTP\) is not supported")
-
-
 def nvme():
     job = SETUPS["zero3_bf16"].job()
     from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig
@@ -117,15 +86,6 @@ def offloaded_states():
     accelerator.load_from_state_dict(accelerator.get_state_dict(reference, form="full"), reference)
     job.model.reload_states()
     assert_same(accelerator.get_state_dict(), expected)
-
-
-def muon():
-    config = {"optimizer": {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}}
-    accelerator = make_accelerator("zero2", deepspeed=config)
-    model = seeded_model(0)
-    model, optimizer = accelerator.prepare(model, DummyOptim(model.parameters()))
-    assert_refused(accelerator, optimizer, "`MuonWithAuxAdam` is not supported")
-    assert_same(accelerator.get_state_dict(model, all_processes=True), seeded_model(0).state_dict())
 
 
 def adafactor():
@@ -246,12 +206,9 @@ class UnsupportedTest(unittest.TestCase):
         [
             (case.__name__, case)
             for case in (
-                moe,
-                pipeline,
                 nvme,
                 unknown_wrapper,
                 offloaded_states,
-                muon,
                 adafactor,
                 optimized_linear,
                 prepared_twice,
@@ -261,10 +218,6 @@ class UnsupportedTest(unittest.TestCase):
     )
     def test_refused(self, _, case):
         launch(case, 2)
-
-    @require_transformers
-    def test_auto_tp(self):
-        launch(auto_tp, 2)
 
     @tiered(["zero0_bf16", "zero2", "zero3_bf16"], quick=["zero2"])
     def test_weights_in_a_custom_object(self, name):

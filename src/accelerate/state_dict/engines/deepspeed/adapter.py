@@ -21,27 +21,41 @@ parameter groups, are wrong under `round_robin_gradients`, and cannot set the st
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from deepspeed.moe.sharded_moe import MOELayer
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.pipe.engine import PipelineEngine
+from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage12
+from deepspeed.utils import groups
 from torch import nn
 
-from ..base import stand_in
+from ...geometry.boxes import Shape
 from ..optimizer import Member
 
 
 OLDEST_RELEASE = "0.15.4"
+# Where Muon keeps its momentum under ZeRO has changed between releases, and is known from this one on.
+OLDEST_MUON_RELEASE = "0.20.3"
+MOMENTUM = "momentum_buffer"
+# The attributes of an engine and of a loss scaler that training changes. They are stored under the same names.
+COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
+LOSS_SCALER = {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int}
+ENGINES = (DeepSpeedEngine, PipelineEngine)
 STAGE_0 = (FP16_Optimizer, FP16_UnfusedOptimizer)
-# `BF16_Optimizer` is ZeRO-1 with fp32 gradients. `DeepSpeedZeRoOffload` is what a ZeRO-3 engine has for no optimizer.
+# `BF16_Optimizer` is ZeRO-1 with fp32 gradients. A ZeRO-3 engine with no optimizer has a `DeepSpeedZeRoOffload` instead.
 WRAPPERS = (*STAGE_0, Stage12, BF16_Optimizer, Stage3, DeepSpeedZeRoOffload)
 
 
@@ -54,6 +68,11 @@ class Partition(NamedTuple):
     weights: torch.Tensor
     # The parameters that lie in it, flattened. `None` if `weights` is itself one parameter.
     members: Sequence[Member] | None
+
+
+def inner_optimizer(outer: Any) -> torch.optim.Optimizer:
+    """The optimizer that has the slots."""
+    return outer.optimizer if isinstance(outer, WRAPPERS) else outer
 
 
 def partitions(outer: Any) -> Iterator[Partition]:
@@ -77,7 +96,8 @@ def partitions(outer: Any) -> Iterator[Partition]:
             master, parameters = outer.fp32_groups_flat_partition[i], outer.bf16_groups[i]
             places = _end_to_end(parameters)
         else:
-            # `round_robin_gradients` shuffles the buffer. Releases without the offsets never pad between parameters.
+            # With `round_robin_gradients` the buffer has the parameters in another order than the group. Newer releases
+            # may pad between them and list the offsets. Older ones lay them end to end.
             master, parameters = outer.single_partition_of_fp32_groups[i], outer.bit16_groups[i]
             stored, padded = outer.round_robin_bit16_groups[i], getattr(outer, "round_robin_bit16_offsets", None)
             places = dict(zip(map(id, stored), padded[i])) if padded else _end_to_end(stored)
@@ -110,7 +130,7 @@ def _members(parameters: Sequence[nn.Parameter], offsets: dict[int, int], start:
 
 
 def _piece(parameter: Any, rank: int, offset: int) -> Member:
-    # The last pieces end in padding, or are nothing else.
+    # All pieces have one size, so those of the last processes are partly or wholly padding.
     size, total = parameter.ds_tensor.ds_numel, parameter.ds_numel
     return Member(parameter, tuple(parameter.ds_shape), min(rank * size, total), min((rank + 1) * size, total), offset)
 
@@ -120,8 +140,9 @@ def is_partitioned(tensor: torch.Tensor) -> bool:
     return "ds_tensor" in tensor.__dict__
 
 
-def stand_in_for(parameter: Any) -> nn.Parameter:
-    return stand_in(parameter.ds_shape, parameter.dtype, parameter.requires_grad)
+def shape_of(parameter: Any) -> Shape:
+    """Its shape before ZeRO-3 partitioned it."""
+    return tuple(parameter.ds_shape if is_partitioned(parameter) else parameter.shape)
 
 
 def own_piece(parameter: Any) -> tuple[Member, torch.Tensor]:
@@ -145,7 +166,7 @@ def grad_scaler(engine: Any) -> Any:
 
 
 def backup_slots(outer: Any) -> list[tuple[dict[Any, Any], torch.Tensor]]:
-    """With partial offload, a torch Adam steps the masters that stay on the device. For each: that Adam's `state`."""
+    """With partial offload, a second optimizer steps the masters that stay on the device. Gives each with its `state`."""
     backup = getattr(outer, "backup_optimizer", None)
     if backup is None:
         return []
@@ -154,7 +175,7 @@ def backup_slots(outer: Any) -> list[tuple[dict[Any, Any], torch.Tensor]]:
 
 
 def relink_parameters(outer: Any) -> None:
-    """Assigning to a parameter's `data` cuts it off from the flat buffer until the end of the next step."""
+    """Make each parameter a view of the flat buffer again, in case the user or a hook has assigned to its `data`."""
     if isinstance(outer, BF16_Optimizer):
         for parameters, flat in zip(outer.bf16_groups, outer.bf16_groups_flat):
             outer._update_storage_to_flattened_tensor(parameters, flat)
@@ -164,7 +185,11 @@ def relink_parameters(outer: Any) -> None:
 
 
 def relink_slots(outer: Any) -> None:
-    """`safe_get_full_optimizer_state` reads through views of the slots, which DeepSpeed takes once."""
+    """DeepSpeed keeps views of the slots, as for `safe_get_full_optimizer_state`. Take them anew from the loaded slots."""
+    if isinstance(outer, Stage3):
+        kept = getattr(outer, "muon_momentum_buffer_partitioned_groups_flat", {})
+        for i in kept:
+            kept[i] = outer.optimizer.state[outer.fp32_partitioned_groups_flat[i]][MOMENTUM]
     if isinstance(outer, (Stage12, BF16_Optimizer)):
         outer._hp_optimizer_states_linked = False
         # The old views would keep the memory of slots that the load has dropped.
@@ -196,7 +221,8 @@ def regather(parameters: Iterable[Any], outers: Sequence[Any]) -> None:
     for parameter in everything.values():
         if parameter.ds_status != ZeroParamStatus.NOT_AVAILABLE:
             parameter.partition()
-        # hpZ's copy. Releasing a parameter makes one from the old values, and a step drops only those that it trains.
+        # hpZ keeps a second partition for gathering within a node. Releasing the parameter has just made one from the
+        # old values, and a step would drop it only if the parameter is trained.
         parameter.ds_secondary_tensor = None
     if stay:
         stay[0].all_gather(stay)
@@ -218,12 +244,197 @@ def is_accumulating(engine: Any) -> bool:
     return engine._is_gradient_accumulation_boundary is False
 
 
-def uses_tensor_parallelism(engine: Any) -> bool:
+def has_own_tensor_parallelism(engine: Any) -> bool:
+    """Whether the model's own code splits its weights, as Megatron's does, so that DeepSpeed does not know how."""
+    if isinstance(engine, PipelineEngine):
+        # Its `mp_world_size` also counts the stages.
+        return engine.grid.get_slice_parallel_world_size() > 1
     # Training with AutoTP came with 0.16.4.
-    return engine.mp_world_size > 1 or (hasattr(type(engine), "autotp_size") and engine.autotp_size() > 1)
+    return engine.mp_world_size > 1 and not (hasattr(type(engine), "autotp_size") and engine.autotp_size() > 1)
+
+
+def uses_autoep(engine: Any) -> bool:
+    return engine.has_moe_layers and any(getattr(type(m), "_is_autoep_layer", False) for m in engine.modules())
+
+
+def uses_nvme(engine: Any) -> bool:
+    offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
+    return any(offload is not None and offload.device == "nvme" for offload in offloads)
+
+
+def uses_random_ltd(engine: Any) -> bool:
+    return engine.random_ltd_enabled()
 
 
 def uses_deepcompile(engine: Any) -> bool:
     # Earlier releases keep no flag. There, compiling a ZeRO engine starts it if the config asks for it.
     asked = hasattr(type(engine), "is_deepcompile_enabled") and engine.is_deepcompile_enabled()
     return vars(engine).get("_deepcompile_active", asked and engine.is_compiled and engine.zero_optimization())
+
+
+def has_unknown_wrapper(engine: Any) -> bool:
+    # By exact class, since ZenFlow, SuperOffload, Reflow and MiCS are subclasses that keep their state elsewhere.
+    outer = engine.optimizer
+    return outer is not None and outer is not engine.basic_optimizer and type(outer) not in WRAPPERS
+
+
+def has_offloaded_states(outer: Any) -> bool:
+    return bool(getattr(outer, "offloaded_states", None))
+
+
+def drives(engine: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `optimizer` is that of `engine`, or the user's original, whose groups a replacement has taken over."""
+    if optimizer is engine.optimizer or optimizer is engine.basic_optimizer:
+        return True
+    taken = {id(group) for group in getattr(engine.basic_optimizer, "param_groups", ())}
+    return any(id(group) in taken for group in optimizer.param_groups)
+
+
+def is_placeholder(optimizer: Any) -> bool:
+    """Whether `optimizer` is what an engine has in place of one. `prepare` lists it among the optimizers."""
+    return isinstance(optimizer, DeepSpeedZeRoOffload) or not getattr(optimizer, "using_real_optimizer", True)
+
+
+def partition_loader(outer: Any, count: int) -> Callable[[Any], object] | None:
+    """What loads this process's `outer.state_dict()` at stages 1 to 3, in a job of `count` processes."""
+    if not isinstance(outer, (Stage12, BF16_Optimizer, Stage3)):
+        return None
+    # ZeRO takes a list with the state of every process, and reads this process's item.
+    return lambda state: outer.load_state_dict([state] * count, load_from_fp32_weights=True)
+
+
+def overflow(outer: Any) -> bool:
+    """Whether the last step was skipped, which Accelerate asks before it steps a scheduler."""
+    return bool(getattr(outer, "overflow", False))
+
+
+def set_overflow(outer: Any, value: bool) -> None:
+    if hasattr(outer, "overflow"):
+        outer.overflow = value
+
+
+def is_one_bit(optimizer: torch.optim.Optimizer) -> bool:
+    return any(cls.__module__.startswith("deepspeed.runtime.fp16.onebit.") for cls in type(optimizer).__mro__)
+
+
+def is_muon(optimizer: torch.optim.Optimizer) -> bool:
+    return any(cls.__module__.startswith("deepspeed.runtime.zero.muon.") for cls in type(optimizer).__mro__)
+
+
+class Conventions(NamedTuple):
+    """How an optimizer's slots differ from those of torch's optimizers."""
+
+    # Whether `step` is an int, and not a tensor.
+    counts_in_ints: bool
+    # Whether only the last parameter of a group has the true `step`. The others, and the group itself, keep a 0.
+    counts_per_group: bool
+    # Whether the slots are in fp32 also for 16-bit masters.
+    keeps_fp32: bool
+
+
+def conventions(optimizer: Any) -> Conventions:
+    if is_muon(optimizer):
+        # It hands the parameters that are not matrices to a second optimizer, or else runs an Adam of its own on them.
+        helper = optimizer.aux_optimizer
+        return Conventions(True, False, False) if helper is None else conventions(helper)
+    own = {cls.__name__ for cls in type(optimizer).__mro__ if cls.__module__.startswith("deepspeed.ops.")}
+    fp32 = getattr(optimizer, "fp32_optimizer_states", False)
+    return Conventions(bool(own), bool(own & {"FusedAdam", "FusedLion"}), fp32)
+
+
+def whole_momentum(outer: Any, group: int) -> list[Member] | None:
+    """
+    Muon needs whole matrices. So at stages 1 and 2, unless it is offloaded, the momentum of a partition is not laid out
+    like that partition: it has the whole of each parameter that reaches into it. Gives their places in that case.
+    """
+    if not (isinstance(outer, Stage12) and is_muon(outer.optimizer)) or outer.cpu_offload:
+        return None
+    if not outer.optimizer.param_groups[group]["use_muon"]:
+        return None
+    places, members = _end_to_end(outer.params_in_partition[group]), []
+    for parameter in outer.bit16_groups[group]:
+        stop = parameter.numel() if id(parameter) in places else 0
+        members.append(Member(parameter, tuple(parameter.shape), 0, stop, places.get(id(parameter), 0)))
+    return members
+
+
+def is_quantized(parameter: torch.Tensor) -> bool:
+    """Whether ZeRO-3 has quantized it, or it is the base weight of an `OptimizedLinear`."""
+    marks = parameter.__dict__
+    return bool(marks.get("ds_optim_param")) or hasattr(marks.get("ds_tensor"), "ds_quant_scale")
+
+
+def is_on_nvme(parameter: torch.Tensor) -> bool:
+    return getattr(parameter.__dict__.get("ds_tensor"), "final_location", None) == "nvme"
+
+
+def is_expert(parameter: torch.Tensor) -> bool:
+    return parameter.__dict__.get("allreduce") is False
+
+
+def local_experts(module: nn.Module) -> tuple[nn.ModuleList, int, int] | None:
+    """For an MoE layer: this process's experts, its rank among the processes that share them out, and their number."""
+    if not isinstance(module, MOELayer) or (module.ep_size > 1 and module.ep_group is None):
+        return None
+    rank = dist.get_rank(module.ep_group) if module.ep_size > 1 else 0
+    return module.experts.deepspeed_experts, rank, module.ep_size
+
+
+def is_stage(module: nn.Module) -> bool:
+    return isinstance(module, PipelineModule) and module.num_stages > 1
+
+
+def later_copies(stage: Any) -> Iterator[tuple[nn.Module, int, set[int]]]:
+    """Each tied layer that an earlier stage has too: the layer, its number here, and the ids of its tied weights."""
+    for key, tie in stage.tied_comms.items():
+        if stage.global_rank != tie["ranks"][0]:
+            numbers = range(stage._local_start, stage._local_stop)
+            number = next(i for i in numbers if getattr(stage._layer_specs[i], "key", None) == key)
+            yield tie["module"], number, {id(attrgetter(name)(tie["module"])) for name in tie["weight_attr"]}
+
+
+_RECORD = "ds_autotp_universal_checkpoint_meta"
+# These layers transpose a weight, or cut it along another dimension than their record says.
+_MISRECORDED = ("conv_LinearLayer", "Conv_LinearALlreduce")
+
+
+class SliceRecord(NamedTuple):
+    """What AutoTP notes on a parameter for its universal checkpoints, as far as it is about this process."""
+
+    shape: Shape
+    # The shapes in which it viewed the whole parameter and this process's slice when it cut the one into the other.
+    view: Shape
+    local_view: Shape
+    # Each block's size, and then its offset and strides in each of the two views.
+    pieces: list[tuple[Shape, Any, Any]]
+
+
+def is_split_layer(module: nn.Module) -> bool:
+    return type(module).__module__ == "deepspeed.module_inject.layers" and getattr(module, "tp_world_size", 1) > 1
+
+
+def is_tensor_parallel(parameter: torch.Tensor, holders: Sequence[nn.Module] = ()) -> bool:
+    """Whether it may be a slice. A deep copy of a model loses the marks on its parameters, but keeps AutoTP's layers."""
+    marks = parameter.__dict__
+    return bool(marks.get("tensor_model_parallel")) or _RECORD in marks or any(map(is_split_layer, holders))
+
+
+def slice_record(parameter: torch.Tensor, holders: Sequence[nn.Module]) -> SliceRecord | None:
+    """`None` if there is none, as in older releases, or if the slice is not a plain copy of blocks of the whole."""
+    meta = parameter.__dict__.get(_RECORD)
+    if not meta or any(type(holder).__name__ in _MISRECORDED for holder in holders):
+        return None
+    found = meta["conversion"].get("affine_map")
+    if found is None and meta.get("partition_sizes") and find_spec("deepspeed.checkpoint.affine"):
+        # An embedding that is cut by columns stays an `nn.Embedding`, and has only the widths of the slices.
+        from deepspeed.checkpoint.affine import contiguous_split_map
+
+        found = contiguous_split_map(meta["logical_shape"], meta["partition_sizes"], meta["partition_dim"]).to_dict()
+    if found is None:
+        return None
+    ranks = [holder.tp_index for holder in holders if hasattr(holder, "tp_index")]
+    own = found["ranks"][ranks[0] if ranks else groups.get_tensor_model_parallel_rank()]
+    if any("scale" in piece for piece in own["pieces"]):
+        return None
+    pieces = [(tuple(piece["shape"]), piece["source"], piece["dest"]) for piece in own["pieces"]]
+    return SliceRecord(meta["original_shape"], tuple(found["logical_shape"]), tuple(own["shard_shape"]), pieces)

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,12 +28,14 @@ from torch import nn
 from ....utils.deepspeed import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard, whole_shard
+from ...geometry.slices import Slice
 from ...torch_adapter import own_parameters, plain_entries
-from ..base import Engine, Partitioned
+from ..base import Engine, Partitioned, stand_in, swapped
 from ..optimizer import LocalOptimizer
 from . import adapter, support
 from .extras import Extras, has_loaded_masters
 from .optimizer import DeepSpeedOptimizer
+from .parallel import Parts, slice_of
 from .wrapper import Wrapper
 
 
@@ -43,12 +46,16 @@ if TYPE_CHECKING:
 class _Parameters(NamedTuple):
     """What is known of each parameter, by its `id`."""
 
-    # By the `id` of the stand-in instead.
+    # Those whose true values are not in the parameter itself. This one table is by the `id` of the stand-in.
     partitioned: dict[int, Partitioned]
     # The real parameters behind `partitioned`.
     managed: list[nn.Parameter]
-    # Of ZeRO-3 parameters. Any other stands for itself.
+    # What is shown in place of a ZeRO-3 parameter or an AutoTP slice. Any other parameter is shown as it is.
     stand_ins: dict[int, nn.Parameter]
+    # Where each of AutoTP's slices lies in the whole weight.
+    slices: dict[int, Slice]
+    # The experts and AutoTP's parameters whose place in the unsplit model is known.
+    placed: set[int]
     # The wrapper that has its master.
     owners: dict[int, Wrapper]
     # Why it cannot be described. That is only an error if a call comes to it.
@@ -64,7 +71,7 @@ class DeepSpeedEngine(Engine):
 
     @classmethod
     def prepared_optimizers(cls, accelerator: Accelerator) -> list[Any]:
-        return [prepared for prepared in accelerator._optimizers if not support.is_placeholder(prepared.optimizer)]
+        return [prepared for prepared in accelerator._optimizers if not adapter.is_placeholder(prepared.optimizer)]
 
     @cached_property
     def _engines(self) -> list[Any]:
@@ -75,8 +82,12 @@ class DeepSpeedEngine(Engine):
         return [Wrapper(engine) for engine in self._engines if support.engine_problem(engine) is None]
 
     @cached_property
+    def _parts(self) -> Parts:
+        return Parts(self._modules)
+
+    @cached_property
     def _parameters(self) -> _Parameters:
-        found = _Parameters({}, [], {}, {}, {})
+        found = _Parameters({}, [], {}, {}, set(self._parts.experts), {}, {})
         parameters: dict[int, nn.Parameter] = {}
         holders = defaultdict(list)
         for module in self._modules:
@@ -101,25 +112,29 @@ class DeepSpeedEngine(Engine):
                 parameters[key] = master.parameter
 
         for key, parameter in parameters.items():
-            problem = found.problems.get(key) or support.parameter_problem(parameter)
+            modules = [module for module, _ in holders[key]]
+            if sliced := slice_of(parameter, modules):
+                found.placed.add(key)
+            problem = found.problems.get(key) or support.parameter_problem(parameter, key in found.placed, modules)
             if not problem and key not in masters and adapter.is_in_use(parameter) and key not in self._in_engines:
                 problem = f"belongs to {support.NOT_THIS_ACCELERATOR}"
             if problem:
                 found.problems[key] = problem
                 continue
-            shown = parameter
-            if adapter.is_partitioned(parameter):
-                # The bytes of a subclass, such as a quantized weight, are not its values. `shard` refuses it.
-                if type(parameter) is not nn.Parameter:
-                    continue
-                shown = found.stand_ins[key] = adapter.stand_in_for(parameter)
-            if key in masters:
-                _, shard, rounded = masters[key]
-            elif shown is not parameter:
-                member, flat = adapter.own_piece(parameter)
-                shard, rounded = member.shard(FlatTensor(flat)), None
-            else:
+            # The bytes of a subclass, such as a quantized weight, are not its values. `shard` refuses it.
+            if adapter.is_partitioned(parameter) and type(parameter) is not nn.Parameter:
                 continue
+            if sliced and not sliced.is_whole:
+                found.slices[key] = sliced
+            if adapter.is_partitioned(parameter) or key in found.slices:
+                shape = sliced.shape if sliced else adapter.shape_of(parameter)
+                found.stand_ins[key] = stand_in(shape, parameter.dtype, parameter.requires_grad)
+            elif key not in masters:
+                continue
+            shard, rounded = masters[key][1:] if key in masters else (_own_weights(parameter), None)
+            if sliced := found.slices.get(key):
+                shard, rounded = sliced.place(shard), rounded and sliced.place(rounded)
+            shown = found.stand_ins.get(key, parameter)
             found.partitioned[id(shown)] = Partitioned(shown, holders[key], shard, rounded)
             found.managed.append(parameter)
         return found
@@ -134,13 +149,27 @@ class DeepSpeedEngine(Engine):
 
     @property
     def shows_slices(self) -> bool:  # type: ignore[override]
-        return bool(self._parameters.stand_ins)
+        return bool(self._parameters.stand_ins or self._parts.containers)
+
+    def is_model_parallel(self, model: nn.Module) -> bool:
+        return any(module in self._parts.containers or adapter.is_split_layer(module) for module in model.modules())
+
+    @contextmanager
+    def exposed(self, model: nn.Module) -> Iterator[None]:
+        if model in self._parts.inside:
+            raise NotImplementedError(
+                f"This `{type(model).__name__}` lies inside a pipeline stage or is one of the experts, so other "
+                "processes have other weights under its names. Pass the whole model."
+            )
+        with super().exposed(model), swapped(self._parts.swaps):
+            yield
 
     def shard(self, tensor: torch.Tensor) -> Shard:
-        if problem := self._parameters.problems.get(id(tensor)) or support.parameter_problem(tensor):
+        found = self._parameters
+        if problem := found.problems.get(id(tensor)) or support.parameter_problem(tensor, id(tensor) in found.placed):
             raise NotImplementedError(problem)
         shard = super().shard(tensor)
-        # By storage too, since a module's `state_dict` gives detached views.
+        # A module's `state_dict` gives views of its parameters, which only their storage gives away.
         if adapter.is_partitioned(tensor) or (
             tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._managed_storages
         ):
@@ -152,7 +181,8 @@ class DeepSpeedEngine(Engine):
         return shard
 
     def incoming_shard(self, tensor: torch.Tensor) -> Shard:
-        # One model's own `state_dict` is a fine source for another. That of a ZeRO-3 model fails on its shapes.
+        # Weights that DeepSpeed manages may be read, so one model's own `state_dict` can be loaded into another. That of
+        # a ZeRO-3 model has empty tensors, which the check of the shapes refuses.
         return super().shard(tensor)
 
     @cached_property
@@ -162,10 +192,12 @@ class DeepSpeedEngine(Engine):
 
     def exported(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
         module, found = self.accelerator.unwrap_model(model), self._parameters
-        parameters = {id(found.stand_ins[id(p)]): p for p in module.parameters() if id(p) in found.stand_ins}
-        pieces = {key: adapter.own_piece(parameter) for key, parameter in parameters.items()}
-        slices = {key: member.shard(FlatTensor(flat)) for key, (member, flat) in pieces.items()}
-        if slices:
+        parameters = [parameter for parameter in module.parameters() if id(parameter) in found.stand_ins]
+        slices = {}
+        for parameter in parameters:
+            sliced, weights = found.slices.get(id(parameter)), _own_weights(parameter)
+            slices[id(found.stand_ins[id(parameter)])] = sliced.place(weights) if sliced else weights
+        if any(map(adapter.is_partitioned, parameters)):
             # ZeRO-3's own gather walks the modules, and runs none of their hooks.
             with self.exposed(module):
                 tensors = dict(plain_entries(module))
@@ -184,7 +216,9 @@ class DeepSpeedEngine(Engine):
     def after_model_load(self, model: nn.Module) -> None:
         for wrapper in self._owners(model):
             wrapper.refresh_weights()
-        loaded = {id(p): p for p in model.parameters() if id(p) in self._parameters.stand_ins}
+        loaded = {
+            id(p): p for p in model.parameters() if adapter.is_partitioned(p) and id(p) in self._parameters.stand_ins
+        }
         if loaded:
             engines = (wrapper.engine for wrapper in self._described)
             outers = [engine.optimizer for engine in engines if any(id(p) in loaded for p in engine.parameters())]
@@ -194,9 +228,9 @@ class DeepSpeedEngine(Engine):
         return any(has_loaded_masters(wrapper.engine) for wrapper in self._owners(model))
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
-        if support.is_placeholder(optimizer):
+        if adapter.is_placeholder(optimizer):
             raise TypeError("This is not an optimizer: DeepSpeed makes it for a model that is prepared without one.")
-        engine = next((engine for engine in self._engines if _drives(engine, optimizer)), None)
+        engine = next((engine for engine in self._engines if adapter.drives(engine, optimizer)), None)
         if engine is None:
             return self._unprepared(optimizer)
         if problem := support.engine_problem(engine):
@@ -205,30 +239,26 @@ class DeepSpeedEngine(Engine):
         if problem := support.optimizer_problem(wrapper):
             raise NotImplementedError(problem)
         found = self._parameters
-        for key, problem in found.problems.items():
-            if key in found.owners and any(id(master.parameter) == key for master in wrapper.masters()):
+        for parameter in wrapper.parameters() if found.problems else ():
+            if problem := found.problems.get(id(parameter)):
                 raise NotImplementedError(f"A parameter of this optimizer {problem}")
         schedulers = [prepared.scheduler for prepared in self.accelerator._schedulers]
-        return DeepSpeedOptimizer(wrapper, found.stand_ins, Extras(engine, schedulers))
+        return DeepSpeedOptimizer(wrapper, found.stand_ins, found.slices, Extras(engine, schedulers))
 
     def _unprepared(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         if support.looks_taken_over(optimizer):
             raise NotImplementedError(f"This optimizer has only a flat partition of {support.NOT_THIS_ACCELERATOR}")
         local = super().optimizer(optimizer)
-        if any(adapter.is_partitioned(unit.tensor) for unit in local.units):
+        if any(adapter.is_partitioned(unit.tensor) or adapter.is_tensor_parallel(unit.tensor) for unit in local.units):
             raise NotImplementedError(
-                "This optimizer has ZeRO-3 parameters, and is not the optimizer of their DeepSpeed engine. Prepare it "
-                "together with its model: `model, optimizer = accelerator.prepare(model, optimizer)`."
+                "This optimizer has ZeRO-3 parameters or AutoTP's slices, and is not the optimizer of their engine. Prepare "
+                "it together with its model: `model, optimizer = accelerator.prepare(model, optimizer)`."
             )
         return local
 
     def own_loader(self, obj: Any) -> Callable[[Any], object] | None:
         outer = obj.optimizer if isinstance(obj, DeepSpeedOptimizerWrapper) else obj
-        if not isinstance(outer, (adapter.Stage12, adapter.BF16_Optimizer, adapter.Stage3)):
-            return None
-        # ZeRO takes a list with the state of every process, and reads this process's item.
-        count = self.accelerator.num_processes
-        return lambda state: outer.load_state_dict([state] * count, load_from_fp32_weights=True)
+        return adapter.partition_loader(outer, self.accelerator.num_processes)
 
     def steps_scheduler(self, scheduler: object) -> bool:
         return isinstance(scheduler, DeepSpeedSchedulerWrapper) or any(
@@ -236,9 +266,9 @@ class DeepSpeedEngine(Engine):
         )
 
 
-def _drives(engine: Any, optimizer: torch.optim.Optimizer) -> bool:
-    """Whether `optimizer` is that of `engine`, or the user's original, whose groups a replacement has taken over."""
-    if optimizer is engine.optimizer or optimizer is engine.basic_optimizer:
-        return True
-    groups = {id(group) for group in getattr(engine.basic_optimizer, "param_groups", ())}
-    return any(id(group) in groups for group in optimizer.param_groups)
+def _own_weights(parameter: torch.Tensor) -> Shard:
+    """This process's part of the weights that the model computes with, before AutoTP's slicing is accounted for."""
+    if not adapter.is_partitioned(parameter):
+        return whole_shard(parameter.detach())
+    member, flat = adapter.own_piece(parameter)
+    return member.shard(FlatTensor(flat))

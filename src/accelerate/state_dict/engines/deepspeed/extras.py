@@ -41,11 +41,10 @@ from . import adapter
 
 
 KEY = "deepspeed"
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 _SCALERS = ("loss_scaler", "grad_scaler")
-_LOSS_SCALER = {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int}
 
-# For each engine whose masters came from `master_weights`, its `global_steps` at the time.
+# For each engine whose masters were loaded from `master_weights`, its step count at the time. Until its next step, a
+# load of the rounded weights must not overwrite those masters.
 _masters_loaded_at: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
@@ -57,16 +56,18 @@ class Extras:
     def __init__(self, engine: Any, prepared_schedulers: Sequence[object]) -> None:
         self.engine, self.outer = engine, engine.optimizer
         self.loss_scaler, self.grad_scaler = adapter.loss_scaler(self.outer), adapter.grad_scaler(engine)
-        # A prepared scheduler is a target of its own. Nothing else would save one that the user never sees.
+        # A prepared scheduler is a target of its own. One from the config that `prepare` did not return is stored here.
         scheduler = self.engine.lr_scheduler
         self.scheduler = None if any(scheduler is other for other in prepared_schedulers) else scheduler
 
     def get(self) -> dict[str, Any]:
-        extras: dict[str, Any] = {name: int(getattr(self.engine, name)) for name in _COUNTERS}
-        extras["overflow"] = bool(getattr(self.outer, "overflow", False))
+        extras: dict[str, Any] = {name: int(getattr(self.engine, name)) for name in adapter.COUNTERS}
+        extras["overflow"] = adapter.overflow(self.outer)
         if self.loss_scaler is not None:
             # Earlier releases have no hysteresis at stage 0.
-            extras["loss_scaler"] = {k: kind(getattr(self.loss_scaler, k, 1)) for k, kind in _LOSS_SCALER.items()}
+            extras["loss_scaler"] = {
+                k: kind(getattr(self.loss_scaler, k, 1)) for k, kind in adapter.LOSS_SCALER.items()
+            }
         if self.grad_scaler is not None and self.grad_scaler.is_enabled():
             extras["grad_scaler"] = self.grad_scaler.state_dict()
         if self.scheduler is not None:
@@ -83,8 +84,12 @@ class Extras:
         if KEY not in header:
             return
         saved, live, scheduler = header[KEY], self.get()[KEY], self.engine.lr_scheduler
-        # A state from another precision has other scalers.
-        fields = [*_COUNTERS, "overflow", *(key for key in _SCALERS if isinstance(saved, Mapping) and key in saved)]
+        # Scalers are checked only if both sides have them, since the state may be from another precision.
+        fields = [
+            *adapter.COUNTERS,
+            "overflow",
+            *(key for key in _SCALERS if isinstance(saved, Mapping) and key in saved),
+        ]
         problems = list(misfits(saved, {key: live[key] for key in fields if key in live}, (KEY,), builtin=True))
         if scheduler is not None and not problems and "lr_scheduler" in saved:
             was, now = find(saved, ("lr_scheduler", "class")), type(scheduler).__name__
@@ -100,12 +105,11 @@ class Extras:
     def load(self, header: Mapping[str, Any], masters_loaded: bool) -> None:
         saved = header.get(KEY, {})
         if saved:
-            for name in _COUNTERS:
+            for name in adapter.COUNTERS:
                 setattr(self.engine, name, saved[name])
-        if hasattr(self.outer, "overflow"):
-            self.outer.overflow = saved.get("overflow", False)
+        adapter.set_overflow(self.outer, saved.get("overflow", False))
         if self.loss_scaler is not None and "loss_scaler" in saved:
-            for name in _LOSS_SCALER:
+            for name in adapter.LOSS_SCALER:
                 setattr(self.loss_scaler, name, saved["loss_scaler"][name])
         if self.grad_scaler is not None and "grad_scaler" in saved:
             self.grad_scaler.load_state_dict(dict(saved["grad_scaler"]))

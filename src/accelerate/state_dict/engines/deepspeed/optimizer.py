@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...geometry.slices import Slice
 from ..base import swapped
 from ..optimizer import LocalOptimizer, Member, OptimizerState, Unit
 from . import adapter
@@ -32,28 +33,31 @@ from .wrapper import Wrapper
 class DeepSpeedOptimizer(LocalOptimizer):
     drops_frozen = True
 
-    def __init__(self, wrapper: Wrapper, stand_ins: Mapping[int, nn.Parameter], extras: Extras) -> None:
-        """`stand_ins` has those of ZeRO-3 parameters, by the `id` of the parameter."""
+    def __init__(
+        self, wrapper: Wrapper, stand_ins: Mapping[int, nn.Parameter], slices: Mapping[int, Slice], extras: Extras
+    ) -> None:
+        """`stand_ins` and AutoTP's `slices` are by the `id` of the parameter."""
         self._outer, self._extras, inner = wrapper.outer, extras, wrapper.inner
-        units = []
-        for group, master, weights, members in wrapper.partitions:
-            if members and stand_ins:
-                members = [Member(stand_ins.get(id(member[0]), member[0]), *member[1:]) for member in members]
-            units.append(Unit(weights if members is None else master, group, master, members))
-        units = units or [Unit(p, i, p) for i, group in enumerate(inner.param_groups) for p in group["params"]]
-        # The same, under the tensors by which `inner` knows them.
+        self._conventions = adapter.conventions(inner)
+        units = [
+            Unit(weights if members is None else master, group, master, members)
+            for group, master, weights, members in wrapper.partitions
+        ] or [Unit(p, i, p) for i, group in enumerate(inner.param_groups) for p in group["params"]]
+        # `inner` keeps its slots under the masters, so reading and writing them goes through a second list of units.
         self._stepped = LocalOptimizer(inner, [unit._replace(tensor=unit.like) for unit in units])
-        if getattr(inner, "fp32_optimizer_states", False):
-            # CPUAdam then keeps fp32 slots also for 16-bit masters.
-            like = torch.empty((), dtype=torch.float32, device="cpu")
-            units = [u if u.like.itemsize >= 4 else u._replace(like=like.expand(u.like.shape)) for u in units]
-        super().__init__(inner, units)
-        # ZeRO-3 puts the parameters that are kept in fp32 into sub-groups of their own.
+        super().__init__(inner, [_as_shown(self._with_slot_layout(unit), stand_ins, slices) for unit in units])
+        # ZeRO-3 moves the parameters that are kept in fp32 into sub-groups of their own, which changes their order.
         dtypes = {partition.weights.dtype for partition in wrapper.partitions}
         self.ordered = len(dtypes) == 1 or not isinstance(self._outer, adapter.Stage3)
-        own = {cls.__name__ for cls in type(inner).__mro__ if cls.__module__.startswith("deepspeed.ops.")}
-        self._counts_in_ints = bool(own)
-        self._counts_per_group = bool(own & {"FusedAdam", "FusedLion"})
+
+    def _with_slot_layout(self, unit: Unit) -> Unit:
+        """`unit` with a `like` that has the size and the dtype of its slots, where those are not its master's."""
+        if (members := adapter.whole_momentum(self._outer, unit.group)) is not None:
+            like = unit.like.new_empty(()).expand(sum(member.stop for member in members))
+            return unit._replace(like=like, members=members)
+        if self._conventions.keeps_fp32 and unit.like.itemsize < 4:
+            return unit._replace(like=torch.empty((), dtype=torch.float32, device="cpu").expand(unit.like.shape))
+        return unit
 
     def _listed(self) -> AbstractContextManager[None]:
         """Lists each master in its group. Under ZeRO-3 the groups are empty, except while a sub-group is stepped."""
@@ -68,12 +72,12 @@ class DeepSpeedOptimizer(LocalOptimizer):
         backups = adapter.backup_slots(self._outer)
         with self._listed(), swapped([(self.optimizer.state, key, state.get(key, {})) for state, key in backups]):
             state = self._stepped.read()
-        if not self._counts_in_ints:
+        if not self._conventions.counts_in_ints:
             return state
         steps = [slots.get("step") for slots in state.slots]
-        if self._counts_per_group:
-            # They count on the last parameter of a group, and leave a `step` of 0 in the others and in the group.
-            if all(unit.members is None for unit in self.units):
+        if self._conventions.counts_per_group:
+            # Give every parameter the count of its group's last one. A flat partition is alone in its group.
+            if all(unit.members is None for unit in self._stepped.units):
                 last = {unit.group: step for unit, step in zip(self.units, steps) if step is not None}
                 steps = [None if step is None else last[unit.group] for unit, step in zip(self.units, steps)]
             groups = [{k: v for k, v in group.items() if k != "step" or v != 0} for group in state.groups]
@@ -81,14 +85,33 @@ class DeepSpeedOptimizer(LocalOptimizer):
         return state._replace(slots=list(map(_with_tensor_step, state.slots, steps)))
 
     def write(self, new: OptimizerState) -> None:
-        if self._counts_in_ints:
+        if self._conventions.counts_in_ints:
             new = new._replace(slots=[{**s, "step": int(s["step"])} if "step" in s else s for s in new.slots])
+        momentum = self._muon_momentum(new)
+        if momentum:
+            new = new._replace(slots=[{k: v for k, v in s.items() if k != adapter.MOMENTUM} for s in new.slots])
         with self._listed():
             self._stepped.write(new)
+        for master, buffer in momentum:
+            self.optimizer.state[master][adapter.MOMENTUM] = buffer
         for state, master in adapter.backup_slots(self._outer):
             slots = self.optimizer.state.pop(master, {})
             state[master] = _with_tensor_step(slots, slots.get("step"))
         adapter.relink_slots(self._outer)
+
+    def _muon_momentum(self, new: OptimizerState) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """
+        Each master with the momentum that Muon is to have for it. That has the dtype of the gradients, so it must not go
+        through Muon's `load_state_dict`, which would cast it to the dtype of the master.
+        """
+        found = []
+        for unit, slots in zip(self._stepped.units, new.slots) if adapter.is_muon(self.optimizer) else ():
+            if adapter.MOMENTUM in slots:
+                found.append((unit.tensor, slots[adapter.MOMENTUM]))
+            elif (live := self.optimizer.state.get(unit.tensor, {}).get(adapter.MOMENTUM)) is not None:
+                # The state is from before the first step. ZeRO-3 makes this buffer only once, so it has to stay.
+                found.append((unit.tensor, live.zero_()))
+        return found
 
     def extras(self) -> dict[str, Any]:
         return self._extras.get()
@@ -98,6 +121,21 @@ class DeepSpeedOptimizer(LocalOptimizer):
 
     def load_extras(self, header: dict[str, Any], masters_loaded: bool) -> None:
         self._extras.load(header, masters_loaded)
+
+
+def _as_shown(unit: Unit, stand_ins: Mapping[int, nn.Parameter], slices: Mapping[int, Slice]) -> Unit:
+    """`unit` with its parameters as an exposed model shows them: under their stand-ins, and with their whole shapes."""
+    members = unit.members
+    if members is None and id(unit.tensor) in slices:
+        # At stage 0 a slice is stepped by itself, which makes it a flat partition with one member.
+        members = [Member(unit.tensor, tuple(unit.tensor.shape), 0, unit.tensor.numel(), 0)]  # type: ignore[arg-type]
+    if members is None or not stand_ins:
+        return unit
+    shown = []
+    for member in members:
+        sliced, parameter = slices.get(id(member.parameter)), stand_ins.get(id(member.parameter), member.parameter)
+        shown.append(Member(parameter, sliced.shape if sliced else member.shape, *member[2:5], sliced=sliced))
+    return unit._replace(members=shown)
 
 
 def _with_tensor_step(slots: dict[str, Any], step: Any) -> dict[str, Any]:

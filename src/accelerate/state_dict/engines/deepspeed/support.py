@@ -15,12 +15,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.runtime.engine import DeepSpeedEngine
 from packaging.version import Version
+from torch import nn
 
 from . import adapter
 from .wrapper import Wrapper
@@ -35,29 +36,21 @@ NOT_THIS_ACCELERATOR = (
 
 def engine_problem(engine: Any) -> str | None:
     """Why neither the model nor the optimizer of `engine` can be described."""
-    if Version(deepspeed.__version__) < Version(adapter.OLDEST_RELEASE):
-        return (
-            f"DeepSpeed {deepspeed.__version__} is too old: where it keeps its state is only known from "
-            f"{adapter.OLDEST_RELEASE} on. {_INSTEAD} Or upgrade DeepSpeed."
-        )
-    outer = engine.optimizer
-    offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
-    if engine.pipeline_parallelism:
-        cause = "pipeline parallelism is not supported: each process has other layers"
-    elif engine.has_moe_layers:
-        cause = "MoE layers are not supported: different experts have the same name on different processes"
-    elif adapter.uses_tensor_parallelism(engine):
-        cause = "tensor parallelism (AutoTP) is not supported: each process has slices that look like whole weights"
-    elif any(offload is not None and offload.device == "nvme" for offload in offloads):
+    if problem := _too_old(adapter.OLDEST_RELEASE, "its state"):
+        return problem
+    if adapter.uses_autoep(engine):
+        cause = "AutoEP is not supported: it renames and regroups the weights of the experts"
+    elif adapter.has_own_tensor_parallelism(engine):
+        cause = "tensor parallelism through an `mpu` is not supported: only the model knows where its slices belong"
+    elif adapter.uses_nvme(engine):
         cause = "NVMe offload is not supported: the state is in swap files"
     elif adapter.uses_deepcompile(engine):
         cause = "DeepCompile is not supported: it keeps copies of the state that cannot be refreshed"
-    elif type(engine) is not DeepSpeedEngine:
+    elif type(engine) not in adapter.ENGINES:
         cause = f"`{type(engine).__name__}` is not supported: where it keeps its weights is not known"
-    elif outer is not None and outer is not engine.basic_optimizer and type(outer) not in adapter.WRAPPERS:
-        # By exact class: ZenFlow, SuperOffload, Reflow and MiCS are subclasses that keep their state elsewhere.
-        cause = f"`{type(outer).__name__}` is not supported: where it keeps its state is not known"
-    elif getattr(outer, "offloaded_states", None):
+    elif adapter.has_unknown_wrapper(engine):
+        cause = f"`{type(engine.optimizer).__name__}` is not supported: where it keeps its state is not known"
+    elif adapter.has_offloaded_states(engine.optimizer):
         return "DeepSpeed's `offload_states` has moved the state away. Call `model.reload_states()` first."
     else:
         return None
@@ -66,40 +59,47 @@ def engine_problem(engine: Any) -> str | None:
 
 def optimizer_problem(wrapper: Wrapper) -> str | None:
     """Why the optimizer cannot be described, although its model can."""
-    # The ordinary ones are in `deepspeed.ops`. These are Muon and the 1-bit optimizers.
-    if any(cls.__module__.startswith("deepspeed.runtime.") for cls in type(wrapper.inner).__mro__):
+    if adapter.is_one_bit(wrapper.inner):
         name = type(wrapper.inner).__name__
         return f"DeepSpeed's `{name}` is not supported: part of its state is outside its slots. {_INSTEAD}"
-    if wrapper.engine.random_ltd_enabled():
+    if adapter.uses_random_ltd(wrapper.engine):
         return f"DeepSpeed's random layerwise token dropping is not supported: its schedule would be lost. {_INSTEAD}"
-    return None
+    return _too_old(adapter.OLDEST_MUON_RELEASE, "Muon's momentum") if adapter.is_muon(wrapper.inner) else None
 
 
-def parameter_problem(parameter: torch.Tensor) -> str | None:
-    """Why `parameter` cannot be described, from the marks that DeepSpeed leaves on it. The text follows its path."""
-    marks = parameter.__dict__
-    if not marks:
+def _too_old(release: str, what: str) -> str | None:
+    if Version(deepspeed.__version__) >= Version(release):
         return None
-    if marks.get("tensor_model_parallel") or marks.get("allreduce") is False:
-        return f"is a tensor-parallel slice or an MoE expert, and so differs between processes. {_INSTEAD}"
-    partition = marks.get("ds_tensor")
-    if marks.get("ds_optim_param") or hasattr(partition, "ds_quant_scale"):
+    return (
+        f"DeepSpeed {deepspeed.__version__} is too old: where it keeps {what} is only known from {release} on. "
+        f"{_INSTEAD} Or upgrade DeepSpeed."
+    )
+
+
+def parameter_problem(parameter: torch.Tensor, is_placed: bool, holders: Sequence[nn.Module] = ()) -> str | None:
+    """
+    Why `parameter` cannot be described, as the rest of a sentence that starts with its path. `is_placed` says that it
+    is a slice or an expert whose place in the unsplit model is known.
+    """
+    if not is_placed and adapter.is_tensor_parallel(parameter, holders):
+        return (
+            "is a tensor-parallel slice, and DeepSpeed has no usable record of its place in the whole weight. That is "
+            f"so in older releases, in a copy of the model, and in a few kinds of layer. {_INSTEAD}"
+        )
+    if not is_placed and adapter.is_expert(parameter):
+        return "is an MoE expert whose global number is not known. Prepare its model, and pass that."
+    if adapter.is_quantized(parameter):
         return (
             "is a frozen weight that DeepSpeed has quantized, or holds for an `OptimizedLinear`. Leave it out with "
             "`trainable_only=True`."
         )
-    if getattr(partition, "final_location", None) == "nvme":
+    if adapter.is_on_nvme(parameter):
         return f"is offloaded to NVMe, which is not supported. {_INSTEAD}"
     return None
 
 
-def is_placeholder(optimizer: Any) -> bool:
-    """Whether `optimizer` is what an engine has in place of one. `prepare` lists it among the optimizers."""
-    return isinstance(optimizer, adapter.DeepSpeedZeRoOffload) or not getattr(optimizer, "using_real_optimizer", True)
-
-
 def looks_taken_over(optimizer: Any) -> bool:
-    """Whether `optimizer` is one of DeepSpeed's wrappers, or has its groups as they leave them."""
+    """Whether `optimizer` is one of DeepSpeed's wrappers, or ZeRO has emptied its groups or put flat partitions there."""
     if isinstance(optimizer, adapter.WRAPPERS):
         return True
     groups = [group["params"] for group in optimizer.param_groups]

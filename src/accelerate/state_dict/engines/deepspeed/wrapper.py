@@ -46,7 +46,7 @@ class Wrapper:
 
     @property
     def inner(self) -> torch.optim.Optimizer:
-        return self.outer.optimizer if isinstance(self.outer, adapter.WRAPPERS) else self.outer
+        return adapter.inner_optimizer(self.outer)
 
     @cached_property
     def partitions(self) -> list[adapter.Partition]:
@@ -62,10 +62,16 @@ class Wrapper:
             for member in members:
                 yield Master(member.parameter, member.shard(precise), member.shard(rounded) if rounds else None)
 
+    def parameters(self) -> list[Any]:
+        """Those that it trains."""
+        if self.partitions:
+            return [master.parameter for master in self.masters()]
+        return [p for group in self.inner.param_groups for p in group["params"] if p.requires_grad]
+
     def refresh_weights(self) -> None:
         """Derive the model's weights from the masters, as the end of a step does. Called on every process."""
         if isinstance(self.outer, adapter.STAGE_0):
-            # Their steps do not rely on a parameter still being a view of a flat buffer either.
+            # Copy to each parameter, as their steps do, since it may no longer be a view of the flat buffer.
             for parameter, shard, _ in self.masters():
                 parameter.data.copy_(shard.views[0])
             return
@@ -75,7 +81,8 @@ class Wrapper:
                 size = _CHUNK_BYTES // master.itemsize
                 for destination, source in zip(weights.detach().split(size), master.detach().split(size)):
                     destination.copy_(source)
-        # gloo's all-gather, which `update_lp_params` uses, makes a second copy of a group. A broadcast works in place.
+        # Each process now sends its piece to the others. DeepSpeed's `update_lp_params` would do that with an
+        # all-gather, which on gloo makes a second copy of the whole group. A broadcast works in place.
         for pieces, processes in adapter.split_weights(self.outer):
             for owner, piece in enumerate(pieces if len(pieces) > 1 else ()):
                 for chunk in piece.detach().split(_CHUNK_BYTES // piece.itemsize):

@@ -41,16 +41,15 @@ class LiveOptimizer:
     def __init__(self, optimizer: Any, path: Path, ctx: Context) -> None:
         self.path = path
         inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
-        self.name = type(inner).__name__
-        if hasattr(inner, "consolidate_state_dict"):
-            raise NotImplementedError(
-                at(self.path, f"`{self.name}` spreads its state over the processes in a way that is not supported.")
-            )
         indexes = [ctx.index(model) for model in ctx.engine.models]
         self.local = local = ctx.engine.optimizer(inner)
         if future := getattr(ctx, "future", None):
             local.units = [unit._replace(like=future.get(id(unit.like), unit.like)) for unit in local.units]
         self.name = type(local.optimizer).__name__
+        if hasattr(local.optimizer, "consolidate_state_dict"):
+            raise NotImplementedError(
+                at(self.path, f"`{self.name}` spreads its state over the processes in a way that is not supported.")
+            )
         parameters = [
             parameter
             for unit in local.units

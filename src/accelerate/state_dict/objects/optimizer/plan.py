@@ -32,10 +32,10 @@ from ..held import counterparts
 from ..masters import where_they_round
 from ..names import LOOSE
 from ..report import RETAKE
-from .groups import merge_option, pair_groups, rename_saved
+from .groups import merge_option, pair_groups, pair_with_experts, rename_saved
 from .live import MASTERS, SHARED, LiveOptimizer
 from .slot_loader import SlotLoader
-from .slots import LOCAL_OPTIONS, SCHEDULER_OPTIONS, is_builtin, recipe_for
+from .slots import EXPERT_OPTIONS, EXPERTS, LOCAL_OPTIONS, SCHEDULER_OPTIONS, is_builtin, recipe_for
 
 
 class OptimizerPlan(LoadPlan):
@@ -61,12 +61,13 @@ class OptimizerPlan(LoadPlan):
         rename = rename_saved(groups, state, live.groups, live.known, live.local.drops_frozen, self.path)
         saved_groups = [[rename[key] for key in group["params"] if key in rename] for group in groups]
         state, masters = ({rename.get(key, key): value for key, value in part.items()} for part in (state, masters))
-        pairs = pair_groups(saved_groups, live.groups, self.path, ctx.report)
+        pairs = pair_with_experts(saved_groups, live.groups, groups, live.state.groups)
+        pairs = pairs or pair_groups(saved_groups, live.groups, self.path, ctx.report)
         # The saved options for each live group.
-        self.options = {
-            i: {k: v for k, v in groups[position].items() if k != "params" and k not in LOCAL_OPTIONS}
-            for i, position in pairs.items()
-        }
+        self.options = {i: _loaded_options(groups[position], live.state.groups[i]) for i, position in pairs.items()}
+        # Unlike `self.masters`, this is the same on every pipeline stage.
+        self.has_masters = bool(masters)
+        ctx.report.names[(*self.path, MASTERS)] = masters
         recipe = recipe_for(live.local.optimizer)
         if recipe and any(recipe.option not in options for options in self.options.values()):
             raise StateMismatchError(
@@ -177,7 +178,7 @@ class OptimizerPlan(LoadPlan):
         return reads + [(saved, where_they_round(master, weights, on_skip)) for saved, master, weights in self.masters]
 
     def commit(self, ctx: LoadContext) -> None:
-        stale = bool(self.masters) and ctx.call.comm.maximum([self.has_stale_masters])[0]
+        stale = self.has_masters and ctx.call.comm.maximum([self.has_stale_masters])[0]
         claimed: set[int] = set()
         groups = [
             {**live, **{k: merge_option(live.get(k), v, claimed) for k, v in self.options.get(i, {}).items()}}
@@ -202,6 +203,11 @@ class OptimizerPlan(LoadPlan):
                 "An optimizer was loaded in the middle of gradient accumulation. The gradients accumulated so far stay "
                 "where they are. Load where `accelerator.sync_gradients` is true, or clear them."
             )
+
+
+def _loaded_options(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    kept = LOCAL_OPTIONS | EXPERT_OPTIONS if saved.get(EXPERTS) or live.get(EXPERTS) else LOCAL_OPTIONS
+    return {key: value for key, value in saved.items() if key != "params" and key not in kept}
 
 
 def _is_trained(parameter: torch.Tensor) -> bool:

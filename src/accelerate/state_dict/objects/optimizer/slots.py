@@ -61,6 +61,9 @@ PER_ELEMENT = frozenset().union(*(r.allowed() for r in _RECIPES.values())) - COU
 WHOLE_TENSOR_OPTIMIZERS = ("Adafactor", "LBFGS", "Muon")
 # These choose an implementation for the hardware at hand, so a load leaves them as they are.
 LOCAL_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "param_names"})
+# DeepSpeed marks a group of experts with this option, and finds the group's processes by its `name`. A load keeps both.
+EXPERTS = "moe"
+EXPERT_OPTIONS = frozenset({EXPERTS, "name"})
 # What torch's schedulers add to a group.
 SCHEDULER_OPTIONS = frozenset({"initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"})
 

@@ -1,0 +1,59 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""torch's `ZeroRedundancyOptimizer`, which gives each parameter to one process and keeps its slots only there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .optimizer import LocalOptimizer, OptimizerState, Unit, adopt_options
+
+
+def is_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
+    # By name, because importing its package compiles TorchScript and takes a second.
+    modules = (cls.__module__ for cls in type(optimizer).__mro__)
+    return "torch.distributed.optim.zero_redundancy_optimizer" in modules
+
+
+class RedundancyFreeOptimizer(LocalOptimizer):
+    """The outer optimizer has every parameter and the current options. The one inside it steps this process's share."""
+
+    scattered = True
+
+    def __init__(self, outer: Any, units: Sequence[Unit]) -> None:
+        inner = getattr(outer, "optim", None)
+        if not isinstance(inner, torch.optim.Optimizer):
+            raise NotImplementedError(
+                "With `overlap_with_ddp=True`, `ZeroRedundancyOptimizer` spreads its state over the processes only "
+                "once training has begun, and keeps it in an optimizer that has no `state_dict`. Turn that option off."
+            )
+        own = [Unit(p, i, p) for i, group in enumerate(inner.param_groups) for p in group["params"]]
+        self._outer, self._own = outer, LocalOptimizer(inner, own)
+        stepped = {id(unit.tensor) for unit in own}
+        super().__init__(inner, [unit._replace(idle=id(unit.tensor) not in stepped) for unit in units])
+
+    def read(self) -> OptimizerState:
+        state = self._own.read()
+        slots = {id(unit.tensor): each for unit, each in zip(self._own.units, state.slots)}
+        # A scheduler changes the outer groups, and the next step copies them to the inner ones.
+        groups = [{k: v for k, v in group.items() if k != "params"} for group in self._outer.param_groups]
+        return state._replace(groups=groups, slots=[slots.get(id(unit.tensor), {}) for unit in self.units])
+
+    def write(self, new: OptimizerState) -> None:
+        slots = {id(unit.tensor): each for unit, each in zip(self.units, new.slots)}
+        self._own.write(new._replace(slots=[slots[id(unit.tensor)] for unit in self._own.units]))
+        adopt_options(self._outer.param_groups, self.optimizer.param_groups)

@@ -1,0 +1,286 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""AutoTP, MoE layers, pipelines and Muon."""
+
+import copy
+import unittest
+from functools import partial
+
+import torch
+from torch import nn
+
+from accelerate.test_utils.testing import slow
+from accelerate.utils import DummyOptim
+
+from ...checks import assert_raises_everywhere, warnings_of
+from ...harness import assert_same, launch, make_accelerator, require_deepspeed, require_transformers
+from ..splitting import (
+    Layout,
+    Run,
+    adamw,
+    check_layouts,
+    language_model,
+    parameter_groups,
+    regression_batch,
+    regression_loss,
+)
+from .setups import FP32_GRADIENTS, KEEP_TORCH_OPTIMIZER, OFFLOAD
+
+
+BF16 = {"dtype": torch.bfloat16}
+UNEVEN, ONE_HEAD, FUSED = (partial(language_model, kind) for kind in ("uneven", "one_head", "fused"))
+
+
+def fused_plan(shape, dim):
+    column = {"patterns": [r".*\.gate_up_proj\.weight$"], "partition_type": "column"}
+    row = {"patterns": [r".*\.down_proj\.weight$"], "partition_type": "row"}
+    specs = [{**column, "shape": shape, "partition_dim": dim}, row]
+    return {"partition_config": {"use_default_specs": False, "layer_specs": specs}}
+
+
+def auto_tp(plain, engine, precision="no", options=None):
+    config = {"tensor_parallel": {"autotp_size": 2, **(options or {})}}
+    accelerator = make_accelerator(engine, precision, deepspeed=config)
+    model, optimizer = accelerator.prepare(plain.model, plain.optimizer)
+    down = model.module.model.layers[0].mlp.down_proj.weight
+    assert getattr(down, "ds_shape", down.shape)[1] < model.module.config.intermediate_size
+    return Run(model, optimizer, plain.loss, accelerator)
+
+
+def slices_with_no_record():
+    run = auto_tp(UNEVEN(0), "zero0")
+    get = run.accelerator.get_state_dict
+    twin = copy.deepcopy(run.model.module.model.layers[0].mlp.up_proj)
+    assert_raises_everywhere(NotImplementedError, "weight: is a tensor-parallel slice", get, {"twin": twin})
+    assert_raises_everywhere(NotImplementedError, "Prepare it together", get, adamw(run.model.parameters()))
+    del run.model.module.model.layers[0].mlp.up_proj.weight.ds_autotp_universal_checkpoint_meta
+    for target in run.targets.values():
+        assert_raises_everywhere(NotImplementedError, "is a tensor-parallel slice", get, target, form="full")
+
+
+def auto_ep():
+    options = {"enabled": True, "autoep_size": 2, "preset_model": "mixtral", "use_grouped_mm": False}
+    plain = language_model("experts", 0)
+    accelerator = make_accelerator("zero0", deepspeed={"expert_parallel": options})
+    for target in accelerator.prepare(plain.model, plain.optimizer):
+        assert_raises_everywhere(NotImplementedError, "AutoEP", accelerator.get_state_dict, target, form="full")
+
+
+class PlainMoE(nn.Module):
+    """Gives each token to its best expert, as DeepSpeed's layer does, and has that layer's names."""
+
+    def __init__(self):
+        super().__init__()
+        gate = nn.ModuleDict({"wg": nn.Linear(8, 4, bias=False)})
+        experts = nn.ModuleDict({"deepspeed_experts": nn.ModuleList(nn.Linear(8, 8) for _ in range(4))})
+        self.deepspeed_moe = nn.ModuleDict({"gate": gate, "experts": experts})
+
+    def forward(self, tokens):
+        weight, choice = self.deepspeed_moe.gate.wg(tokens).softmax(-1).max(-1)
+        outputs = torch.stack([expert(tokens) for expert in self.deepspeed_moe.experts.deepspeed_experts])
+        return (weight[:, None] * outputs[choice, range(len(tokens))],)
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.moe, self.last = nn.Linear(8, 8), PlainMoE(), nn.Linear(8, 8)
+
+    def forward(self, inputs):
+        return self.last(self.moe(self.first(inputs))[0])
+
+
+def mixture(seed):
+    torch.manual_seed(seed)
+    model = Mixture()
+    return Run(model, adamw(parameter_groups(model)), regression_loss)
+
+
+def moe(plain, engine, ep_size, precision="no", config=None):
+    from deepspeed.moe.layer import MoE
+    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+
+    accelerator = make_accelerator(engine, precision, deepspeed=config)
+    model, whole = plain.model, plain.model.moe.deepspeed_moe
+    model.moe = MoE(8, nn.Linear(8, 8), num_experts=4, ep_size=ep_size, use_rts=False, capacity_factor=4.0)
+    model.moe.deepspeed_moe.gate.load_state_dict(whole.gate.state_dict())
+    experts = model.moe.deepspeed_moe.experts.deepspeed_experts
+    for number, expert in enumerate(experts, start=accelerator.process_index % ep_size * len(experts)):
+        expert.load_state_dict(whole.experts.deepspeed_experts[number].state_dict())
+    # A group has room for two experts, so the number of groups follows `ep_size`, as it does in a large model.
+    groups = split_params_into_different_moe_groups_for_optimizer(parameter_groups(model), max_group_size=128)
+    return Run(*accelerator.prepare(model, adamw(groups)), plain.loss, accelerator)
+
+
+def one_expert_alone():
+    run = moe(mixture(0), "zero0", 2)
+    expert = run.model.module.moe.deepspeed_moe.experts.deepspeed_experts[0]
+    assert_raises_everywhere(
+        NotImplementedError, "Pass the whole model", run.accelerator.get_state_dict, {"e": expert}
+    )
+
+
+class Layers(nn.ModuleDict):
+    """The names are those of a `PipelineModule`. On 4 stages each but the third lacks one of the parameter groups."""
+
+    def __init__(self):
+        tied = nn.ModuleDict({"ends": nn.Linear(8, 8, bias=False)})
+        middle = nn.Sequential(nn.Linear(8, 2), nn.Tanh(), nn.Linear(2, 8))
+        super().__init__({"0": nn.LayerNorm(8), "tied_modules": tied, "2": middle})
+
+    def forward(self, inputs):
+        return self.tied_modules.ends(self["2"](self.tied_modules.ends(self["0"](inputs))))
+
+
+def layers(seed):
+    torch.manual_seed(seed)
+    model = Layers()
+    return Run(model, adamw(parameter_groups(model)), regression_loss)
+
+
+class Pipeline(Run):
+    def __init__(self, plain, engine, stages, precision="no", tied_bias=False):
+        from deepspeed.pipe import PipelineModule, TiedLayerSpec
+
+        accelerator = make_accelerator(engine, precision, gradient_accumulation_steps=2)
+        accelerator.deepspeed_plugin.deepspeed_config["train_batch_size"] = 2 * accelerator.num_processes // stages
+        tied = TiedLayerSpec("ends", nn.Linear, 8, 8, bias=tied_bias)
+        specs = [plain.model["0"], tied, plain.model["2"], tied]
+        model = PipelineModule(specs, num_stages=stages, loss_fn=nn.MSELoss(), partition_method="uniform")
+        model.load_state_dict(plain.model.state_dict(), strict=False)
+        super().__init__(*accelerator.prepare(model, adamw(parameter_groups(model))), None, accelerator)
+
+    def step(self, index):
+        dtype = next(self.model.parameters()).dtype
+        inputs, targets = (tensor.to(dtype).chunk(2) for tensor in regression_batch(index))
+        return self.model.train_batch(zip(inputs, targets)).item()
+
+
+def what_each_stage_has_for_itself():
+    def start(seed):
+        plain = layers(seed)
+        torch.manual_seed(seed + 10 * torch.distributed.get_rank())
+        return Pipeline(plain, "zero1", 2, tied_bias=True)
+
+    make_accelerator("zero1")
+    run = start(0)
+    run.train(0)
+    state = run.accelerator.get_state_dict(run.targets, all_processes=True)
+    biases = [state["model"][f"tied_modules.ends.{name}"] for name in ("bias", "bias_in_layer_3")]
+    assert not torch.equal(*biases)
+    assert_same(biases[run.accelerator.process_index], run.model.module.tied_modules.ends.bias)
+    expected = run.train(2)
+
+    run = start(1)
+    run.accelerator.load_from_state_dict(state, run.targets)
+    assert_same(run.train(2), expected)
+
+    run.optimizer.param_groups[0]["lr"] = 1.0 + run.accelerator.process_index
+    scheduler = torch.optim.lr_scheduler.StepLR(run.model.basic_optimizer, 1)
+    assert "`PerProcess`" in warnings_of(run.accelerator.get_state_dict, {**run.targets, "scheduler": scheduler})[1]
+
+
+MUON = {"lr": 0.01, "weight_decay": 0.1, "momentum": 0.9, "eps": 1e-4, "betas": (0.9, 0.95)}
+
+
+def with_muon(seed):
+    from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
+
+    # Compiling its Newton-Schulz iteration would take a minute.
+    torch.compiler.set_stance("force_eager")
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(8, 5), nn.Tanh(), nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 8))
+    groups = [{**MUON, "params": g["params"], "use_muon": g["name"] == "decay"} for g in parameter_groups(model)]
+    return Run(model, MuonWithAuxAdam(groups, torch.optim.AdamW), regression_loss)
+
+
+def muon(plain, engine, precision="no", zero=None, config=None):
+    optimizer = {"type": "Muon", "params": {**MUON, "torch_adam": True}}
+    config = {"optimizer": optimizer, "zero_optimization": {"reduce_scatter": False, **(zero or {})}, **(config or {})}
+    accelerator = make_accelerator(engine, precision, deepspeed=config)
+    return Run(*accelerator.prepare(plain.model, DummyOptim(plain.model.parameters())), plain.loss, accelerator)
+
+
+@require_deepspeed
+class ModelParallelTest(unittest.TestCase):
+    @require_transformers
+    def test_auto_tp_with_uneven_heads_and_a_tied_embedding(self):
+        check_layouts(Layout(UNEVEN, auto_tp, ("zero2",)))
+
+    @slow
+    @require_transformers
+    def test_auto_tp_on_every_stage(self):
+        check_layouts(
+            Layout(UNEVEN, auto_tp, ("zero1",), processes=4),
+            Layout(UNEVEN, auto_tp, ("zero3",), processes=4),
+            Layout(ONE_HEAD, auto_tp, ("zero0",)),
+            Layout(ONE_HEAD, auto_tp, ("zero0", "bf16"), **BF16),
+            Layout(ONE_HEAD, auto_tp, ("zero2", "bf16"), **BF16),
+            Layout(FUSED, auto_tp, ("zero2", "no", fused_plan([2, -1], 0))),
+            Layout(FUSED, auto_tp, ("zero3", "no", fused_plan([2, -1, 16], 1))),
+        )
+
+    @slow
+    @require_transformers
+    def test_slices_whose_place_is_not_known_are_refused(self):
+        launch(slices_with_no_record, 2)
+
+    @slow
+    @require_transformers
+    def test_auto_ep_has_no_full_form(self):
+        launch(auto_ep, 2)
+
+    def test_moe_at_another_ep_size(self):
+        check_layouts(Layout(mixture, moe, ("zero2", 2)), Layout(mixture, moe, ("zero1", 1)))
+
+    @slow
+    def test_moe_on_every_stage(self):
+        check_layouts(
+            Layout(mixture, moe, ("zero0", 4), processes=4),
+            Layout(mixture, moe, ("zero1", 2), processes=4),
+            Layout(mixture, moe, ("zero2", 2, "bf16"), processes=4, **BF16),
+            Layout(mixture, moe, ("zero1", 2, "bf16", FP32_GRADIENTS), processes=4, **BF16),
+        )
+
+    @slow
+    def test_one_expert_alone_is_refused(self):
+        launch(one_expert_alone, 2)
+
+    def test_a_tied_layers_bias_and_a_stages_learning_rate(self):
+        launch(what_each_stage_has_for_itself, 2)
+
+    @slow
+    def test_pipelines_on_any_number_of_stages(self):
+        check_layouts(
+            # Stages with other numbers of groups train only on ZeRO-0.
+            Layout(layers, Pipeline, ("zero0", 4), processes=4),
+            Layout(layers, Pipeline, ("zero1", 2), processes=4),
+            Layout(layers, Pipeline, ("zero1", 1)),
+            Layout(layers, Pipeline, ("zero1", 2, "bf16"), **BF16),
+        )
+
+    def test_muon_with_matrices_that_span_partitions(self):
+        check_layouts(Layout(with_muon, muon, ("zero2",)))
+
+    @slow
+    def test_muon_on_every_stage(self):
+        check_layouts(
+            Layout(with_muon, muon, ("zero0",)),
+            Layout(with_muon, muon, ("zero1",)),
+            Layout(with_muon, muon, ("zero2", "no", OFFLOAD, KEEP_TORCH_OPTIMIZER)),
+            Layout(with_muon, muon, ("zero3", "no", {"save_muon_momentum_buffer_in_memory": True})),
+            Layout(with_muon, muon, ("zero1", "bf16", {}, FP32_GRADIENTS), **BF16),
+            Layout(with_muon, muon, ("zero2", "bf16"), **BF16),
+            Layout(with_muon, muon, ("zero3", "bf16"), **BF16),
+        )
