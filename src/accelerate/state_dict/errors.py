@@ -22,6 +22,14 @@ class ProcessCountError(StateMismatchError):
     """The saved state belongs to another number of processes. `strict=False` skips it."""
 
 
+class UndescribedError(NotImplementedError):
+    """The place of a process's state in the whole is not known. The sharded form then holds it as it is."""
+
+    @classmethod
+    def because(cls, reason: str) -> "UndescribedError":
+        return cls(f"{reason}. Only a state taken with `form='sharded'` resumes it, on the same set-up.")
+
+
 class DifferentCallsError(ValueError):
     """The processes passed different targets or options."""
 

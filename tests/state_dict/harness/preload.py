@@ -38,6 +38,9 @@ MODULES = [
 # Importing these can initialize CUDA, which a forked process could then not use.
 if not NUM_GPUS:
     MODULES += [
+        "bitsandbytes",
+        "torchao.optim",
+        "torchao.prototype.quantized_training",
         "peft",
         "deepspeed",
         "deepspeed.module_inject.auto_ep_layer",

@@ -130,10 +130,13 @@ def slices_without_names(engine, options):
     job, targets = build(0)
     job.train(2)
     get = job.accelerator.get_state_dict
-    assert_raises_everywhere(NotImplementedError, "`Lookahead` keeps.*`PerProcess`", get, job.optimizer)
-    state, expected = get(targets), job.train(3)
+    assert_raises_everywhere(NotImplementedError, "`Lookahead` keeps.*form='sharded'", get, job.optimizer)
+    state, sharded, expected = get(targets), get(job.targets, form="sharded"), job.train(3)
     job, targets = build(1)
     job.accelerator.load_from_state_dict(state, targets)
+    assert job.train(3) == expected
+    job, _ = build(2)
+    job.accelerator.load_from_state_dict(sharded, job.targets)
     assert job.train(3) == expected
 
 

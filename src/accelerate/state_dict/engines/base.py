@@ -23,9 +23,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
+from ..format import subclass
+from ..format.tree import ATOMS
 from ..geometry.boxes import Shape, cached
 from ..geometry.shard import Placement, SavedTensor, Shard, whole_shard
 from ..torch_adapter import WRAPPED, children, own_parameters, swap_data
+from .bitsandbytes import is_packed
 from .offload import Offloaded
 from .optimizer import LocalOptimizer, Unit
 from .zero_redundancy import RedundancyFreeOptimizer, is_zero_redundancy
@@ -91,12 +94,18 @@ class Engine:
 
     def shard(self, tensor: torch.Tensor) -> Shard:
         """This process's part of `tensor`."""
+        return self.own_shard(tensor)
+
+    def own_shard(self, tensor: torch.Tensor) -> Shard:
+        """The memory of a tensor that is not distributed, whatever it is a part of."""
         if type(tensor) not in (torch.Tensor, nn.Parameter):
-            raise TypeError(
-                f"is a `{type(tensor).__name__}`, a tensor subclass whose data cannot be described. Quantized weights "
-                "and low-bit optimizer state are not supported. If these are frozen weights, leave them out with "
-                "`trainable_only=True`."
-            )
+            if not _is_its_memory(tensor):
+                advice = " If it is frozen, leave it out with `trainable_only=True`."
+                raise TypeError(
+                    f"is a `{type(tensor).__name__}`, a tensor subclass whose data cannot be described without "
+                    f"`__tensor_flatten__`.{advice if isinstance(tensor, nn.Parameter) else ''}"
+                )
+            tensor = tensor.detach().as_subclass(torch.Tensor)
         if tensor.is_meta:
             raise ValueError("is on the meta device, and has no data yet. Load or initialize it first.")
         return whole_shard(tensor)
@@ -104,6 +113,29 @@ class Engine:
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor whose memory holds this process's part of `tensor`."""
         return tensor
+
+    def record(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        """Like `shard`, if the local tensor is a subclass with parts: the record of the whole, with a shard for each."""
+        return subclass.take_apart(tensor, self.shard)
+
+    def empty_record(self, record: Any, like: Any, device: torch.device) -> torch.Tensor:
+        """A new tensor for `record`, sharded like `like` if that is distributed."""
+        return subclass.empty(record, device)
+
+    def empty_subclass(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+        """Like `empty_like`, for a tensor that has a `record`, and of the same class."""
+        return subclass.put_together(subclass.take_apart(tensor), lambda p: self.empty_like(p, p.dtype, device))
+
+    def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Raise `UndescribedError` if some of these are pieces whose places in the whole model are not known."""
+
+    def sharding_note(self, tensor: torch.Tensor) -> Any:
+        """Plain values that say which piece of a distributed tensor this process has."""
+        return None
+
+    def from_sharding_note(self, near: Iterable[Any]) -> Callable[[torch.Tensor, Any], torch.Tensor | None]:
+        """What makes a distributed tensor from its piece and its note, or gives `None` if no mesh is like its own."""
+        return lambda local, note: None
 
     def incoming_shard(self, tensor: torch.Tensor) -> Shard:
         """Like `shard`, for a tensor of the state that is being loaded, which is only read."""
@@ -118,12 +150,16 @@ class Engine:
         return self.is_distributed(tensor)
 
     def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
-        """A new tensor with the shape and partitioning of `tensor`, and by default on its device."""
+        """A new plain tensor with the shape and partitioning of `tensor`, and by default on its device."""
+        if subclass.is_subclass(tensor):
+            return torch.empty(tensor.shape, dtype=dtype, device=device or tensor.device)
         return torch.empty_like(tensor, dtype=dtype, device=device)
 
     def materialize(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
         """Give the meta `tensor` the memory of `new`, from `empty_like`. Optimizers and ties go by its identity."""
         swap_data(tensor, new.detach().requires_grad_(tensor.requires_grad))
+        if subclass.is_subclass(tensor):
+            vars(tensor).update(vars(new))
 
     def placement(self, tensor: torch.Tensor) -> Placement | None:
         """How `tensor` is sharded, if it is distributed."""
@@ -193,6 +229,13 @@ class Engine:
     def steps_scheduler(self, scheduler: object) -> bool:
         """Whether the engine itself steps this prepared scheduler, once for each optimizer step."""
         return False
+
+
+def _is_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether a subclass is a parameter that `state_dict` gives as a plain tensor, with nothing lost."""
+    if not isinstance(tensor, nn.Parameter) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    return is_packed(tensor) or all(type(value) in ATOMS for value in vars(tensor).values())
 
 
 def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:

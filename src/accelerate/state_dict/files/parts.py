@@ -21,11 +21,13 @@ from typing import Any
 
 import torch
 
+from ..format.bound import refuse_bound
 from ..format.layout import HEADER, MAX_DEPTH, Path
 from ..format.placements import PLACEMENTS, with_header
 from ..format.sharded import is_sharded, parts_of, unpack
 from ..format.stored import StoredTensor
 from ..format.tree import find, is_dense, rebuild
+from ..format.subclass import with_tensors
 from ..geometry.boxes import whole
 from ..geometry.shard import Shard
 
@@ -93,5 +95,6 @@ def _full(state: Any, path: Path) -> Any:
         return shard.view(whole(shard.shape)[0]).to(shard.dtype, copy=len(shard.boxes) == 1)
 
     described, header = unpack(state, path, None)
+    refuse_bound(described, path)
     full = rebuild(described, lambda value, _: tensor(value) if type(value) is Shard else value, path)
-    return with_header(full, {PLACEMENTS: header[PLACEMENTS]} if PLACEMENTS in header else {})
+    return with_header(with_tensors(full, path), {PLACEMENTS: header[PLACEMENTS]} if PLACEMENTS in header else {})

@@ -16,7 +16,7 @@ Turns a nested state into what a safetensors file holds, and back.
 
 Everything but the tensors goes into one metadata entry, the JSON of `{"version": 1, "state": node}`. A node is a JSON
 scalar that stands for itself, or `[kind, *items]`: `["tuple", 0.9, 0.999]`, `["dict", key, value, key, value]`,
-`["tensor", "model/head.weight"]`.
+`["tensor", "model/head.weight"]`. A tensor subclass is `["subclass", the rest of its record, its parts]`.
 """
 
 import base64
@@ -29,7 +29,9 @@ from typing import Any
 
 import torch
 
+from ..errors import StateMismatchError
 from .layout import FORMAT_VERSION, MAX_DEPTH, Path, show
+from .subclass import CANNOT, SUBCLASS, is_subclass, put_together, take_apart
 
 
 METADATA_KEY = "accelerate_state"
@@ -56,7 +58,8 @@ def flatten_state_dict(state: Any) -> tuple[dict[str, torch.Tensor], dict[str, s
     Args:
         state (`Any`):
             Usually a result of [`Accelerator.get_state_dict`]. It may hold mappings, lists, tuples and sets, nested
-            up to 100 deep, of dense tensors, `None`, `bool`, `int`, `float`, `complex`, `str`, `bytes`,
+            up to 100 deep, of dense tensors, subclasses with `__tensor_flatten__`, `None`,
+            `bool`, `int`, `float`, `complex`, `str`, `bytes`,
             `torch.dtype`, `torch.device` and `torch.Size`. Mappings other than `OrderedDict` and `Counter` come back
             as `dict`, and parameters as tensors.
 
@@ -166,6 +169,9 @@ class Encoder:
             return ["Size", *value]
         if kind in (torch.Tensor, torch.nn.Parameter) and not hashed:
             return self.encode_tensor(value, path)
+        if is_subclass(value) and not hashed:
+            *fields, parts = take_apart(value)[1:]
+            return ["subclass", self.encode(fields, path), self.encode(parts, path)]
         if kind in _COLLECTIONS.values() or (isinstance(value, Mapping) and not hashed):
             return self.encode_container(value, path, hashed)
         what = "a key or set member" if hashed else "a value"
@@ -266,6 +272,8 @@ class Decoder:
                 return node
             case ["tensor" | "complex_tensor" as kind, str(name)]:
                 return self.decode_tensor(name, kind == "complex_tensor", path)
+            case ["subclass", ["list", *_] as fields, ["dict", *_] as parts]:
+                return _decode_subclass((SUBCLASS, *self.decode(fields, path), self.decode(parts, path)), path)
             case [str(kind), *items] if kind in _MAPPINGS and len(items) % 2 == 0:
                 _check_depth(path)
                 keys = self.decode_keys(items[::2], path)
@@ -300,6 +308,15 @@ class Decoder:
             except RuntimeError:
                 raise _damaged(path, ["complex_tensor", name]) from None
         return self.used[name]
+
+
+def _decode_subclass(record: tuple[Any, ...], path: Path) -> torch.Tensor:
+    try:
+        return put_together(record)
+    except StateMismatchError as error:
+        raise ValueError(f"The tensor at {_show(path)} {error}") from None
+    except CANNOT as error:
+        raise _damaged(path, record[1:-1]) from error
 
 
 def _is_key(value: Any) -> bool:

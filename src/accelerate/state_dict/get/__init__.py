@@ -26,6 +26,7 @@ from ..format.layout import HEADER, at, new_header
 from ..format.placements import as_header, with_header
 from ..format.sample import sample
 from ..format.sharded import pack
+from ..format.subclass import with_records, with_tensors
 from ..format.tree import find
 from ..objects.base import AbsentTarget, Target
 from ..objects.context import GetContext
@@ -35,6 +36,7 @@ from ..objects.scheduler import warn_of_unsaved_schedulers
 from ..targets import Targets, open_call
 from ..transport import runtime_for
 from ..transport.call import Call, without_autograd
+from .floor import Floor
 from .gather import gather
 from .stages import Holdings
 
@@ -66,7 +68,7 @@ def get_state(
     options = f"{form=}, {all_processes=}, {trainable_only=}, {dtype=}"
     call, targets = open_call(accelerator, "get_state_dict", options, read_arguments)
 
-    described, ctx = describe(accelerator, call, targets, trainable_only, dtype)
+    described, ctx = describe(accelerator, call, targets, trainable_only, dtype, form == "sharded")
     placements = as_header(ctx.placements)
     if form == "sharded":
         with call.step():
@@ -74,18 +76,30 @@ def get_state(
             fill(ctx.runtime.mover(sends=False))
     else:
         unite(described, ctx)
+        if ctx.has_subclasses:
+            with call.step():
+                out = with_records(out)
         state = gather(with_header(described, placements), call, all_processes, out)
+        if ctx.has_subclasses:
+            with call.step():
+                state = with_tensors(state)
     call.comm.leave()
     return state, ctx.warnings
 
 
 def describe(
-    accelerator: Accelerator, call: Call, targets: Targets, trainable_only: bool, dtype: torch.dtype | None
+    accelerator: Accelerator,
+    call: Call,
+    targets: Targets,
+    trainable_only: bool,
+    dtype: torch.dtype | None,
+    sharded: bool = False,
 ) -> tuple[Any, GetContext]:
     """This process's state, with a shard in place of each tensor. No data moves."""
     with call.step() as describing:
         ctx = GetContext(accelerator, call, targets.models, trainable_only, dtype=dtype)
-        described = _describe(targets.tree, ctx)
+        floor = Floor(ctx, sharded)
+        described = _describe(targets.tree, floor)
         if targets.is_everything:
             warn_of_unsaved_schedulers(described, ctx)
         if not isinstance(targets.tree, Target) or targets.tree.has_header:
@@ -93,9 +107,10 @@ def describe(
             described[HEADER] = {**described.get(HEADER, {}), **new_header(ctx.size), **ctx.header, **scaling}
         if ctx.size > 1:
             holdings = Holdings(targets, described, ctx)
-            describing.compare = holdings.summary
+            describing.compare = holdings.summary + floor.summary
     if describing.differs:
         holdings.compare()
+        described = floor.settle(targets.all, described)
     return described, ctx
 
 
@@ -121,13 +136,13 @@ def _check_options(unwrap: bool, form: str, all_processes: bool, dtype: Any, out
         raise TypeError(f"`out` must be an earlier result of the same call, not a `{type(out).__name__}`.")
 
 
-def _describe(node: Any, ctx: GetContext) -> Any:
+def _describe(node: Any, floor: Floor) -> Any:
     if isinstance(node, dict):
         return {
-            key: _describe(child, ctx)
+            key: _describe(child, floor)
             for key, child in node.items()
             if not isinstance(child, (type(None), AbsentTarget))
         }
     if isinstance(node, list):
-        return [_describe(child, ctx) for child in node]
-    return None if node is None else node.describe(ctx)
+        return [_describe(child, floor) for child in node]
+    return None if node is None else floor.describe(node)

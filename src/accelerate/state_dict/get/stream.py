@@ -26,6 +26,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from ..format.subclass import is_record, leaves, outer, with_tensors
 from ..geometry.ranges import FlatViews
 from ..geometry.shard import CPU, Shard
 from ..targets import Targets, open_call
@@ -77,10 +78,10 @@ class StateStream:
         self._call, self._device = call, device
         self._receives = all_processes or call.comm.rank == 0
         # The main process's keys and order go for all.
-        shards = {} if call.comm.rank else {n: value for n, value in described.items() if isinstance(value, Shard)}
-        first: dict[Shard, str] = {}
-        aliases = {name: first[shard] for name, shard in shards.items() if first.setdefault(shard, name) != name}
-        kinds = {name: (shard.shape, shard.dtype) for shard, name in first.items()}
+        shards = {} if call.comm.rank else {n: v for n, v in described.items() if isinstance(v, Shard) or is_record(v)}
+        first: dict[int, str] = {}
+        aliases = {n: first[id(shard)] for n, shard in shards.items() if first.setdefault(id(shard), n) != n}
+        kinds = {name: (outer(shards[name]).shape, outer(shards[name]).dtype) for name in first.values()}
         self._kinds, self.aliases = pickle.loads(call.comm.broadcast(pickle.dumps((kinds, aliases))))
         batches = [] if call.comm.rank else _batches({n: v for n, v in described.items() if n not in aliases})
         # A lazy device would compile a graph for each piece that is written to it.
@@ -151,7 +152,7 @@ class StateStream:
                 warnings.warn("Another process has left the loop, so this one has not got all the weights.")
             return {}
         with call.step():
-            batch = transfer.run()
+            batch = with_tensors(transfer.run())
             if call.runtime.is_lazy:
                 batch.update({name: value.to(self._device) for name, value in batch.items() if name in self._kinds})
         self._pending = pending
@@ -177,7 +178,7 @@ def _batches(described: dict[str, Any]) -> list[dict[str, Any]]:
     batches: list[dict[str, Any]] = []
     room = 0
     for name, value in described.items():
-        size = nbytes(value.shape, value.dtype) if isinstance(value, Shard) else 0
+        size = sum(nbytes(part.shape, part.dtype) for _, part in leaves(value) if isinstance(part, Shard))
         if size > room or not batches:
             batches.append({})
             room = BATCH_BYTES

@@ -24,6 +24,7 @@ import torch
 from ..api import LoadResult
 from ..engines import engine_class
 from ..errors import ProcessLostError, StateMismatchError, name_processes
+from ..format.bound import is_bound
 from ..format.layout import Path, show
 from ..geometry.shard import CPU
 from ..objects.base import CallPlan, LoadPlan, Target
@@ -155,7 +156,8 @@ def _check(outline: Outline, targets: Targets, ctx: LoadContext) -> dict[Target,
         plan = None
         try:
             if target.path in outline.sections:
-                plan = target.check(outline.sections[target.path], ctx)
+                section = outline.sections[target.path]
+                plan = (target.check_bound if is_bound(section.state) else target.check)(section, ctx)
         except StateMismatchError as error:
             report.mismatch((), str(error))
         # A process that lacks a target cannot know whether the others have anything to write to it.

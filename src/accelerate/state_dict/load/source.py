@@ -28,6 +28,7 @@ from ..format.placements import header_of, read_placements
 from ..format.sharded import is_sharded, refuse_bare_part, unpack
 from ..format.stored import LIBRARY, OPTIONAL
 from ..format.tree import copy_to_cpu, find, is_dense, rebuild
+from ..format import subclass
 from ..geometry.boxes import whole
 from ..geometry.shard import CPU, Placement, SavedTensor, Shard
 from ..objects.base import Section, Target
@@ -95,7 +96,7 @@ class Source:
         self._placements: list[tuple[Any, Placement]] = []
         self._split(targets.tree, state, (), {}, (), in_sharded=False)
         for tensor, placement in self._placements:
-            if id(tensor) in self._seen:
+            if id(tensor) in self._seen and isinstance(self._seen[id(tensor)][0], SavedTensor):
                 self._seen[id(tensor)][0].placement = placement
 
     def _split(
@@ -152,6 +153,8 @@ class Source:
             return seen[0]
         if not isinstance(value, Shard) and not is_dense(value):
             return copy_to_cpu(value, path)
+        if not isinstance(value, Shard) and (record := self.ctx.record(value, path)):
+            return self._record(value, record, path)
         if type(value) is torch.Tensor and value.is_cpu:
             # Nearly every tensor of a state, and no engine has anything to say about it.
             boxes = whole(value.shape)
@@ -164,6 +167,12 @@ class Source:
         self.tensors.append(saved)
         self._seen[id(value)] = saved, value
         return saved
+
+    def _record(self, tensor: torch.Tensor, record: tuple[Any, ...], path: Path) -> Any:
+        if self.ctx.from_main and not all(part.is_complete for _, part in subclass.leaves(record)):
+            raise StateMismatchError(at(path, f"is a DTensor, so this process has only its own slice. {RETAKE}"))
+        self._seen[id(tensor)] = rebuild(record, self._saved, path), tensor
+        return self._seen[id(tensor)][0]
 
     def _shard(self, tensor: torch.Tensor, path: Path) -> Shard:
         if tensor.is_meta:

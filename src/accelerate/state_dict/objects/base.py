@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import StateMismatchError
+from ..format import bound
 from ..format.layout import Path, at, process_key
 from .context import GetContext, LoadContext, ReadItem
 from .report import describe
@@ -108,6 +109,22 @@ class Target:
         """Report or raise what does not fit, and change nothing. Returns `None` if there is nothing to write."""
         raise NotImplementedError
 
+    def describe_bound(self, ctx: GetContext) -> Any:
+        """This process's state as it is, for when `describe` has raised `UndescribedError` on any process."""
+
+    def check_bound(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
+        """Runs in place of `check` for what `describe_bound` gave."""
+        raise self.wrong_section(section)
+
+    def own_bound(self, section: Section, ctx: LoadContext, *keys: str) -> dict[str, Any]:
+        """This process's entry of a bound state, which must have these `keys`."""
+        count, own = section.state.get("num_processes"), section.state.get(process_key(ctx.rank))
+        if count != ctx.size:
+            raise bound.refusal(section.state, self.path, f"needs {count} processes, where there are {ctx.size}.")
+        if not isinstance(own, dict) or own.keys() != set(keys):
+            raise self.wrong_section(section)
+        return own
+
     def check_absent(self, header: dict[str, Any], ctx: LoadContext) -> None:
         """Runs in place of `check` if the state has nothing for this target."""
         ctx.report.missing(self.path)
@@ -140,6 +157,8 @@ class AbsentTarget(Target):
 
     def check(self, section: Section, ctx: LoadContext) -> None:
         pass
+
+    check_bound = check
 
     def check_absent(self, header: dict[str, Any], ctx: LoadContext) -> None:
         pass

@@ -16,6 +16,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,8 @@ import torch
 from torch import nn
 
 from ..engines import engine_class
+from ..errors import UndescribedError
+from ..format import subclass
 from ..format.layout import Path, at
 from ..format.tree import copy_to_cpu, find, from_numpy, is_dense, rebuild
 from ..geometry.shard import CPU, Placement, SavedTensor, Shard
@@ -75,6 +78,17 @@ class Context:
         except (TypeError, ValueError, NotImplementedError) as error:
             raise type(error)(at((*path, *keys), str(error))) from None
 
+    def has_parts(self, value: Any) -> bool:
+        """Whether this process's part of `value` is a tensor subclass that holds other tensors."""
+        return type(value) is not torch.Tensor and subclass.is_subclass(self.engine.local(value))
+
+    def record(self, tensor: torch.Tensor, path: Path) -> tuple[Any, ...] | None:
+        """What stands for a tensor that `has_parts`, as a shard does for any other."""
+        try:
+            return self.engine.record(tensor) if self.has_parts(tensor) else None
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise type(error)(at(path, str(error))) from None
+
 
 class GetContext(Context):
     def __init__(self, *args: Any, dtype: torch.dtype | None) -> None:
@@ -86,18 +100,28 @@ class GetContext(Context):
         self.scattered: list[Path] = []
         # How each DTensor that `describe` has met is sharded.
         self.placements: dict[Path, Placement] = {}
+        # Whether the state has records, and those of the current target's that join the pieces of several processes.
+        self.has_subclasses = False
+        self.joined: dict[Path, Any] = {}
+
+    def record(self, tensor: torch.Tensor, path: Path) -> tuple[Any, ...] | None:
+        if record := super().record(tensor, path):
+            self.has_subclasses = True
+            if self.engine.is_distributed(tensor):
+                self.joined[path] = record
+        return record
 
     def describe(self, state: Any, path: Path, plain: bool) -> Any:
         """`state` with a shard for each tensor and a copy of all else. `plain` also converts NumPy values."""
-        shards: dict[int, tuple[Shard, Any]] = {}
+        shards: dict[int, tuple[Any, Any]] = {}
 
         def leaf(value: Any, where: Path) -> Any:
             value = from_numpy(value) if plain else value
             if not is_dense(value):
                 return copy_to_cpu(value, where)
             if id(value) not in shards:
-                shards[id(value)] = self.shard(value, where), value
-            if placement := self.engine.placement(value):
+                shards[id(value)] = self.record(value, where) or self.shard(value, where), value
+            if type(shards[id(value)][0]) is Shard and (placement := self.engine.placement(value)):
                 self.placements[where] = placement
             return shards[id(value)][0]
 
@@ -131,12 +155,37 @@ class LoadContext(Context):
 
         def leaf(value: Any, where: Path) -> None:
             counterpart = find(live, where[len(path) :])
-            if isinstance(value, SavedTensor) and is_dense(counterpart):
-                self.shard(counterpart, where)
+            if subclass.is_record(value):
+                if self.engine.is_distributed(counterpart) and value[2] != counterpart.shape:
+                    self.report.mismatch(where, f"has shape {value[2]} in the state, and {counterpart.shape} here.")
+            elif isinstance(value, SavedTensor) and is_dense(counterpart):
+                if not self.has_parts(counterpart):
+                    self.shard(counterpart, where)
                 if self.engine.is_distributed(counterpart):
                     self.report.fits(value, counterpart.shape, counterpart.dtype, where)
 
-        rebuild(saved, leaf, path)
+        rebuild(saved, leaf, path, stop=subclass.is_record)
+
+    def place_record(self, saved: Any, like: Any, device: torch.device, path: Path, reads: list[ReadItem]) -> Any:
+        """A new tensor for the record `saved`, sharded like the tensor `like` if there is one."""
+        for _, part in subclass.leaves(saved):
+            if not (self.from_main or part.is_complete or self.engine.is_distributed(like) or self.has_parts(like)):
+                raise wrong_slice(part, path)
+        try:
+            if self.is_alike(saved, like):
+                new = self.engine.empty_subclass(like, device)
+            else:
+                new = self.engine.empty_record(saved, like, device)
+        except ValueError as error:
+            raise type(error)(at(path, str(error))) from None
+        reads += subclass.pair_parts(saved, self.record(new, path))
+        return new
+
+    def is_alike(self, saved: Any, live: Any) -> bool:
+        """Whether the parts of the record `saved` can be copied into those of `live`."""
+        with suppress(UndescribedError):
+            return self.has_parts(live) and not live.is_meta and not subclass.difference(saved, self.record(live, ()))
+        return False
 
     def place(
         self, saved: Any, live: Any, reads: list[ReadItem], device: torch.device | None = None, owner: Any = None
@@ -162,6 +211,9 @@ class LoadContext(Context):
 
         def leaf(value: Any, where: Path) -> Any:
             counterpart = find(live, where)
+            if subclass.is_record(value):
+                home = counterpart.device if isinstance(counterpart, torch.Tensor) else device or self.device
+                return self.place_record(value, counterpart, home, where, reads)
             if not isinstance(value, (SavedTensor, torch.Tensor)):
                 return place_within(value, counterpart, device or self.device)
             is_tensor, is_array = isinstance(counterpart, torch.Tensor), isinstance(counterpart, np.ndarray)
@@ -178,4 +230,4 @@ class LoadContext(Context):
                 reads.append((value, self.engine.shard(new)))
             return placed[key].numpy() if is_array else placed[key]
 
-        return rebuild(saved, leaf)
+        return rebuild(saved, leaf, stop=subclass.is_record)

@@ -25,6 +25,7 @@ from ..geometry.shard import CPU, SavedTensor, Shard
 from .base import CallPlan, LoadPlan, PerProcessTarget, Section, StatePlan, Target
 from .context import GetContext, LoadContext
 from .held import counterparts
+from .pieces import PiecesPlan, describe_pieces
 from .report import describe
 
 
@@ -44,6 +45,12 @@ class CustomTarget(Target):
         if not section.saved_path and section.header and not (isinstance(live, Mapping) and HEADER in live):
             raise self.wrong_section(section)
         return self._plan(section.state, live, ctx)
+
+    def describe_bound(self, ctx: GetContext) -> Any:
+        return {"pieces": describe_pieces(self.obj.state_dict(), self.path, ctx)}
+
+    def check_bound(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
+        return PiecesPlan(self.obj, self.own_bound(section, ctx, "pieces")["pieces"], self.path, ctx)
 
     def _plan(self, state: Any, live: Any, ctx: LoadContext) -> LoadPlan:
         # Its keys are not compared with the live ones: a history may grow, and an average may not have begun.

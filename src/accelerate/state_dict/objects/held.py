@@ -24,6 +24,7 @@ from typing import Any
 import torch
 
 from ..engines.base import Engine
+from ..format.subclass import is_record
 from ..format.tree import dicts_with, find
 from ..geometry.shard import SavedTensor
 
@@ -73,6 +74,7 @@ def counterparts(obj: Any, saved: Any, engine: Engine, future: Mapping[int, torc
         for key, parameter in parameters.items():
             slots = find(saved, (*path, key))
             if isinstance(slots, dict) and parameter.shape:
-                alike = [slot for slot, v in slots.items() if type(v) is SavedTensor and v.shape == parameter.shape]
+                shapes = {k: v[2] if is_record(v) else type(v) is SavedTensor and v.shape for k, v in slots.items()}
+                alike = [slot for slot, shape in shapes.items() if shape == parameter.shape]
                 by_key[key] = {**dict.fromkeys(alike, parameter), **by_key.get(key, {})}
     return live

@@ -24,6 +24,7 @@ import torch
 from ..api import LoadResult
 from ..errors import StateMismatchError
 from ..format.layout import Path, at, show
+from ..format.subclass import Record, is_record
 from ..format.values import misfits
 from ..geometry.boxes import Shape, covers, intersect, split
 from ..geometry.shard import SavedTensor, Shard
@@ -101,6 +102,8 @@ def describe(value: Any) -> str:
     """What a saved value is, for a message."""
     if isinstance(value, Shard):
         return f"a tensor of shape {value.shape}"
+    if is_record(value):
+        return f"a `{Record(*value).name}`"
     if isinstance(value, Mapping):
         keys = [repr(key) for key in value]
         return f"a dict with the keys {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}" if keys else "an empty dict"

@@ -16,7 +16,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,11 +26,13 @@ import torch
 from torch import nn
 
 from ....utils.deepspeed import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
+from ...errors import UndescribedError
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard, whole_shard
 from ...geometry.slices import Slice
 from ...torch_adapter import own_parameters, plain_entries
 from ..base import Engine, Partitioned, stand_in, swapped
+from ..bitsandbytes import is_packed
 from ..optimizer import LocalOptimizer
 from . import adapter, support
 from .extras import Extras, has_loaded_masters
@@ -113,7 +115,7 @@ class DeepSpeedEngine(Engine):
 
         for key, parameter in parameters.items():
             modules = [module for module, _ in holders[key]]
-            if sliced := slice_of(parameter, modules):
+            if (sliced := slice_of(parameter, modules)) or key in self._bound:
                 found.placed.add(key)
             problem = found.problems.get(key) or support.parameter_problem(parameter, key in found.placed, modules)
             if not problem and key not in masters and adapter.is_in_use(parameter) and key not in self._in_engines:
@@ -122,7 +124,7 @@ class DeepSpeedEngine(Engine):
                 found.problems[key] = problem
                 continue
             # The bytes of a subclass, such as a quantized weight, are not its values. `shard` refuses it.
-            if adapter.is_partitioned(parameter) and type(parameter) is not nn.Parameter:
+            if adapter.is_partitioned(parameter) and type(parameter) is not nn.Parameter and not is_packed(parameter):
                 continue
             if sliced and not sliced.is_whole:
                 found.slices[key] = sliced
@@ -138,6 +140,21 @@ class DeepSpeedEngine(Engine):
             found.partitioned[id(shown)] = Partitioned(shown, holders[key], shard, rounded)
             found.managed.append(parameter)
         return found
+
+    @cached_property
+    def _bound(self) -> dict[int, str]:
+        """For the `id` of each parameter that only the sharded form can hold: the reason."""
+        reasons = ((engine, support.why_bound(engine)) for engine in self._engines)
+        return {id(parameter): why for engine, why in reasons if why for parameter in engine.parameters()}
+
+    def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
+        found = self._parameters
+        reasons = {
+            id(found.stand_ins[key]) if key in found.stand_ins else key: why for key, why in self._bound.items()
+        }
+        for key in map(id, parameters) if reasons else ():
+            if key in reasons:
+                raise UndescribedError.because(reasons[key])
 
     @cached_property
     def _in_engines(self) -> set[int]:
@@ -180,10 +197,15 @@ class DeepSpeedEngine(Engine):
             )
         return shard
 
+    def own_shard(self, tensor: torch.Tensor) -> Shard:
+        if problem := self._parameters.problems.get(id(tensor)):
+            raise NotImplementedError(problem)
+        return super().own_shard(tensor)
+
     def incoming_shard(self, tensor: torch.Tensor) -> Shard:
         # Weights that DeepSpeed manages may be read, so one model's own `state_dict` can be loaded into another. That of
         # a ZeRO-3 model has empty tensors, which the check of the shapes refuses.
-        return super().shard(tensor)
+        return super().own_shard(tensor)
 
     @cached_property
     def _managed_storages(self) -> dict[int, torch.UntypedStorage]:
@@ -191,6 +213,8 @@ class DeepSpeedEngine(Engine):
         return {id(storage): storage for storage in storages}
 
     def exported(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
+        with self.exposed(model):
+            self.check_placed(model.parameters())
         module, found = self.accelerator.unwrap_model(model), self._parameters
         parameters = [parameter for parameter in module.parameters() if id(parameter) in found.stand_ins]
         slices = {}

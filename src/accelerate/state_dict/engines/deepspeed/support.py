@@ -38,9 +38,7 @@ def engine_problem(engine: Any) -> str | None:
     """Why neither the model nor the optimizer of `engine` can be described."""
     if problem := _too_old(adapter.OLDEST_RELEASE, "its state"):
         return problem
-    if adapter.uses_autoep(engine):
-        cause = "AutoEP is not supported: it renames and regroups the weights of the experts"
-    elif adapter.has_own_tensor_parallelism(engine):
+    if adapter.has_own_tensor_parallelism(engine):
         cause = "tensor parallelism through an `mpu` is not supported: only the model knows where its slices belong"
     elif adapter.uses_nvme(engine):
         cause = "NVMe offload is not supported: the state is in swap files"
@@ -55,6 +53,13 @@ def engine_problem(engine: Any) -> str | None:
     else:
         return None
     return f"DeepSpeed's {cause}. {_INSTEAD}"
+
+
+def why_bound(engine: Any) -> str | None:
+    """Why the state of `engine` is bound to its partitioning: where it lies is known, but not its place in the whole."""
+    return (
+        "DeepSpeed's AutoEP renames and regroups the weights of the experts" if adapter.uses_autoep(engine) else None
+    )
 
 
 def optimizer_problem(wrapper: Wrapper) -> str | None:

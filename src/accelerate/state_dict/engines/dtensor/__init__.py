@@ -23,16 +23,18 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from ....utils import DistributedType, get_model_tp_size
+from ...errors import UndescribedError
+from ...format import subclass
 from ...geometry.boxes import Boxes, Shape
 from ...geometry.mesh import place
 from ...geometry.shard import Placement, SavedTensor, Shard
 from ..base import Engine
 from ..optimizer import LocalOptimizer
-from . import adapter
-from .meshes import Meshes, placement_of
+from . import adapter, pieces
+from .meshes import Meshes, note_of, placement_of
 
 
 # The whole shape, the local shape, this process's boxes, and what selects each from the local tensor.
@@ -59,14 +61,16 @@ class DTensorEngine(Engine):
                 slices.update(map(id, model.parameters()))
         return slices
 
+    def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
+        if self._tensor_parallel_slices and not self._tensor_parallel_slices.isdisjoint(map(id, parameters)):
+            raise UndescribedError.because(
+                "This model is split for tensor parallelism into plain tensors, whose places in the whole are not "
+                "known, as they are in the releases of transformers that make DTensors"
+            )
+
     def _refuse_slices(self, parameters: Iterable[torch.Tensor]) -> None:
         """Raise for what looks like a whole parameter and is not."""
         for parameter in parameters:
-            if id(parameter) in self._tensor_parallel_slices:
-                raise NotImplementedError(
-                    "This model is split for tensor parallelism into plain tensors, whose places in the whole are not "
-                    "known. Use a release of transformers that splits it into DTensors."
-                )
             if type(parameter) is nn.Parameter and adapter.is_fsdp1_slice(parameter):
                 raise NotImplementedError(
                     "This is one process's slice of an FSDP1 model that is neither prepared nor in this call. Pass "
@@ -80,23 +84,53 @@ class DTensorEngine(Engine):
 
     def shard(self, tensor: torch.Tensor) -> Shard:
         if type(tensor) is nn.Parameter or self._tensor_parallel_slices:
+            self.check_placed([tensor])
             self._refuse_slices([tensor])
         if type(tensor) is not DTensor:
             return super().shard(tensor)
         local = adapter.local_tensor(tensor)
         if type(local) is not torch.Tensor or local.is_meta:
             local = super().shard(local).views[0]
+        shape, _, boxes, indexes = self._geometry_of(tensor, local)
+        return Shard(shape, local.dtype, boxes, (local,) if len(boxes) == 1 else [local[i] for i in indexes])
+
+    def _geometry_of(self, tensor: DTensor, local: torch.Tensor) -> _Geometry:
         spec = adapter.spec_of(tensor)
         # By the mesh's identity: an unpickled one equals the live one, yet has the coordinates of whoever saved it.
         key = (id(spec.mesh), spec.placements, spec.shape, adapter.split_order(spec))
         geometry = self._geometries.get(key) or self._geometries.setdefault(key, _geometry(tensor))
-        shape, local_shape, boxes, indexes = geometry
+        _, local_shape, boxes, _ = geometry
         if boxes and local.shape != local_shape:
-            raise NotImplementedError(
+            raise UndescribedError.because(
                 f"is a DTensor whose local shape {tuple(local.shape)} does not follow from its placements "
-                f"{tensor.placements}, which give {local_shape}."
+                f"{tensor.placements}, which give {local_shape}"
             )
-        return Shard(shape, local.dtype, boxes, (local,) if len(boxes) == 1 else [local[i] for i in indexes])
+        return geometry
+
+    def record(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        if type(tensor) is not DTensor:
+            return super().record(tensor)
+        local = adapter.local_tensor(tensor)
+        # Raises for a part that has no data.
+        super().record(local)
+        shape, _, boxes, indexes = self._geometry_of(tensor, local)
+        return pieces.joined_record(local, shape, boxes, indexes)
+
+    def empty_record(self, record: Any, like: Any, device: torch.device) -> torch.Tensor:
+        if type(like) is not DTensor:
+            return super().empty_record(record, like, device)
+        boxes = self._geometry_of(like, self.local(like))[2]
+        return adapter.with_local(like, subclass.empty(pieces.cut(record, boxes), device))
+
+    def empty_subclass(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+        local = super().empty_subclass(self.local(tensor), device)
+        return adapter.with_spec(local, adapter.spec_of(tensor)) if type(tensor) is DTensor else local
+
+    def sharding_note(self, tensor: torch.Tensor) -> Any:
+        return note_of(tensor) if type(tensor) is DTensor else None
+
+    def from_sharding_note(self, near: Iterable[Any]) -> Callable[[torch.Tensor, Any], torch.Tensor | None]:
+        return self._meshes(near).from_note
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         return adapter.local_tensor(tensor) if type(tensor) is DTensor else tensor
@@ -104,12 +138,12 @@ class DTensorEngine(Engine):
     def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
         if type(tensor) is not DTensor:
             return super().empty_like(tensor, dtype, device)
+        if subclass.is_subclass(local := adapter.local_tensor(tensor)):
+            return adapter.with_local(tensor, super().empty_like(local, dtype, device))
         if dtype != tensor.dtype:
             return torch.empty_like(tensor, dtype=dtype, device=device)
         # The same result without DTensor's dispatch, which costs more than moving a small tensor.
-        return adapter.with_spec(
-            torch.empty_like(adapter.local_tensor(tensor), device=device), adapter.spec_of(tensor)
-        )
+        return adapter.with_spec(torch.empty_like(local, device=device), adapter.spec_of(tensor))
 
     def materialize(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
         super().materialize(tensor, new)
@@ -120,10 +154,13 @@ class DTensorEngine(Engine):
         return placement_of(tensor) if type(tensor) is DTensor else None
 
     def sharder(self, held: Iterable[Any]) -> Callable[[SavedTensor], torch.Tensor | None] | None:
+        found = self._meshes(held)
+        return found.empty if found.meshes else None
+
+    def _meshes(self, held: Iterable[Any]) -> Meshes:
         self._reshard()
         parameters = (parameter for model in self.models for parameter in model.parameters())
-        found = Meshes([getattr(self.accelerator.state, "device_mesh", None), *parameters, *held])
-        return found.empty if found.meshes else None
+        return Meshes([getattr(self.accelerator.state, "device_mesh", None), *parameters, *held])
 
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
@@ -159,10 +196,11 @@ def _geometry(tensor: DTensor) -> _Geometry:
             factor = getattr(placement, "split_factor", 1)
             splits[axis] = (placement.dim % len(shape), factor, mesh.size(axis), coordinate[axis])  # type: ignore[attr-defined]
         elif type(placement) is not Replicate:
-            raise NotImplementedError(
-                f"is a DTensor placed as `{placement!r}`, so no process holds its values. Redistribute it to `Shard` "
-                "or `Replicate` first."
-            )
+            reason = f"is a DTensor placed as `{placement!r}`, so no process holds its values"
+            # Other placements have fields of their own, which a note of the sharding would lose.
+            if type(placement) is Partial:
+                raise UndescribedError.because(reason)
+            raise NotImplementedError(f"{reason}. Redistribute it to `Shard` or `Replicate` first.")
     order = list(splits)
     if all(factor == 1 for _, factor, _, _ in splits.values()):
         explicit = [axis for entry in adapter.split_order(adapter.spec_of(tensor)) for axis in entry.mesh_dims]

@@ -15,13 +15,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
 
@@ -52,6 +54,23 @@ def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:
 
 def with_spec(local: torch.Tensor, spec: Any) -> DTensor:
     return DTensor(local, spec, requires_grad=False)
+
+
+def with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
+    """A DTensor that is sharded like `tensor`. `DTensor.from_local` would move `local` to the mesh's device."""
+    meta = TensorMeta(tensor.shape, tensor.stride(), local.dtype)
+    return with_spec(local, dataclasses.replace(spec_of(tensor), tensor_meta=meta))
+
+
+def from_piece(local: torch.Tensor, mesh: Any, splits: Any, shape: Any, stride: Any) -> DTensor:
+    """`splits` are as `placement_for` takes them, or the name of a reduction that is still to be done."""
+    placements = tuple(Partial(split) if isinstance(split, str) else placement_for(split) for split in splits)
+    return with_spec(local, DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), stride, local.dtype)))
+
+
+def gathered_on_meta(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """What `count` processes would gather from the meta `tensor`. Nothing communicates."""
+    return torch.ops._c10d_functional.all_gather_into_tensor(tensor, count, "")
 
 
 def split_order(spec: Any) -> tuple[Any, ...]:

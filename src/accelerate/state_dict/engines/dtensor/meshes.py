@@ -39,6 +39,16 @@ def placement_of(tensor: DTensor) -> Placement:
     return tuple(spec.mesh.mesh_dim_names or ()), tuple(spec.mesh.shape), splits
 
 
+def note_of(tensor: DTensor) -> tuple[Any, ...]:
+    """This process's place in the mesh, what each axis does to the tensor, and the tensor's shape and stride."""
+    splits = tuple(getattr(p, "reduce_op", split) for p, split in zip(tensor.placements, placement_of(tensor)[2]))
+    return place_in(tensor.device_mesh), splits, tuple(tensor.shape), tuple(tensor.stride())
+
+
+def place_in(mesh: DeviceMesh) -> tuple[Any, ...]:
+    return tuple(mesh.mesh_dim_names or ()), tuple(mesh.shape), tuple(mesh.get_coordinate() or ())
+
+
 class Meshes:
     """The meshes among `objects`, and those of the DTensors among them. Making a new one would have to communicate."""
 
@@ -53,6 +63,14 @@ class Meshes:
                 obj = spec.mesh
             if type(obj) is DeviceMesh:
                 self.meshes.add(obj)
+
+    def from_note(self, local: torch.Tensor, note: tuple[Any, ...]) -> torch.Tensor | None:
+        """Undoes `note_of`."""
+        names, sizes, _ = note[0]
+        for mesh in filter(None, (_with_axes(mesh, names, len(sizes)) for mesh in self.meshes)):
+            if place_in(mesh) == note[0]:
+                return adapter.from_piece(local, mesh, *note[1:])
+        return None
 
     def empty(self, saved: SavedTensor) -> torch.Tensor | None:
         assert saved.placement is not None

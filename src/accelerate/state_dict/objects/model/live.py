@@ -24,12 +24,14 @@ import torch
 from torch import nn
 
 from ... import torch_adapter
+from ...format import subclass
 from ...format.layout import Path, at
 from ...format.tree import is_dense
 from ...geometry.shard import SavedTensor, Shard
 from ...torch_adapter import EXTRA_STATE
 from ..context import Context
 from ..masters import unless_they_round
+from .packed import packed_weights
 
 
 class LiveModel:
@@ -52,6 +54,15 @@ class LiveModel:
         self.entries = {name: own[key] for name, key in self.keys.items()}
         if ctx.trainable_only:
             self.entries = {name: value for name, value in self.entries.items() if self._is_trained(name, value)}
+        # The scales of packed weights are entries of a get. A load has a plan of its own for them.
+        self.packed = packed_weights(index, self.entries, path)
+        for name, tensor in (item for packed in self.packed.values() for item in packed.entries.items()):
+            self.keys.setdefault(name, index.own(name))
+            self.entries[name] = tensor
+            if device:
+                del self.entries[name]
+        # A record for each tensor subclass. Tied names share one.
+        self.records: dict[str, Any] = {}
         # For the `id` of each meta tensor that a load is to materialize: that tensor, and the memory that it will get.
         self.materialized: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.shards = self._shards(ctx, device)
@@ -66,8 +77,9 @@ class LiveModel:
     def _shards(self, ctx: Context, device: torch.device | None) -> dict[str, Shard]:
         """A shard for each weight and buffer. Tied names share one."""
         partitioned, is_distributed = ctx.engine.partitioned, ctx.engine.is_distributed
-        by_tensor: dict[int, Shard] = {}
-        shards = {}
+        ctx.engine.check_placed(self.entries.values())
+        by_tensor: dict[int, Any] = {}
+        shards: dict[str, Shard] = {}
         for name, value in self.entries.items():
             key = id(value)
             if key not in by_tensor:
@@ -84,17 +96,27 @@ class LiveModel:
                         )
                     )
                 else:
-                    by_tensor[key] = ctx.shard(
-                        self._writable(value, ctx, device) if device else value, self.path, name
-                    )
-            shards[name] = by_tensor[key]
+                    tensor = self._writable(value, ctx, device) if device else value
+                    record = ctx.has_parts(tensor) and ctx.record(tensor, (*self.path, name))
+                    # A load writes plain values into a subclass that only wraps them.
+                    values = record and device and subclass.plain_values(record)
+                    by_tensor[key] = values or record or ctx.shard(tensor, self.path, name)
+            (self.records if type(by_tensor[key]) is tuple else shards)[name] = by_tensor[key]
         return shards
+
+    def clear_caches(self) -> None:
+        for local in filter(subclass.is_subclass, map(self._engine.local, self.entries.values())):
+            subclass.clear_caches(local)
 
     def _writable(self, tensor: torch.Tensor, ctx: Context, device: torch.device) -> torch.Tensor:
         if tensor.is_meta:
-            self.materialized[id(tensor)] = tensor, ctx.engine.empty_like(tensor, tensor.dtype, device)
-            return self.materialized[id(tensor)][1]
-        if tensor.is_inference() and not ctx.engine.is_distributed(tensor):
+            if ctx.has_parts(tensor):
+                new = ctx.engine.empty_subclass(tensor, device)
+            else:
+                new = ctx.engine.empty_like(tensor, tensor.dtype, device)
+            self.materialized[id(tensor)] = tensor, new
+            return new
+        if tensor.is_inference() and not (ctx.engine.is_distributed(tensor) or ctx.has_parts(tensor)):
             # A load runs outside inference mode, where only an ordinary tensor on the same memory can be written.
             alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

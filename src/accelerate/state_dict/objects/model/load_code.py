@@ -30,6 +30,7 @@ from torch import nn
 from ... import torch_adapter
 from ...errors import ProcessLostError
 from ...format.layout import Path
+from ...format.subclass import is_record, leaves
 from ...format.tree import is_dense, rebuild
 from ...geometry.shard import CPU, SavedTensor
 from ...torch_adapter import load_post_hooks, load_pre_hooks, own_buffers, own_parameters
@@ -90,6 +91,10 @@ def _incoming(live: LiveModel, state: Mapping[str, Any], tensors: OnDemand) -> d
     ctx, made = tensors.ctx, {}
 
     def leaf(saved: Any, path: Path) -> Any:
+        if is_record(saved):
+            ctx.offered.update({("saved", live.path, path, where): part for where, part in leaves(saved)})
+            counterpart = live.entries.get(path[0])
+            return ctx.place(saved, live.materialized.get(id(counterpart), (None, counterpart))[1], tensors.eager)
         if not isinstance(saved, SavedTensor):
             return saved
         if id(saved) not in made:
@@ -106,7 +111,9 @@ def _incoming(live: LiveModel, state: Mapping[str, Any], tensors: OnDemand) -> d
             made[id(saved)] = tensors.make(empty, saved)
         return made[id(saved)]
 
-    return {live.keys.get(name) or live.index.own(name): rebuild(v, leaf, (name,)) for name, v in state.items()}
+    return {
+        live.keys.get(name) or live.index.own(name): rebuild(v, leaf, (name,), is_record) for name, v in state.items()
+    }
 
 
 @contextmanager
@@ -155,6 +162,11 @@ def _substitute(tensor: Any, name: str, live: LiveModel, tensors: OnDemand, rehe
         return nn.UninitializedBuffer(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[arg-type]
     elif not (engine.is_distributed(tensor) or is_dense(tensor)):
         return copy.deepcopy(tensor)
+    elif ctx.has_parts(tensor):
+        # One that is left out of the load is not written, and may be most of the model.
+        if name not in live.entries and ctx.trainable_only:
+            return tensor
+        new = engine.empty_subclass(live.materialized.get(id(tensor), (None, tensor))[1])
     else:
         values = live.materialized.get(id(tensor), (None, tensor))[1]
         try:

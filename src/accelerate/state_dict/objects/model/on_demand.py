@@ -86,13 +86,14 @@ class OnDemand(TorchFunctionMode):
         self.filled: dict[_Entry, None] = {}
         # Every `(destination, saved)` that was copied as it is.
         self.copies: list[tuple[torch.Tensor, SavedTensor]] = []
-        self._eager: list[ReadItem] = []
+        # What `start` fills.
+        self.eager: list[ReadItem] = []
 
     def make(self, empty: torch.Tensor, source: Shard, is_parameter: bool = False, home: Shard | None = None) -> Any:
         """A tensor like the new tensor `empty` that has the values of `source`. `finish` sends changes to `home`."""
         local = self.engine.local(empty)
         if local.device.type not in _RESIZING_DEVICES:
-            self._eager.append((source, self.engine.shard(empty)))
+            self.eager.append((source, self.engine.shard(empty)))
             return empty
         storage = local.untyped_storage()
         self.entries[id(storage)] = _Entry(empty, storage.nbytes(), users_of(storage), source, home, is_parameter)
@@ -100,8 +101,8 @@ class OnDemand(TorchFunctionMode):
         return empty.detach()
 
     def start(self) -> None:
-        if self._eager:
-            self.ctx.fetch(self._eager)
+        if self.eager:
+            self.ctx.fetch(self.eager)
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _LOOKS:

@@ -21,13 +21,16 @@ from typing import Any
 from torch import nn
 
 from ...format.layout import at
+from ...format.subclass import pair_parts
 from ...geometry.shard import SavedTensor
 from ...torch_adapter import EXTRA_STATE
 from ..base import LoadPlan
 from ..context import LoadContext, ReadItem
 from ..report import Report, check_own_pieces, same_values
+from . import subclasses
 from .live import LiveModel
 from .load_code import Outcome, run_load_code
+from .packed import ScalesPlan
 
 
 class ModelPlan(LoadPlan):
@@ -39,7 +42,11 @@ class ModelPlan(LoadPlan):
     def __init__(self, live: LiveModel, saved: dict[Any, Any], versions: list[Any], ctx: LoadContext) -> None:
         """Reports what does not fit. `versions` are the module versions that the state may have, likeliest first."""
         self.live, self.versions = live, versions[0]
-        saved = self._with_ties(saved, ctx.report)
+        saved = subclasses.unwrapped(saved, live.shards, live.path)
+        saved = subclasses.with_ties(self._with_ties(saved, ctx.report), live.records, live.path, ctx.report)
+        ctx.report.names[live.path] = list(saved)
+        self.scales = ScalesPlan(live.packed, saved, live.path, ctx)
+        self.scales.check_weights(saved, live.shards, ctx)
         quiet = Report(strict=False)
         # What the model is to be given, by bare name.
         self.state = {name: value for name, value in saved.items() if self._fits(name, value, quiet)}
@@ -53,17 +60,22 @@ class ModelPlan(LoadPlan):
         adaptable = [
             n for n in odd if type(n) is str and n.startswith(prefixes) and (n in live.entries or n not in live.keys)
         ]
+        # Load code would quantize or dequantize, and could do so for each process's piece on its own.
+        adaptable = [n for n in adaptable if n not in live.packed and not (n in unfit and n in live.records)]
         # The load code of torch's own layers only upgrades old or unfit states, so it need not run for one that fits.
         self.runs_load_code = any(not origin.startswith("torch.nn.modules.") for _, origin in live.load_code) or any(
-            name not in live.shards or id(live.entries[name]) not in live.own_tensors for name in self.state
+            (name not in live.shards and name not in live.records) or id(live.entries[name]) not in live.own_tensors
+            for name in self.state
         )
         if adaptable:
             unfit = self._rehearse({name: saved[name] for name in adaptable if name in saved}, unfit, versions, ctx)
         for name in unfit:
             self._fits(name, saved[name], ctx.report)
+        for name in (name for name in live.packed if name not in saved and name not in self.missing):
+            ctx.report.mismatch((*live.path, name), "is quantized, and load code would write it without its scales.")
         self._check_destinations(ctx)
         self._warn_of_lost_ties(ctx)
-        self._report_keys(saved, ctx.report)
+        self._report_keys(ctx.report)
 
     def _with_ties(self, saved: dict[Any, Any], report: Report) -> dict[Any, Any]:
         """A tied weight needs only one of its names, which is all that safetensors files have."""
@@ -86,6 +98,8 @@ class ModelPlan(LoadPlan):
         live = self.live
         if (shard := live.shards.get(name)) is not None:
             return report.fits(saved, shard.shape, shard.dtype, (*live.path, name))
+        if name in live.records:
+            return subclasses.fits(saved, live.records[name], (*live.path, name), report)
         if name in live.entries and nn.parameter.is_lazy(live.entries[name]):
             report.mismatch((*live.path, name), "is uninitialized, and its module did not give it a shape.")
             return False
@@ -166,9 +180,8 @@ class ModelPlan(LoadPlan):
                     )
                     return
 
-    def _report_keys(self, saved: dict[Any, Any], report: Report) -> None:
+    def _report_keys(self, report: Report) -> None:
         live = self.live
-        report.names[live.path] = saved
         for name in self.unexpected:
             report.unexpected((*live.path, name))
         for name in self.missing:
@@ -180,14 +193,18 @@ class ModelPlan(LoadPlan):
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         live, shards = self.live, self.live.shards
         pairs = {shards[name]: saved for name, saved in self.state.items() if name in shards}
+        reads = self.scales.allocate(ctx)
         if not self.runs_load_code:
-            return [(saved, live.destination(saved, shard)) for shard, saved in pairs.items()]
+            for name in (name for name in live.records if name in self.state):
+                pairs.update({to: part for part, to in pair_parts(self.state[name], live.records[name])})
+            return reads + [(saved, live.destination(saved, shard)) for shard, saved in pairs.items()]
         if not ctx.from_main:
             check_own_pieces([(s, to) for to, s in pairs.items() if getattr(s, "shape", None) == to.shape], live.path)
-        reads: list[ReadItem] = []
         for name, value in live.entries.items():
             if name in self.state and name not in shards and not nn.parameter.is_lazy(value):
-                self.state[name] = ctx.place(self.state[name], value, reads)
+                self.state[name] = ctx.place(
+                    self.state[name], live.materialized.get(id(value), (value, value))[1], reads
+                )
         return reads
 
     def commit(self, ctx: LoadContext) -> None:
@@ -198,6 +215,8 @@ class ModelPlan(LoadPlan):
                 ctx.engine.local(new).fill_(math.nan if new.is_floating_point() or new.is_complex() else 0)
             ctx.engine.materialize(tensor, new)
         ctx.engine.offloaded.keep_loaded(live.module)
+        self.scales.commit()
+        live.clear_caches()
         if not self.runs_load_code:
             return
         outcome = run_load_code(live, self.state, self.versions, ctx, rehearsal=False)

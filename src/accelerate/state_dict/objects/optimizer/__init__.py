@@ -20,11 +20,14 @@ from typing import Any
 
 from ...engines.nesting import WRAPPER, find_entries, has_entries, unnest
 from ...errors import StateMismatchError
+from ...format.bound import refusal
 from ...format.layout import Path, at
 from ...format.tree import find
 from ..base import LoadPlan, Section, Target
 from ..context import GetContext, LoadContext
+from ..pieces import first_difference
 from ..report import RETAKE
+from .bound import BoundOptimizer, BoundOptimizerPlan
 from .live import MASTERS, SHARED, LiveOptimizer
 from .plan import OptimizerPlan
 
@@ -44,8 +47,19 @@ class OptimizerTarget(Target):
         # FSDP1 keeps no slots for a parameter that lies on other processes, just as if it never had a gradient.
         return find(state, ("state",))
 
-    def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
-        live = LiveOptimizer(self.obj, self.path, ctx)
+    def describe_bound(self, ctx: GetContext) -> dict[str, Any]:
+        live = BoundOptimizer(self.obj, self.path, ctx)
+        return {"partitioning": live.partitioning(ctx), **live.describe(ctx)}
+
+    def check_bound(self, section: Section, ctx: LoadContext) -> LoadPlan:
+        own = self.own_bound(section, ctx, "partitioning", "groups", "extras", "slots", SHARED, "other", MASTERS)
+        live = BoundOptimizer(self.obj, self.path, ctx)
+        self._check_prepared(live, ctx)
+        if why := first_difference(own["partitioning"], live.partitioning(ctx)):
+            raise refusal(section.state, self.path, why)
+        return BoundOptimizerPlan(live, own, ctx)
+
+    def _check_prepared(self, live: LiveOptimizer, ctx: LoadContext) -> None:
         if ctx.engine.discards_optimizer_state and not live.is_prepared:
             if not any(ctx.engine.is_distributed(unit.tensor) for unit in live.local.units):
                 raise ValueError(
@@ -55,6 +69,10 @@ class OptimizerTarget(Target):
                         "state. Call `accelerator.prepare` first, then load into the optimizer that it returns.",
                     )
                 )
+
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
+        live = LiveOptimizer(self.obj, self.path, ctx)
+        self._check_prepared(live, ctx)
         if live.state.nesting != () and find(section.state, (WRAPPER,)) is None:
             section = section._replace(state=self._unnested(section.state, live))
         return OptimizerPlan(live, self._well_formed(section), ctx)

@@ -23,6 +23,7 @@ import torch
 from ....optimizer import AcceleratedOptimizer
 from ...engines.nesting import WRAPPER
 from ...engines.optimizer import Unit
+from ...errors import UndescribedError
 from ...format.layout import FORMAT_VERSION, HEADER, Path, at
 from ...format.tree import ATOMS, is_dense, rebuild
 from ...geometry.ranges import FlatTensor
@@ -72,8 +73,12 @@ class LiveOptimizer:
         if not local.ordered:
             place = {name: position for position, name in enumerate(self.known)}
             self.groups = [sorted(group, key=place.__getitem__) for group in self.groups]
+        self.refuse_undescribed(ctx)
+
+    def refuse_undescribed(self, ctx: Context) -> None:
+        ctx.engine.check_placed(self.known[name] for names in self.names for name in names)
         if (self.name in WHOLE_TENSOR_OPTIMIZERS or self._has_unnamed_tensors()) and any(
-            unit.members is not None for unit in local.units
+            unit.members is not None for unit in self.local.units
         ):
             raise self._unsplittable("its state")
 
@@ -84,22 +89,23 @@ class LiveOptimizer:
             rebuild(self.state.other[WRAPPER], lambda value, _: sizes.append(getattr(value, "ndim", 0)))
         return self.state.nesting is None or any(sizes)
 
-    def _unsplittable(self, what: str) -> NotImplementedError:
-        return NotImplementedError(
+    def _unsplittable(self, what: str) -> UndescribedError:
+        return UndescribedError.because(
             at(
                 self.path,
                 f"`{self.name}` keeps {what} for one process's partition and not for each element of a parameter, so "
-                "it cannot be put together by name. Use `accelerator.save_state` for this optimizer. Under FSDP1 and "
-                "ZeRO you can also wrap it in `PerProcess`.",
+                "it cannot be put together by name",
             )
         )
 
-    def describe(self, ctx: GetContext) -> dict[str, Any]:
+    def warn_of_accumulation(self, ctx: GetContext) -> None:
         if not ctx.accelerator.sync_gradients:
             ctx.warnings.append(
                 "An optimizer's state was taken in the middle of gradient accumulation. Gradients are not saved, so a "
                 "resumed run would lose those of this step. Take it where `accelerator.sync_gradients` is true."
             )
+
+    def describe(self, ctx: GetContext) -> dict[str, Any]:
         state: dict[str, Any] = {}
         # Slots that in other optimizers have their parameter's shape, and do not here. A load must not insist on it.
         irregular: set[str] = set()
@@ -122,26 +128,29 @@ class LiveOptimizer:
         result = {"state": state, **ctx.describe(rest, self.path, plain=True)}
         for group, names in zip(result["param_groups"], self.groups):
             group["params"] = names
-        if masters := self._describe_masters(ctx):
+        if masters := self.describe_masters(ctx):
             result[MASTERS] = masters
+        self.warn_of_accumulation(ctx)
         return result
 
     def _describe_slots(
         self, unit: Unit, name: str, slots: Mapping[str, Any], irregular: set[str], ctx: GetContext
     ) -> dict[str, Any]:
-        described = {}
+        described: dict[str, Any] = {}
         engine = ctx.engine
         shape, distributed = unit.like.shape, engine.is_distributed(unit.tensor)
         for slot, value in slots.items():
             spans = engine.is_distributed(value)
             if spans or is_dense(value):
                 try:
-                    described[slot] = shard = engine.shard(value)
+                    record = ctx.has_parts(value) and ctx.record(value, (*self.path, "state", name, slot))
+                    described[slot] = record or engine.shard(value)
                 except (TypeError, ValueError, NotImplementedError) as error:
-                    cause = at((*self.path, "state", name, slot), str(error))
+                    cause = str(error) if ctx.has_parts(value) else at((*self.path, "state", name, slot), str(error))
                     raise type(error)(f"The state of `{self.name}` cannot be taken. {cause}") from None
-                regular = shard.shape == shape
-                if distributed and shard.shape and not (regular and spans):
+                own_shape = record[2] if record else described[slot].shape
+                regular = own_shape == shape
+                if distributed and own_shape and not (regular and spans):
                     raise self._unsplittable(repr(slot))
             elif distributed and type(value) not in ATOMS:
                 raise self._unsplittable(repr(slot))
@@ -173,7 +182,7 @@ class LiveOptimizer:
                 entry[slot] = item
         return described
 
-    def _describe_masters(self, ctx: GetContext) -> dict[str, Shard]:
+    def describe_masters(self, ctx: GetContext) -> dict[str, Shard]:
         partitioned = ctx.engine.partitioned
         masters = {
             name: entry

@@ -165,11 +165,18 @@ class OptimizerPlan(LoadPlan):
         elif ctx.report.fits(saved, entry.shard.shape, entry.shard.dtype, path):
             self.masters.append((saved, entry.shard, entry.rounded))
 
-    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+    def allocate_state(self, ctx: LoadContext) -> list[ReadItem]:
         reads, live = self.slots.allocate(), self.live.state
-        self.options = ctx.place(self.options, dict(enumerate(live.groups)), reads, CPU)
         self.shared = ctx.place(self.shared, live.shared, reads, owner=self.live.local.optimizer)
         self.other = ctx.place(self.other, live.other, reads, owner=self.live.local.optimizer)
+        return reads
+
+    def new_slots(self) -> list[dict[str, Any]]:
+        return self.slots.finish()
+
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+        reads = self.allocate_state(ctx)
+        self.options = ctx.place(self.options, dict(enumerate(self.live.state.groups)), reads, CPU)
         self.header = ctx.place(self.header, None, reads, CPU)
 
         def on_skip() -> None:
@@ -185,7 +192,7 @@ class OptimizerPlan(LoadPlan):
             for i, live in enumerate(self.live.state.groups)
         ]
         self.live.local.write(
-            OptimizerState(groups, self.slots.finish(), self.shared, self.other, self.live.state.nesting)
+            OptimizerState(groups, self.new_slots(), self.shared, self.other, self.live.state.nesting)
         )
         self.live.local.load_extras(self.header, masters_loaded=bool(self.masters) and not stale)
 

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from ...engines.optimizer import Unit
+from ...format.subclass import is_record, pair_parts
 from ...format.tree import ATOMS, can_hold
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import CPU, SavedTensor
@@ -72,7 +73,11 @@ class SlotLoader:
                     if not (sliced or always_dense) and isinstance(value, torch.Tensor) and value.shape == shape:
                         # It is sparse, since a dense one would be a `SavedTensor`.
                         continue
-                    if slot in per_element and (value is not None or always_dense):
+                    if type(value) is tuple and is_record(value) and not self.recipe and unit.members is None:
+                        if (sliced or slot in per_element) and value[2] != shape:
+                            why = f"has shape {value[2]} in the state, and {tuple(shape)} here."
+                            self.ctx.report.mismatch((*self.path, name, slot), why)
+                    elif slot in per_element and (value is not None or always_dense):
                         # Third-party optimizers also keep low-bit state under the usual names.
                         dtype = own_dtype if self.recipe or sliced else getattr(value, "dtype", own_dtype)
                         self.ctx.report.fits(value, shape, dtype, (*self.path, name, slot))
@@ -143,19 +148,26 @@ class SlotLoader:
             if unit.idle or self.saved.keys().isdisjoint(names):
                 self.slots.append(dict(live))
             elif unit.members is None:
-                self.slots.append(self._allocate_own(unit, self.saved[names[0]], live, reads))
+                self.slots.append(self._allocate_own(unit, names[0], live, reads))
             else:
                 self.slots.append(self._allocate_flat(unit, names, live, reads))
         return reads
 
-    def _allocate_own(
-        self, unit: Unit, saved: Mapping[str, Any], live: Mapping[str, Any], reads: list[ReadItem]
-    ) -> dict[str, Any]:
+    def _allocate_own(self, unit: Unit, name: str, live: Mapping[str, Any], reads: list[ReadItem]) -> dict[str, Any]:
         engine, shape = self.ctx.engine, unit.like.shape
         slots = {}
-        for slot, value in saved.items():
+        for slot, value in self.saved[name].items():
             current: Any = live.get(slot)
-            if type(value) is SavedTensor and value.shape == shape and (shape or slot not in COUNTERS):
+            if type(value) is tuple and is_record(value):
+                path = (*self.path, name, slot)
+                if self.ctx.is_alike(value, current):
+                    reads += pair_parts(value, self.ctx.record(current, path))
+                else:
+                    current = self.ctx.place_record(value, unit.like, unit.like.device, path, reads)
+                slots[slot] = current
+            elif type(value) is SavedTensor and value.shape == shape and (shape or slot not in COUNTERS):
+                # Plain values take the place of quantized ones, as in torch's own load.
+                current = None if self.ctx.has_parts(current) else current
                 # A distributed tensor is slow to tell its shape and dtype, and its shard has them.
                 shard = engine.shard(current) if engine.is_distributed(current) else None
                 if shard is None or shard.shape != value.shape or shard.dtype != value.dtype:

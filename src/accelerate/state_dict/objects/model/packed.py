@@ -1,0 +1,143 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Weights of packed bytes, which load together with their scales or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ...engines import bitsandbytes
+from ...format.layout import Path, at
+from ...format.subclass import difference
+from ...geometry.boxes import Box
+from ...geometry.shard import CPU, SavedTensor, Shard, whole_shard
+from ...torch_adapter import own_parameters
+from ..context import LoadContext, ReadItem
+from ..names import ModelIndex
+
+
+class Packed(NamedTuple):
+    scales: bitsandbytes.Scales
+    # What the keys of `scales` follow among the model's.
+    prefix: str
+    # By the model's names.
+    entries: dict[str, torch.Tensor]
+
+
+def packed_weights(index: ModelIndex, entries: Mapping[str, Any], path: Path) -> dict[str, Packed]:
+    """By the name of the weight among `entries`."""
+    if not bitsandbytes.is_in_use():
+        return {}
+    found = {}
+    renamed = {id(value): name for name, value in entries.items()}
+    for prefix, module in index.modules:
+        if scales := bitsandbytes.scales_of(module):
+            name = f"{prefix}weight"
+            name = name if name in entries else renamed.get(id(index.parameters.get(name)), "")
+            if name and (own := scales.entries()):
+                prefix = name.removesuffix("weight")
+                found[name] = Packed(scales, prefix, {prefix + key: tensor for key, tensor in own.items()})
+            continue
+        for name, parameter in own_parameters(module).items():
+            if prefix + name in entries and bitsandbytes.has_scales(parameter):
+                why = "is a weight of bitsandbytes outside its own layers, so its scales have no key."
+                raise TypeError(at((*path, prefix + name), f"{why} Leave it out with `trainable_only=True`."))
+    return found
+
+
+class ScalesPlan:
+    def __init__(self, packed: Mapping[str, Packed], saved: dict[Any, Any], path: Path, ctx: LoadContext) -> None:
+        """Takes the scales out of `saved`, and reports what does not fit."""
+        self.packed, self.path = packed, path
+        # For each weight that the state has with its scales: those.
+        self.saved: dict[str, dict[str, Any]] = {}
+        # The weights that it has without any.
+        self.bare: list[str] = []
+        for name, (_, _, entries) in packed.items():
+            own = {key: saved.pop(key) for key in entries if key in saved}
+            absent = [key for key in (name, *entries) if key not in own and key not in saved]
+            if not absent:
+                self.saved[name] = own
+            elif own:
+                ctx.report.mismatch((*path, name), f"is quantized, and cannot be loaded in part: it lacks {absent}.")
+            elif name in saved:
+                self.bare.append(name)
+            else:
+                for key in entries:
+                    ctx.report.missing((*path, key))
+        self._check_scales(ctx)
+
+    def _check_scales(self, ctx: LoadContext) -> None:
+        settings: list[tuple[Packed, str, torch.Tensor]] = []
+        reads: list[ReadItem] = []
+        for name, own in self.saved.items():
+            packed = self.packed[name]
+            for key, value in own.items():
+                if type(value) is SavedTensor and packed.scales.is_settings(key.removeprefix(packed.prefix)):
+                    settings.append((packed, key, torch.empty(value.shape, dtype=value.dtype, device=CPU)))
+                    reads.append((value, whole_shard(settings[-1][-1])))
+                elif why := difference(value, packed.entries[key]):
+                    ctx.report.mismatch((*self.path, key), why)
+        if reads:
+            ctx.fetch(reads)
+        for (scales, _, entries), key, tensor in settings:
+            try:
+                was, now = scales.read_settings(tensor), scales.read_settings(entries[key])
+            except (ValueError, TypeError, AttributeError):
+                ctx.report.mismatch((*self.path, key), "is damaged: it does not say how the weight is packed.")
+                continue
+            if was != now:
+                ctx.report.mismatch((*self.path, key), f"has the settings {was} in the state, and {now} here.")
+
+    def check_weights(self, saved: Mapping[Any, Any], shards: Mapping[str, Shard], ctx: LoadContext) -> None:
+        """No cast is allowed. And without its scales, a weight can only be the one that is here already."""
+        reads: list[ReadItem] = []
+        others: set[str] = set()
+        for name in (*self.saved, *self.bare):
+            if why := difference(saved[name], shards[name]):
+                ctx.report.mismatch((*self.path, name), f"is quantized here, and {why}")
+            elif name in self.bare:
+                reads.append((saved[name], _comparing(shards[name], name, others)))
+        if reads:
+            ctx.fetch(reads)
+        for name in sorted(others):
+            why = (
+                "is quantized, and the state has other bytes for it without their scales. Build the saved base model."
+            )
+            ctx.report.mismatch((*self.path, name), why)
+
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+        reads: list[ReadItem] = []
+        self.saved = ctx.place(self.saved, None, reads, CPU)
+        return reads
+
+    def commit(self) -> None:
+        for name, own in self.saved.items():
+            scales, prefix, _ = self.packed[name]
+            scales.load({key.removeprefix(prefix): tensor for key, tensor in own.items()})
+
+
+def _comparing(shard: Shard, name: str, others: set[str]) -> Shard:
+    """A destination that writes nothing, and adds `name` to `others` if what arrives is not what `shard` has."""
+
+    def write(box: Box, incoming: torch.Tensor) -> None:
+        # As bytes, since packed ones may read as NaN.
+        ours, theirs = (t.flatten().contiguous().view(torch.uint8) for t in (shard.view(box), incoming))
+        if not torch.equal(ours, theirs.to(ours.device)):
+            others.add(name)
+
+    return Shard(shard.shape, shard.dtype, shard.boxes, shard.views, write)
