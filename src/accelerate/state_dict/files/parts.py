@@ -26,8 +26,8 @@ from ..format.layout import HEADER, MAX_DEPTH, Path
 from ..format.placements import PLACEMENTS, with_header
 from ..format.sharded import is_sharded, parts_of, unpack
 from ..format.stored import StoredTensor
-from ..format.tree import find, is_dense, rebuild
 from ..format.subclass import with_tensors
+from ..format.tree import find, is_dense, rebuild
 from ..geometry.boxes import whole
 from ..geometry.shard import Shard
 

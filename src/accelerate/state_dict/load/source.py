@@ -23,12 +23,12 @@ from typing import Any
 import torch
 
 from ..errors import StateMismatchError
+from ..format import subclass
 from ..format.layout import HEADER, Path, at, read_header
 from ..format.placements import header_of, read_placements
 from ..format.sharded import is_sharded, refuse_bare_part, unpack
 from ..format.stored import LIBRARY, OPTIONAL
 from ..format.tree import copy_to_cpu, find, is_dense, rebuild
-from ..format import subclass
 from ..geometry.boxes import whole
 from ..geometry.shard import CPU, Placement, SavedTensor, Shard
 from ..objects.base import Section, Target
