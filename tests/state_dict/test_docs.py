@@ -26,7 +26,8 @@ import torch
 from safetensors.torch import load_file, save_model
 from torch.utils.data import DataLoader
 
-from accelerate.utils import read_state_dict, set_seed, write_state_dict
+from accelerate.test_utils.testing import slow
+from accelerate.utils import is_bnb_available, read_state_dict, set_seed, write_state_dict
 
 from .harness import (
     ROUNDING,
@@ -43,11 +44,13 @@ from .harness import (
     require_transformers,
     tiered,
 )
+from .harness.job import WIDTH
 
 
 GUIDE = Path(__file__).parents[2] / "docs" / "source" / "usage_guides" / "state_dict.md"
 OWN_KEYS = "Choose what is saved"
-LORA = "Save only LoRA adapters"
+LORA = "Save only LoRA or QLoRA adapters"
+TRAINER = "Use the `Trainer` of transformers"
 TO_HUB = "Turn a sharded checkpoint into a Hub folder"
 OTHER_SETUP = "Change the engine or the number of processes"
 
@@ -168,12 +171,18 @@ def background(engine, code):
     assert script.finish_epoch() == expected
 
 
-def lora(engine, save, load):
+def lora(engine, quantized, save, load):
     from peft import LoraConfig, get_peft_model
 
     def script(seed):
         set_seed(0)
         base = Model(dropout=0.1)
+        for block in base.blocks if quantized else ():
+            from bitsandbytes.nn import Linear4bit
+
+            # Moving a layer is what quantizes it.
+            block.mlp[0] = Linear4bit(WIDTH, 16, quant_type="nf4", quant_storage=torch.float32).to("cpu")
+            block.mlp[3], base.is_loaded_in_4bit = torch.nn.Linear(16, WIDTH), True
         set_seed(seed)
         return Script(engine, seed, model=get_peft_model(base, LoraConfig(r=2, target_modules=["mlp.0"])))
 
@@ -197,12 +206,12 @@ def stream(engine, save, follow):
     assert_same(load_file("exported/model.safetensors")["embed.weight"], expected["embed.weight"])
 
 
-def ema(engine, define, wrap):
+def ema(engine, define, swap, wrap):
     def script(seed):
         return Script(engine, seed).run(define + wrap if engine == "fsdp1" else define)
 
     def averages(script):
-        return [tensor.to_local() if engine == "fsdp2" else tensor for tensor in script["ema"].averages]
+        return [tensor.to_local() if engine == "fsdp2" else tensor for tensor in script["ema"].averages.values()]
 
     _, save, load = BLOCKS[OWN_KEYS]
     first = script(0)
@@ -210,6 +219,34 @@ def ema(engine, define, wrap):
     second = script(1).run(load)
     second.finish_epoch()
     assert_same(averages(second), averages(first))
+    if engine == "fsdp1":
+        return
+
+    def evaluate(model):
+        for parameter, average in zip(model.parameters(), first["ema"].averages.values(), strict=True):
+            assert_same(*(each.full_tensor() if engine == "fsdp2" else each.data for each in (parameter, average)))
+
+    expected = first.finish_epoch()
+    first = script(0)
+    first.finish_epoch()
+    assert first.run(swap, evaluate=evaluate).finish_epoch() == expected
+
+
+def with_trainer(code):
+    from transformers import Trainer, TrainingArguments
+
+    def losses(save_every):
+        # Each batch is the same, since the position in the data is not restored.
+        dataset = [dict.fromkeys(("input_ids", "labels"), torch.arange(8))] * 8
+        quiet = dict(save_strategy="no", report_to="none", disable_tqdm=True, use_cpu=True)
+        arguments = TrainingArguments("output", max_steps=5, learning_rate=0.01, logging_steps=1, **quiet)
+        trainer = Trainer(tiny_llama(), arguments, train_dataset=dataset)
+        names = {each.__name__: each for each in (contextlib, read_state_dict, write_state_dict)}
+        exec(code, {**names, "trainer": trainer, "save_every": save_every})
+        return [(entry["step"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
+
+    expected = losses(save_every=3)
+    assert len(expected) == 5 and losses(save_every=100) == expected[3:]
 
 
 def from_save_state(engine, load):
@@ -281,9 +318,8 @@ RECIPES = {
     "Save in the background": (background, []),
     "Export weights": (export, []),
     "Stream the weights of a large model": (stream, []),
-    "Keep an EMA": (ema, ["fsdp1"]),
+    "Keep an EMA": (ema, ["fsdp1", "zero2"]),
     "Save a model that is too large for one host": (save_and_load, []),
-    "With torch.distributed.checkpoint": (save_and_load, []),
     "Move from `save_state`": (from_save_state, []),
     "Move from hand-written FSDP or DeepSpeed code": (from_hand_written_code, []),
 }
@@ -299,7 +335,7 @@ class GuideTest(unittest.TestCase):
         self.folder = self.enterContext(tempfile.TemporaryDirectory())
 
     def test_every_section_with_code_is_run(self):
-        assert set(BLOCKS) == {*RECIPES, LORA, OTHER_SETUP, TO_HUB}
+        assert set(BLOCKS) == {*RECIPES, LORA, TRAINER, OTHER_SETUP, TO_HUB}
 
     @tiered(
         [(title, engine) for title, (_, more) in RECIPES.items() for engine in ("ddp", "fsdp2", *more)],
@@ -311,7 +347,18 @@ class GuideTest(unittest.TestCase):
     @tiered(["ddp", "fsdp2"], quick=["fsdp2"])
     @require_peft
     def test_lora(self, engine):
-        launch(in_folder, 2, self.folder, lora, engine, *BLOCKS[LORA])
+        launch(in_folder, 2, self.folder, lora, engine, False, *BLOCKS[LORA])
+
+    @slow
+    @require_peft
+    @unittest.skipUnless(is_bnb_available(), "test requires bitsandbytes")
+    def test_qlora(self):
+        launch(in_folder, 2, self.folder, lora, "fsdp2", True, *BLOCKS[LORA])
+
+    @slow
+    @require_transformers
+    def test_trainer(self):
+        launch(in_folder, 2, self.folder, with_trainer, *BLOCKS[TRAINER])
 
     @tiered(["fsdp2", "zero3"], quick=[])
     @require_transformers

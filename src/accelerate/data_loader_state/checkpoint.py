@@ -101,7 +101,8 @@ def capture(dataloader: Any, notes: list[str]) -> dict[str, Any]:
 def _in_mid_epoch(structure: Structure, entry: Entry, this: Pass, notes: list[str]) -> Entry:
     if this.cut_in_two:
         raise TypeError(
-            "The position of this dataloader cannot be saved: `skip_first_batches` cut a dispatched batch."
+            "The position of this dataloader cannot be saved: `skip_first_batches` cut a dispatched batch. "
+            "Skip whole steps."
         )
     if structure.may_draw() and len(snapshot.distinct_generators(structure)) > MAX_WATCHED:
         notes.append(

@@ -218,7 +218,10 @@ def _verify(structure: Structure, entry: Entry, progress: Progress, read_ahead: 
     position = f"batch {entry.batches_yielded} of epoch {entry.epoch}"
     source = " or ".join(structure.ordering_names()) or "its sampler"
     if not read_ahead and not structure.indexed:
-        raise RuntimeError(f"The dataloader cannot resume at {position}: its dataset, {source}, now ends earlier.")
+        raise RuntimeError(
+            f"The dataloader cannot resume at {position}: its dataset, {source}, now ends earlier. Restore the data, "
+            "or call `dataloader.restart_epoch()`."
+        )
     if progress.read_ahead_checksum not in (None, checksum(read_ahead[-1:])):
         warnings.warn(
             f"The dataloader resumed at {position}, but that batch is not the one that the saved run had read. Unless "

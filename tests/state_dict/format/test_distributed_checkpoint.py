@@ -21,6 +21,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from accelerate.utils import read_state_dict
+
 from ..checks import comparable, snapshot, trained
 from ..harness import Job, assert_same, launch, make_accelerator
 
@@ -34,6 +36,9 @@ def through_distributed_checkpoint(folder):
     state = job.accelerator.get_state_dict(job.targets, form="sharded")
     dcp.load(state, checkpoint_id=folder)
     job.accelerator.load_from_state_dict(state, job.targets)
+    assert_same(snapshot(job), expected)
+    job.train(1)
+    job.accelerator.load_from_state_dict(read_state_dict(folder), job.targets)
     assert_same(snapshot(job), expected)
     return expected
 

@@ -253,7 +253,9 @@ class DeepSpeedEngine(Engine):
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         if adapter.is_placeholder(optimizer):
-            raise TypeError("This is not an optimizer: DeepSpeed makes it for a model that is prepared without one.")
+            raise TypeError(
+                "This is not an optimizer: DeepSpeed makes it for a model that is prepared without one. Leave it out."
+            )
         engine = next((engine for engine in self._engines if adapter.drives(engine, optimizer)), None)
         if engine is None:
             return self._unprepared(optimizer)

@@ -49,7 +49,7 @@ class LiveOptimizer:
         self.name = type(local.optimizer).__name__
         if hasattr(local.optimizer, "consolidate_state_dict"):
             raise NotImplementedError(
-                at(self.path, f"`{self.name}` spreads its state over the processes in a way that is not supported.")
+                at(self.path, f"`{self.name}` spreads its state over the processes. Save it with its own methods.")
             )
         parameters = [
             parameter
