@@ -28,6 +28,8 @@ from tools.workspace import our_files, scratch_git, write_files
 def run(*command, cwd, fails=False, **environment):
     """Returns what the command printed. It cannot import this checkout through an inherited setting."""
     inherited = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", WHEEL_VARIABLE)}
+    # Loading the plugins that happen to be installed would take most of a nested pytest's time.
+    inherited["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     result = subprocess.run(
         [str(part) for part in command],
         cwd=cwd,

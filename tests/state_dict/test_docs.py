@@ -235,7 +235,7 @@ def ema(engine, define, swap, wrap):
 def with_trainer(code):
     from transformers import Trainer, TrainingArguments
 
-    def losses(save_every):
+    def logs(save_every):
         # Each batch is the same, since the position in the data is not restored.
         dataset = [dict.fromkeys(("input_ids", "labels"), torch.arange(8))] * 8
         quiet = dict(save_strategy="no", report_to="none", disable_tqdm=True, use_cpu=True)
@@ -243,10 +243,13 @@ def with_trainer(code):
         trainer = Trainer(tiny_llama(), arguments, train_dataset=dataset)
         names = {each.__name__: each for each in (contextlib, read_state_dict, write_state_dict)}
         exec(code, {**names, "trainer": trainer, "save_every": save_every})
-        return [(entry["step"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
+        keys = ("step", "grad_norm", "learning_rate", "loss")
+        return [[entry[key] for key in keys] for entry in trainer.state.log_history if "loss" in entry]
 
-    expected = losses(save_every=3)
-    assert len(expected) == 5 and losses(save_every=100) == expected[3:]
+    expected = logs(save_every=3)
+    first, last = logs(save_every=100)
+    # The guide says why the first loss in the log differs.
+    assert (first[:3], last) == (expected[3][:3], expected[4])
 
 
 def from_save_state(engine, load):
