@@ -13,6 +13,7 @@
 # limitations under the License.
 """The folders of `save_state`, DeepSpeed and `torch.distributed.checkpoint`."""
 
+import contextlib
 import os
 import pickle
 import re
@@ -33,7 +34,9 @@ from torch.utils.data import DataLoader
 from accelerate.test_utils.testing import slow
 from accelerate.utils import read_state_dict, write_state_dict
 
+from ..engines.deepspeed import test_model_parallel as split
 from ..engines.deepspeed.setups import ALL_SETUPS, build_op, engine_counters
+from ..engines.splitting import language_model
 from ..harness import (
     ROUNDING,
     HostPeak,
@@ -44,6 +47,7 @@ from ..harness import (
     make_accelerator,
     require_deepspeed,
     require_peak_memory,
+    require_transformers,
     tiered,
 )
 from .other_tools import STEPS, Case, assert_opens, resume, save_state, write
@@ -168,6 +172,40 @@ def load_large(writer, folder):
     assert_same([tensor[::512] for _, tensor in accelerator.iter_state_dict(model, all_processes=True)], expected)
 
 
+def save_split_models(folder):
+    def auto_ep():
+        options = {"enabled": True, "autoep_size": 2, "preset_model": "mixtral", "use_grouped_mm": False}
+        plain = language_model("experts", 0)
+        accelerator = make_accelerator("zero3", deepspeed={"expert_parallel": options})
+        return split.Run(*accelerator.prepare(plain.model, plain.optimizer), plain.loss, accelerator)
+
+    for name, make in {
+        "auto_ep": auto_ep,
+        "moe": lambda: split.moe(split.mixture(0), "zero2", 2),
+        "one_stage": lambda: split.Pipeline(split.layers(0), "zero1", 1),
+        "two_stages": lambda: split.Pipeline(split.layers(0), "zero0", 2),
+        "auto_tp": lambda: split.auto_tp(split.UNEVEN(0), "zero2"),
+    }.items():
+        run = make()
+        run.accelerator.save_state(folder / name)
+        run.accelerator.wait_for_everyone()
+        refused(folder / name, "_states.pt", "was split into")
+
+
+def save_with_muon(folder):
+    for engine in ("zero2", "zero3"):
+        run = split.muon(split.with_muon(0), engine)
+        run.train(0)
+        run.model.save_checkpoint(folder / engine)
+        expected = run.accelerator.get_state_dict(run.targets, all_processes=True)
+        # Below stage 3, a process has the whole momentum of each matrix that touches its partition.
+        with pytest.warns(UserWarning, match="was left out") if engine == "zero2" else contextlib.nullcontext():
+            state = read_state_dict(folder / engine, form="full")
+        assert_same(state["models"], [expected["model"]])
+        slots = [optimizer["state"] for optimizer in state["optimizers"]]
+        assert_same(slots, [expected["optimizer"]["state"]] if engine == "zero3" else [])
+
+
 def test_a_plain_job_in_dcp(tmp_path):
     """The format turns the keys of an optimizer's state and of a scheduler's milestones into strings."""
     job = PlainJob()
@@ -273,6 +311,15 @@ class OtherToolsTest(unittest.TestCase):
         launch(load_large, 2, writer, self.folder)
 
     @slow
+    @require_transformers
+    def test_split_models_are_refused(self):
+        launch(save_split_models, 2, self.folder)
+
+    @slow
+    def test_muon(self):
+        launch(save_with_muon, 2, self.folder)
+
+    @slow
     def test_damaged_folders(self):
         files = {
             "ddp": ["random_states_0.pkl"],
@@ -303,7 +350,19 @@ class OtherToolsTest(unittest.TestCase):
         with pytest.warns(UserWarning, match="__0_0.distcp: it is of step 1"):
             read_state_dict(self.folder / "fsdp2" / "new")
 
+        # What a kill leaves between the model's files and the optimizer's.
+        old, new = (self.folder / "zero3" / step / "pytorch_model" for step in ("old", "new"))
+        for path in new.glob("*model_states.pt"):
+            shutil.copy(path, old)
+        with pytest.warns(UserWarning, match="optim_states.pt: it is of step 1 and .*model_states.pt of step 2"):
+            read_state_dict(old)
+        # Without its generators, it is still not a bare DeepSpeed folder, whose scheduler a load would skip.
+        for path in new.parent.glob("random_states_*"):
+            path.unlink()
+        assert read_state_dict(new.parent)["schedulers"][0]["last_epoch"] == 2
+
         folder = self.folder / "zero2" / "new"
+        (folder / "pytorch_model" / "._mp_rank_00_model_states.pt").touch()
         state = read_state_dict(folder)
         with pytest.raises(TypeError, match="form='full'"):
             write_state_dict(state, self.folder / "ours")
@@ -313,9 +372,6 @@ class OtherToolsTest(unittest.TestCase):
         refused(folder, "optimizer.bin", "mixed from different saves")
         (folder / "optimizer.bin").unlink()
         model = folder / "pytorch_model" / "mp_rank_00_model_states.pt"
-        shutil.copy(model, other := model.with_name("mp_rank_01_model_states.pt"))
-        refused(folder, other, "split into")
-        other.unlink()
         torch.save({**torch.load(model), "ds_version": "1.0.0"}, model)
         refused(folder, model, "version 1.0.0")
 

@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save_file
 
 from accelerate import init_empty_weights
 from accelerate.test_utils.testing import slow
-from accelerate.utils import read_state_dict
+from accelerate.utils import is_bnb_available, read_state_dict
 
 from ..harness import (
     ROUNDING,
@@ -165,10 +165,11 @@ def load_adapters(engines, names, folder):
         torch.manual_seed(0)
         return build(name)
 
-    def adapted(name, seed, alpha=4):
+    def adapted(name, seed, **others):
         model = base(name)
         torch.manual_seed(seed)
-        options = dict(r=2, lora_alpha=alpha, init_lora_weights=False, modules_to_save=["lm_head"], use_dora=True)
+        options = dict(r=2, lora_alpha=4, init_lora_weights=False, modules_to_save=["lm_head"], use_dora=True)
+        options.update(others)
         model = get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj"], **options), "mine")
         for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
             parameter.data.normal_(std=0.2)
@@ -183,9 +184,45 @@ def load_adapters(engines, names, folder):
             state = read_state_dict(path) if accelerator.is_main_process or engine == "fsdp2" else None
             accelerator.load_from_state_dict(state, model, trainable_only=True)
             assert_same(logits(model, accelerator.device), expected, **ROUNDING)
-    model = adapted(name, 2, alpha=8)
-    with pytest.raises(ValueError, match="lora_alpha=4"):
-        make_accelerator("ddp").load_from_state_dict(read_state_dict(path), model, trainable_only=True)
+    for option, value in {"lora_alpha": 8, "alpha_pattern": {"q_proj": 8}}.items():
+        model = adapted(name, 2, **{option: value})
+        with pytest.raises(ValueError, match=f"saved with `{option}="):
+            make_accelerator("ddp").load_from_state_dict(read_state_dict(path), model, trainable_only=True)
+
+
+def load_saved_by_a_hook(folder):
+    accelerator = make_accelerator("single")
+    accelerator.register_save_state_pre_hook(
+        lambda models, weights, path: (models[0].save_pretrained(path), weights.clear())
+    )
+    saved = accelerator.prepare(build("mixtral"))
+    accelerator.save_state(folder)
+    accelerator = make_accelerator("single")
+    model = accelerator.prepare(build("mixtral"))
+    accelerator.load_from_state_dict(read_state_dict(folder))
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def load_quantized(folder):
+    from transformers import BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM
+
+    def quantized(seed, options):
+        torch.manual_seed(seed)
+        LlamaForCausalLM(config).save_pretrained(folder / f"plain{seed}")
+        quantization = BitsAndBytesConfig(**options)
+        return LlamaForCausalLM.from_pretrained(folder / f"plain{seed}", quantization_config=quantization)
+
+    config = LlamaConfig(**{**TEXT, "hidden_size": 64, "intermediate_size": 64})
+    load = make_accelerator("single").load_from_state_dict
+    nf4 = dict(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    for options in (nf4, dict(load_in_8bit=True)):
+        quantized(0, options).save_pretrained(path := folder / "quantized")
+        model = quantized(1, options)
+        load(read_state_dict(path), model)
+        assert_same(logits(model), logits(LlamaForCausalLM.from_pretrained(path)))
+        for source, target in [(path, LlamaForCausalLM(config)), (folder / "plain0", model)]:
+            with pytest.raises(ValueError, match="q_proj.weight"):
+                load(read_state_dict(source), target, strict=False)
 
 
 def load_large_and_empty(folder):
@@ -229,6 +266,15 @@ class PretrainedTest(unittest.TestCase):
     @slow
     def test_what_does_not_fit(self):
         launch(refusals, 1, self.folder)
+
+    @slow
+    def test_a_model_that_a_hook_of_save_state_has_saved(self):
+        launch(load_saved_by_a_hook, 1, self.folder)
+
+    @slow
+    @unittest.skipUnless(is_bnb_available(), "test requires bitsandbytes")
+    def test_quantized_folders(self):
+        launch(load_quantized, 1, self.folder)
 
     @tiered([("zero3", "llava"), ("fsdp2", "mixtral")], quick=[("zero3", "llava")])
     @require_peft

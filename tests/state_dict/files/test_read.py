@@ -151,6 +151,11 @@ def test_no_code_runs(tmp_path):
 
 def test_hub_folders(tmp_path, hub):
     assert_same(read_state_dict(hub), WEIGHTS)
+    # What the `Trainer` uploads of a DeepSpeed checkpoint.
+    for folder in (hub, tmp_path):
+        (folder / "latest").write_text("global_step5")
+    assert_same(read_state_dict(hub), WEIGHTS)
+    refused(tmp_path, "latest", "global_step5", "missing")
     # As in the Hub's cache.
     (cache := tmp_path / "cache").mkdir()
     for file in hub.iterdir():
@@ -206,10 +211,16 @@ def test_a_write_that_interrupts_another(tmp_path, monkeypatch):
 
 
 def test_a_folder_of_checkpoints_is_no_fresh_start(tmp_path):
-    for inner in ("checkpoint_3/random_states_0.pkl", "checkpoint-3/trainer_state.json", "a/x_model_states.pt"):
-        (file := tmp_path / inner).parent.mkdir()
+    for inner in (
+        "step_3/random_states_0.pkl",
+        "checkpoints/checkpoint_3/random_states_0.pkl",
+        "checkpoint-3/trainer_state.json",
+        "a/x_model_states.pt",
+        "b/__0_0.distcp",
+    ):
+        (file := tmp_path / inner).parent.mkdir(parents=True)
         file.touch()
-        refused(tmp_path, "folders of their own", file.parent.name)
+        refused(tmp_path, "folders of their own", Path(inner).parent)
         file.unlink()
 
 

@@ -33,7 +33,7 @@ from .single import inside, read_file, reading, unreadable
 # Many repositories have the same weights in both formats.
 _WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
-_SCALING_OPTIONS = ("lora_alpha", "use_rslora")
+_SCALING_OPTIONS = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
 INDEX_SUFFIX = ".index.json"
 
 
@@ -56,7 +56,7 @@ def read_weights(path: Path) -> Any:
     config = path.with_name("adapter_config.json")
     with reading(config):
         options = json.loads(config.read_bytes()) if config.is_file() else {}
-        scaling = {key: options[key] for key in _SCALING_OPTIONS if key in options}
+        scaling = {key: options[key] for key in _SCALING_OPTIONS if options.get(key) is not None}
     return with_header(state, {LIBRARY: PEFT, SCALING: scaling})
 
 

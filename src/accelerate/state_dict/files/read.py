@@ -36,8 +36,14 @@ from .single import unreadable
 _READERS: list[Callable[[Path], Any]] = [read_own, read_save_state, read_deepspeed, read_dcp, read_hub]
 # A folder with these is not one in which nothing has been saved, and a job must not start afresh in it.
 _CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", INDEX_SUFFIX)
-# Nor is one that holds several checkpoints, as `automatic_checkpoint_naming`, DeepSpeed and the `Trainer` leave it.
-_IN_SUBFOLDERS = ("checkpoint_*/random_states_*.pkl", "*/*_model_states.pt", "checkpoint-*/trainer_state.json")
+# Nor is one that holds several checkpoints, as other tools leave it.
+_IN_SUBFOLDERS = (
+    "*/random_states_*.pkl",
+    "checkpoints/checkpoint_*/random_states_*.pkl",
+    "*/*_model_states.pt",
+    "*/*.distcp",
+    "checkpoint-*/trainer_state.json",
+)
 
 
 def read(path: str | os.PathLike[str], form: str | None) -> Any:
@@ -69,6 +75,6 @@ def _read_folder(folder: Path) -> Any:
             f"Cannot read {folder}: it has {found[0]}, but no save, index or model.safetensors. If that file is a whole "
             "checkpoint, pass its path."
         )
-    if inner := sorted({path.parent.name for pattern in _IN_SUBFOLDERS for path in folder.glob(pattern)}):
-        raise unreadable(folder, f"its checkpoints are in folders of their own, such as {inner[-1]}. Pass one.")
+    if inner := [path.parent.relative_to(folder) for pattern in _IN_SUBFOLDERS for path in folder.glob(pattern)]:
+        raise unreadable(folder, f"its checkpoints are in folders of their own, such as {max(inner)}. Pass one.")
     raise FileNotFoundError(errno.ENOENT, "Nothing has been saved yet", str(folder))

@@ -27,13 +27,13 @@ from ..format.layout import process_key
 from ..format.tree import find, rebuild
 from .dcp import METADATA, read_dcp
 from .deepspeed import Checkpoint, read_checkpoint
-from .hub import read_hub
+from .hub import read_hub, read_weights
 from .single import read_file, reading, require_file, unreadable
 from .training import training_state
 
 
 # Files that no other tool of those we read writes.
-_SIGNS = ("random_states_*.pkl", "optimizer.bin", "optimizer_0*", "pytorch_model_fsdp*")
+_SIGNS = ("random_states_*.pkl", "optimizer.bin", "scheduler.bin", "optimizer_0*", "pytorch_model_fsdp*")
 # NumPy 2 has moved the function that unpickles an array.
 _NUMPY = [
     *TORCH_SAFE_GLOBALS,
@@ -111,9 +111,9 @@ def _either(folder: Path, full: str, sharded: str, key: str) -> list[Any]:
 
 
 def _plain_models(folder: Path) -> list[Any]:
+    """A hook may have saved a model with `save_pretrained` instead, in one file or in several."""
     if paths := _numbered(folder, "model{}.safetensors") or _numbered(folder, "pytorch_model{}.bin"):
-        return list(map(_read, paths))
-    # A hook may have saved the model with `save_pretrained` instead.
+        return list(map(read_weights, paths))
     return [] if (weights := read_hub(folder)) is None else [weights]
 
 

@@ -24,9 +24,10 @@ import torch
 from ...format.layout import FORMAT_VERSION, HEADER
 from ...format.tree import find
 from ...objects.names import without_wrappers
+from ..hub import read_hub
 from ..single import inside, reading, unreadable
 from ..training import training_state
-from .ranks import RankFiles
+from .ranks import STATE_FILES, RankFiles
 from .stage0 import read_stage0
 from .zero import Unsplittable, ZeroPartitions, frozen_weights
 
@@ -45,12 +46,15 @@ class Checkpoint(NamedTuple):
 
 def read_deepspeed(folder: Path) -> Any:
     latest = folder / "latest"
-    if not any(folder.glob("*_states.pt")):
+    if not any(folder.glob(STATE_FILES)):
         if not latest.is_file():
             return None
         with reading(latest):
             tag = latest.read_text().strip()
         if not (tag and inside(latest, tag).is_dir()):
+            # The `Trainer` of transformers uploads `latest` to the Hub with the weights, and not the folder.
+            if (weights := read_hub(folder)) is not None:
+                return weights
             raise unreadable(latest, f"it names the folder {tag!r}, and it is missing.")
         folder /= tag
     model, optimizer, scheduler, processes = read_checkpoint(folder)

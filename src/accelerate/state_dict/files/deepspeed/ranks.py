@@ -33,16 +33,19 @@ _CLASSES = (
     "deepspeed.utils.tensor_fragment.fragment_address",
 )
 ALLOWED = [(Record, name) for name in (*_CLASSES, ENUM_MEMBER)]
+# Not the `._` file that macOS puts beside each one on other systems' disks.
+STATE_FILES = "[!.]*_states.pt"
 # Pipeline stages, tensor-parallel slices and experts have files with other names.
 _DATA_PARALLEL = re.compile(r"((bf16_)?zero_pp_rank_\d+_)?mp_rank_00_(model|optim)_states\.pt")
+_SPLIT = "is from a model that was split into stages, slices or experts"
 
 
 class RankFiles:
     def __init__(self, folder: Path) -> None:
-        names = sorted(path.name for path in folder.glob("*_states.pt"))
+        names = sorted(path.name for path in folder.glob(STATE_FILES))
         for name in names:
             if not _DATA_PARALLEL.fullmatch(name):
-                raise _unsupported(folder / name, "is from a model that was split into stages, slices or experts")
+                raise _unsupported(folder / name, _SPLIT)
         if (folder / "offloaded_tensors").exists():
             raise _unsupported(folder / "offloaded_tensors", "has state that was offloaded to NVMe")
         whole = folder / "mp_rank_00_model_states.pt"
@@ -53,8 +56,9 @@ class RankFiles:
         self.models = [_open(self.model_paths[0])]
         first = self.models[0]
         with reading(self.model_paths[0]):
-            if first["mp_world_size"] > 1:
-                raise _unsupported(self.model_paths[0], "is from a model that was split into slices")
+            # At stage 3, AutoEP's experts have no files of their own.
+            if first["mp_world_size"] > 1 or first.get("ds_autoep_layers"):
+                raise _unsupported(self.model_paths[0], _SPLIT)
             self.processes: int = first["dp_world_size"]
         if self.is_stage3:
             self.model_paths = [folder / f"zero_pp_rank_{rank}_{whole.name}" for rank in range(self.processes)]

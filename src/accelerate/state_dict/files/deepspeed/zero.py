@@ -23,6 +23,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -117,8 +118,7 @@ class ZeroPartitions:
             place(i, {without_wrappers(name): tuple(shape) for name, shape in group.items()})
             for i, group in enumerate(shapes)
         ]
-        if not files.is_stage3:
-            self._compare_with_weights()
+        self._check_same_save()
 
     def _place_at_stage3(self, i: int, shapes: dict[str, Shape]) -> dict[str, tuple[_Layout, int]]:
         members, offset = {}, 0
@@ -145,11 +145,20 @@ class ZeroPartitions:
     def _misfit(self, rank: int) -> ValueError:
         return mixed(self.files.optimizer_paths[rank], self.files.model_paths[0], "disagree on the parameters' sizes")
 
-    def _compare_with_weights(self) -> None:
-        """If the step counts do not show that the model's file is of the same save, a sample of the weights has to."""
+    def _check_same_save(self) -> None:
+        """A save that is killed while it overwrites another can leave its model's files with the older optimizer's."""
         files, saved = self.files, self.files.models[0]
-        if steps_in(inner_state(files.optimizers[0])) == saved["global_steps"] - saved["skipped_steps"]:
-            return
+        steps, expected = steps_in(inner_state(files.optimizers[0])), saved["global_steps"] - saved["skipped_steps"]
+        if steps != expected and not files.is_stage3:
+            self._compare_with_weights()
+        if steps not in (None, expected):
+            warnings.warn(
+                f"{files.optimizer_paths[0]}: it is of step {steps} and {files.model_paths[0].name} of step {expected}. "
+                "Unless the optimizer's state was once loaded or reset by itself, they are from different saves."
+            )
+
+    def _compare_with_weights(self) -> None:
+        files, saved = self.files, self.files.models[0]
         weights = {without_wrappers(name): value for name, value in saved["module"].items()}
         agree: list[list[bool]] = [[] for _ in files.optimizers]
         for flats, members in zip(self.flats, self.members):
@@ -194,10 +203,10 @@ class ZeroPartitions:
 
     def _slot(self, i: int, slot: str, states: Sequence[Any]) -> list[torch.Tensor]:
         flats = [state["state"].get(i, {}).get(slot) for state in states]
-        # Unlike the masters, the slots keep their padding.
+        # Unlike the masters, the slots keep their padding. A subclass, such as torchao's, has blocks that span parameters.
         size = len(self.flats[i][0])
-        for flat, masters in zip(flats, self.flats[i]):
-            is_flat = isinstance(flat, torch.Tensor) and flat.ndim == 1 and flat.is_floating_point()
-            if not (is_flat and len(masters) <= len(flat) <= size + 2 * self.files.processes):
+        for flat in flats:
+            is_flat = type(flat) is torch.Tensor and flat.ndim == 1 and flat.is_floating_point()
+            if not (is_flat and size <= len(flat) == len(flats[0]) <= size + 2 * self.files.processes):
                 raise Unsplittable(f"its {slot!r} does not have one number for each element of a parameter")
         return _flat(flats)

@@ -77,10 +77,15 @@ def check_scaling(model: Any, saved: Mapping[str, Any]) -> None:
     """The same weights would be another adapter under other options."""
     config = model.peft_config[_active_adapter(model)]
     for option, value in saved.items():
-        if getattr(config, option, value) != value:
+        live = getattr(config, option, value)
+        if option == "alpha_pattern":
+            # Where PEFT has turned targeted modules into fused experts, it has added patterns of its own.
+            fused = getattr(config, "target_parameters", None)
+            live = {pattern: alpha for pattern, alpha in (live or {}).items() if pattern in value or not fused}
+        if live != value:
             raise StateMismatchError(
-                f"The adapter was saved with `{option}={value}`, and this one has {getattr(config, option)}. Build it "
-                "from the folder's `adapter_config.json`."
+                f"The adapter was saved with `{option}={value}`, and this one has {live}. Build it from the "
+                "folder's `adapter_config.json`."
             )
 
 

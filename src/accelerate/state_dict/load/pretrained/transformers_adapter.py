@@ -36,8 +36,8 @@ from ...torch_adapter import plain_entries
 from .pieces import Pieces
 
 
-# The saved keys that go into one conversion, each with the pattern that it matched.
-_Sources = list[tuple[str, str]]
+# The saved keys that go into one conversion, each with the pattern that it matched, if any.
+_Sources = list[tuple[str, Any]]
 
 
 def unprepared(model: Any) -> Any:
@@ -46,7 +46,7 @@ def unprepared(model: Any) -> Any:
     parameters, and an engine may have changed all three.
     """
     # FSDP2 gives a module a subclass of its class.
-    cls = next(cls for cls in type(model).__mro__ if "FSDPModule" not in (base.__name__ for base in cls.__mro__))
+    cls: Any = next(c for c in type(model).__mro__ if "FSDPModule" not in (base.__name__ for base in c.__mro__))
     _, *others = inspect.signature(cls.__init__).parameters.values()
     if any(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in others[1:]):
         # Only its user knows how to build another.
