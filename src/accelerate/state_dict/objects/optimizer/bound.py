@@ -67,7 +67,7 @@ class BoundOptimizerPlan(OptimizerPlan):
         self.pieces = {key: saved[key] for key in ("slots", SHARED, "other")}
         if len(saved["slots"]) != len(live.local.units):
             ctx.report.mismatch(self.path, "The state is damaged: it lacks the slots of some tensors.")
-        self.masters = []
+        self.masters, self.has_masters = [], bool(saved[MASTERS])
         self.has_unusable_masters = self.has_stale_masters = False
         for name, blocks in saved[MASTERS].items():
             self._check_blocks(
