@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -58,7 +58,7 @@ class Context:
         self.rank, self.size = call.comm.rank, call.comm.size
         # The models in this call.
         self.models = models
-        known = list({id(model): model for model in [*accelerator._models, *models]}.values())
+        known = list({id(model): model for model in [*cast(Any, accelerator)._models, *models]}.values())
         self.engine = engine_class(accelerator, known)(accelerator, known)
         # As one graph. Otherwise reading each tensor would compile and run a graph of its own.
         self.runtime.run_pending()
