@@ -22,6 +22,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import pytest
 import torch
 
 from accelerate.utils import read_state_dict, write_state_dict
@@ -85,6 +86,11 @@ class Run:
     optimizer: torch.optim.Optimizer
     loss: Callable
     accelerator: object = None
+    # For a layout that has to group the parameters anew.
+    make_optimizer: Callable = adamw
+
+    def with_optimizer(self, make):
+        return dataclasses.replace(self, optimizer=make(parameter_groups(self.model)), make_optimizer=make)
 
     @property
     def targets(self):
@@ -148,6 +154,31 @@ def check_layouts(*layouts):
         for phase in (_save, _resume):
             for count in sorted({layout.processes for layout in layouts}):
                 launch(_run_phase, count, phase, saves, count, timeout=60)
+
+
+def check_same_setup(start, folder, bound=None):
+    """
+    For a run that plain torch is no oracle for. `start(seed)` goes on bit for bit from each form that it has, which is
+    only the sharded one if `bound` matches the reason. Returns the last run and the sharded state.
+    """
+    run = start(0)
+    accelerator, get = run.accelerator, run.accelerator.get_state_dict
+    run.train(0)
+    own = get(run.targets, form="sharded")
+    write_state_dict(own, folder)
+    torch.distributed.barrier()
+    states = [own, read_state_dict(folder), on_main(accelerator, read_state_dict(folder))]
+    if bound:
+        with pytest.raises(NotImplementedError, match=f"{bound}.*form='sharded'"):
+            get(run.targets)
+    else:
+        states += [get(run.targets), read_state_dict(folder, form="full")]
+    expected = run.train(2), copy.deepcopy([p.data for p in run.model.parameters()])
+    for state in states:
+        run = start(1)
+        run.accelerator.load_from_state_dict(state, run.targets)
+        assert_same((run.train(2), [p.data for p in run.model.parameters()]), expected)
+    return run, states[1]
 
 
 def _run_phase(phase, saves, count):

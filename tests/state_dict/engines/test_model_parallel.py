@@ -51,9 +51,9 @@ def zero_redundancy(plain, as_buckets=False):
 
     accelerator = make_accelerator("ddp")
     model = accelerator.prepare(plain.model)
-    options = {key: plain.optimizer.defaults[key] for key in ("lr", "eps", "weight_decay", "foreach")}
+    options = {key: plain.optimizer.defaults[key] for key in ("lr", "eps", "weight_decay")}
     optimizer = ZeroRedundancyOptimizer(
-        parameter_groups(model), torch.optim.AdamW, parameters_as_bucket_view=as_buckets, **options
+        parameter_groups(model), type(plain.optimizer), parameters_as_bucket_view=as_buckets, **options
     )
     return Run(model, accelerator.prepare_optimizer(optimizer, device_placement=False), plain.loss, accelerator)
 
@@ -75,7 +75,7 @@ class Stage(Run):
         own = torch.arange(4).tensor_split(count)[rank].tolist()
         model = nn.Sequential(OrderedDict((str(i), plain.model[i]) for i in own))
         model = accelerator.prepare_model(model, evaluation_mode=True)
-        super().__init__(model, accelerator.prepare(adamw(parameter_groups(model))), None, accelerator)
+        super().__init__(model, accelerator.prepare(plain.make_optimizer(parameter_groups(model))), None, accelerator)
         self.schedule = ScheduleGPipe(PipelineStage(model, rank, count, accelerator.device), 4, loss_fn=nn.MSELoss())
 
     def step(self, index):

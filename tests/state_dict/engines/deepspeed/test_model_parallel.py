@@ -14,9 +14,12 @@
 """AutoTP, MoE layers, pipelines and Muon."""
 
 import copy
+import tempfile
 import unittest
 from functools import partial
+from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -30,6 +33,7 @@ from ..splitting import (
     Run,
     adamw,
     check_layouts,
+    check_same_setup,
     language_model,
     parameter_groups,
     regression_batch,
@@ -58,23 +62,19 @@ def auto_tp(plain, engine, precision="no", options=None):
     return Run(model, optimizer, plain.loss, accelerator)
 
 
-def slices_with_no_record():
-    run = auto_tp(UNEVEN(0), "zero0")
+def slices_with_no_record(folder):
+    def start(engine, seed):
+        run = auto_tp(UNEVEN(seed), engine)
+        del run.model.module.model.layers[0].mlp.up_proj.weight.ds_autotp_universal_checkpoint_meta
+        return run
+
+    for engine in ("zero3", "zero0"):
+        run, _ = check_same_setup(partial(start, engine), folder / engine, "no usable record")
     get = run.accelerator.get_state_dict
-    twin = copy.deepcopy(run.model.module.model.layers[0].mlp.up_proj)
-    assert_raises_everywhere(NotImplementedError, "weight: is a tensor-parallel slice", get, {"twin": twin})
+    twin = copy.deepcopy(run.model.module.model.layers[0].mlp.gate_proj)
+    for target in (twin, run.optimizer):
+        assert_raises_everywhere(NotImplementedError, "no usable record", get, target, form="full")
     assert_raises_everywhere(NotImplementedError, "Prepare it together", get, adamw(run.model.parameters()))
-    del run.model.module.model.layers[0].mlp.up_proj.weight.ds_autotp_universal_checkpoint_meta
-    for target in run.targets.values():
-        assert_raises_everywhere(NotImplementedError, "is a tensor-parallel slice", get, target, form="full")
-
-
-def auto_ep():
-    options = {"enabled": True, "autoep_size": 2, "preset_model": "mixtral", "use_grouped_mm": False}
-    plain = language_model("experts", 0)
-    accelerator = make_accelerator("zero0", deepspeed={"expert_parallel": options})
-    for target in accelerator.prepare(plain.model, plain.optimizer):
-        assert_raises_everywhere(NotImplementedError, "AutoEP", accelerator.get_state_dict, target, form="full")
 
 
 class PlainMoE(nn.Module):
@@ -120,7 +120,7 @@ def moe(plain, engine, ep_size, precision="no", config=None):
         expert.load_state_dict(whole.experts.deepspeed_experts[number].state_dict())
     # A group has room for two experts, so the number of groups follows `ep_size`, as it does in a large model.
     groups = split_params_into_different_moe_groups_for_optimizer(parameter_groups(model), max_group_size=128)
-    return Run(*accelerator.prepare(model, adamw(groups)), plain.loss, accelerator)
+    return Run(*accelerator.prepare(model, plain.make_optimizer(groups)), plain.loss, accelerator)
 
 
 def one_expert_alone():
@@ -134,37 +134,59 @@ def one_expert_alone():
 class Layers(nn.ModuleDict):
     """The names are those of a `PipelineModule`. On 4 stages each but the third lacks one of the parameter groups."""
 
-    def __init__(self):
+    def __init__(self, width=2, linear=nn.Linear):
         tied = nn.ModuleDict({"ends": nn.Linear(8, 8, bias=False)})
-        middle = nn.Sequential(nn.Linear(8, 2), nn.Tanh(), nn.Linear(2, 8))
+        middle = nn.Sequential(linear(8, width), nn.Tanh(), nn.Linear(width, 8))
         super().__init__({"0": nn.LayerNorm(8), "tied_modules": tied, "2": middle})
 
     def forward(self, inputs):
         return self.tied_modules.ends(self["2"](self.tied_modules.ends(self["0"](inputs))))
 
 
-def layers(seed):
+def layers(seed, **options):
     torch.manual_seed(seed)
-    model = Layers()
+    model = Layers(**options)
     return Run(model, adamw(parameter_groups(model)), regression_loss)
 
 
 class Pipeline(Run):
-    def __init__(self, plain, engine, stages, precision="no", tied_bias=False):
-        from deepspeed.pipe import PipelineModule, TiedLayerSpec
+    def __init__(self, plain, engine, stages, precision="no", kind="PipelineModule", tied_bias=False, slices=1):
+        from deepspeed import pipe
+        from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 
-        accelerator = make_accelerator(engine, precision, gradient_accumulation_steps=2)
-        accelerator.deepspeed_plugin.deepspeed_config["train_batch_size"] = 2 * accelerator.num_processes // stages
-        tied = TiedLayerSpec("ends", nn.Linear, 8, 8, bias=tied_bias)
-        specs = [plain.model["0"], tied, plain.model["2"], tied]
-        model = PipelineModule(specs, num_stages=stages, loss_fn=nn.MSELoss(), partition_method="uniform")
+        accelerator = make_accelerator(engine, precision, gradient_accumulation_steps=4)
+        replicas = accelerator.num_processes // stages // slices
+        accelerator.deepspeed_plugin.deepspeed_config["train_batch_size"] = 4 * replicas
+        tied = pipe.TiedLayerSpec("ends", nn.Linear, 8, 8, bias=tied_bias)
+        model = getattr(pipe, kind)(
+            [plain.model["0"], tied, plain.model["2"], tied],
+            num_stages=stages,
+            topology=PipeModelDataParallelTopology(stages, slices, replicas) if slices > 1 else None,
+            loss_fn=nn.MSELoss(),
+            partition_method="uniform",
+        )
         model.load_state_dict(plain.model.state_dict(), strict=False)
-        super().__init__(*accelerator.prepare(model, adamw(parameter_groups(model))), None, accelerator)
+        super().__init__(*accelerator.prepare(model, plain.make_optimizer(parameter_groups(model))), None, accelerator)
 
     def step(self, index):
         dtype = next(self.model.parameters()).dtype
-        inputs, targets = (tensor.to(dtype).chunk(2) for tensor in regression_batch(index))
+        inputs, targets = (tensor.to(dtype).chunk(4) for tensor in regression_batch(index))
         return self.model.train_batch(zip(inputs, targets)).item()
+
+
+def slices_of_an_mpu(folder):
+    def start(engine, precision, seed):
+        # Each process has other weights, as the model's own code would have left them.
+        return Pipeline(layers(2 * seed + torch.distributed.get_rank()), engine, 1, precision, slices=2)
+
+    make_accelerator("zero0")
+    for engine, precision in [("zero1", "bf16"), ("zero0", "no")]:
+        _, state = check_same_setup(partial(start, engine, precision), folder / engine, "`mpu`")
+    # Replicas have the very shapes of the slices.
+    replicas = Pipeline(layers(0), "zero0", 1)
+    for key, target in replicas.targets.items():
+        with pytest.raises(ValueError, match="(?s)bound to the partitioning.*slice . of 2"):
+            replicas.accelerator.load_from_state_dict(state, {key: target})
 
 
 def what_each_stage_has_for_itself():
@@ -214,6 +236,9 @@ def muon(plain, engine, precision="no", zero=None, config=None):
 
 @require_deepspeed
 class ModelParallelTest(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
     @require_transformers
     def test_auto_tp_with_uneven_heads_and_a_tied_embedding(self):
         check_layouts(Layout(UNEVEN, auto_tp, ("zero2",)))
@@ -233,13 +258,12 @@ class ModelParallelTest(unittest.TestCase):
 
     @slow
     @require_transformers
-    def test_slices_whose_place_is_not_known_are_refused(self):
-        launch(slices_with_no_record, 2)
+    def test_slices_with_no_record_are_bound(self):
+        launch(slices_with_no_record, 2, self.folder)
 
     @slow
-    @require_transformers
-    def test_auto_ep_has_no_full_form(self):
-        launch(auto_ep, 2)
+    def test_the_slices_of_an_mpu_are_bound(self):
+        launch(slices_of_an_mpu, 2, self.folder)
 
     def test_moe_at_another_ep_size(self):
         check_layouts(Layout(mixture, moe, ("zero2", 2)), Layout(mixture, moe, ("zero1", 1)))
@@ -267,6 +291,7 @@ class ModelParallelTest(unittest.TestCase):
             Layout(layers, Pipeline, ("zero0", 4), processes=4),
             Layout(layers, Pipeline, ("zero1", 2), processes=4),
             Layout(layers, Pipeline, ("zero1", 1)),
+            Layout(layers, Pipeline, ("zero1", 2, "no", "DualPipeVModule")),
             Layout(layers, Pipeline, ("zero1", 2, "bf16"), **BF16),
         )
 

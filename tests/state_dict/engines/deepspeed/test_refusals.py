@@ -98,9 +98,14 @@ def optimized_linear():
     from deepspeed.linear import LoRAConfig, OptimizedLinear
 
     accelerator = make_accelerator("zero2", "bf16")
+    torch.manual_seed(accelerator.process_index)
     model = nn.Sequential(OptimizedLinear(4, 4, lora_config=LoRAConfig(lora_r=2, base_weight_sharding=2)))
     model, _ = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
-    assert_refused(accelerator, model, "0.weight: .*`trainable_only=True`", model.module.state_dict())
+    assert_refused(accelerator, model, "`trainable_only=True`.*form='sharded'", model.module.state_dict())
+    own, sharded = copy.deepcopy(model.module.state_dict()), accelerator.get_state_dict(model, form="sharded")
+    model.module[0].weight.zero_()
+    accelerator.load_from_state_dict(sharded, model)
+    assert_same(model.module.state_dict(), own)
     state = accelerator.get_state_dict(model, trainable_only=True, all_processes=True)
     assert {name: tensor.shape for name, tensor in state.items()} == {
         "0.lora_weight_1.weight": (2, 4),

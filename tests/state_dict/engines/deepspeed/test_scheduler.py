@@ -19,8 +19,10 @@ import warnings
 
 import pytest
 
+from accelerate.test_utils.testing import slow
+
 from ...harness import assert_same, launch, require_deepspeed, tiered
-from .setups import ALL_SETUPS
+from .setups import ALL_SETUPS, ZERO12, Setup
 
 
 def load_without_hidden_scheduler(setup):
@@ -59,8 +61,30 @@ def continue_schedule(setup, state):
     return rates_after_each(job, 4)
 
 
+def roll_back_the_token_schedule():
+    pace = {"require_steps": 4, "seq_per_step": 2}
+    schedule = {"min_value": 2, "max_value": 10, "schedule_type": "fixed_linear", "schedule_config": pace}
+    options = {"enabled": True, "total_layer_num": 2, "random_ltd_layer_num": 1, "random_ltd_schedule": schedule}
+    config = {"data_efficiency": {"enabled": True, "data_routing": {"enabled": True, "random_ltd": options}}}
+    job = Setup("zero2", "no", ZERO12, config=config).job()
+    job.train(2)
+    state, tokens = job.accelerator.get_state_dict(), job.model.random_ltd_scheduler
+    job.train(1)
+    expected = tokens.state_dict()
+    # Once at its maximum, the length no longer follows the step count.
+    job.train(2)
+    assert expected["current_value"] < tokens.get_current_seq() == 10
+    job.accelerator.load_from_state_dict(state)
+    job.train(1)
+    assert_same(tokens.state_dict(), expected)
+
+
 @require_deepspeed
 class SchedulerTest(unittest.TestCase):
+    @slow
+    def test_the_schedule_of_random_token_dropping(self):
+        launch(roll_back_the_token_schedule, 2)
+
     @tiered(["zero2_hidden_scheduler", "zero2_torch_hidden_scheduler"], quick=["zero2_torch_hidden_scheduler"])
     def test_a_scheduler_that_only_the_engine_has_is_not_lost_silently(self, name):
         ALL_SETUPS[name].launch(load_without_hidden_scheduler)

@@ -40,6 +40,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage12
 from deepspeed.utils import groups
+from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank, bwc_tensor_model_parallel_world_size
 from torch import nn
 
 from ...geometry.boxes import Shape
@@ -53,7 +54,6 @@ MOMENTUM = "momentum_buffer"
 # The attributes of an engine and of a loss scaler that training changes. They are stored under the same names.
 COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 LOSS_SCALER = {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int}
-ENGINES = (DeepSpeedEngine, PipelineEngine)
 STAGE_0 = (FP16_Optimizer, FP16_UnfusedOptimizer)
 # `BF16_Optimizer` is ZeRO-1 with fp32 gradients. A ZeRO-3 engine with no optimizer has a `DeepSpeedZeRoOffload` instead.
 WRAPPERS = (*STAGE_0, Stage12, BF16_Optimizer, Stage3, DeepSpeedZeRoOffload)
@@ -253,6 +253,12 @@ def has_own_tensor_parallelism(engine: Any) -> bool:
     return engine.mp_world_size > 1 and not (hasattr(type(engine), "autotp_size") and engine.autotp_size() > 1)
 
 
+def slice_note(engine: Any) -> str | None:
+    """Which of the tensor-parallel slices this process has."""
+    size = bwc_tensor_model_parallel_world_size(engine.mpu)
+    return f"slice {bwc_tensor_model_parallel_rank(engine.mpu)} of {size}" if size > 1 else None
+
+
 def uses_autoep(engine: Any) -> bool:
     return engine.has_moe_layers and any(getattr(type(m), "_is_autoep_layer", False) for m in engine.modules())
 
@@ -262,14 +268,21 @@ def uses_nvme(engine: Any) -> bool:
     return any(offload is not None and offload.device == "nvme" for offload in offloads)
 
 
-def uses_random_ltd(engine: Any) -> bool:
-    return engine.random_ltd_enabled()
+def token_schedule(engine: Any) -> Any:
+    """What counts the tokens that random layerwise token dropping keeps, if that is on."""
+    return engine.random_ltd_scheduler if engine.random_ltd_enabled() else None
 
 
 def uses_deepcompile(engine: Any) -> bool:
     # Earlier releases keep no flag. There, compiling a ZeRO engine starts it if the config asks for it.
     asked = hasattr(type(engine), "is_deepcompile_enabled") and engine.is_deepcompile_enabled()
     return vars(engine).get("_deepcompile_active", asked and engine.is_compiled and engine.zero_optimization())
+
+
+def is_unknown_engine(engine: Any) -> bool:
+    # By exact class, since the hybrid engine keeps copies of the weights. Older releases have no `DualPipeVEngine`.
+    kind = type(engine)
+    return kind not in (DeepSpeedEngine, PipelineEngine) and kind.__module__ != "deepspeed.runtime.pipe.dualpipev"
 
 
 def has_unknown_wrapper(engine: Any) -> bool:
@@ -359,9 +372,14 @@ def whole_momentum(outer: Any, group: int) -> list[Member] | None:
 
 
 def is_quantized(parameter: torch.Tensor) -> bool:
-    """Whether ZeRO-3 has quantized it, or it is the base weight of an `OptimizedLinear`."""
+    """Whether ZeRO-3 or an `OptimizedLinear` has quantized it."""
     marks = parameter.__dict__
-    return bool(marks.get("ds_optim_param")) or hasattr(marks.get("ds_tensor"), "ds_quant_scale")
+    return hasattr(marks.get("ds_tensor"), "ds_quant_scale") or (is_lora_base(parameter) and "quantizer" in marks)
+
+
+def is_lora_base(parameter: torch.Tensor) -> bool:
+    """Whether it is the frozen weight of an `OptimizedLinear`."""
+    return bool(parameter.__dict__.get("ds_optim_param"))
 
 
 def is_on_nvme(parameter: torch.Tensor) -> bool:
@@ -388,8 +406,8 @@ def later_copies(stage: Any) -> Iterator[tuple[nn.Module, int, set[int]]]:
     """Each tied layer that an earlier stage has too: the layer, its number here, and the ids of its tied weights."""
     for key, tie in stage.tied_comms.items():
         if stage.global_rank != tie["ranks"][0]:
-            numbers = range(stage._local_start, stage._local_stop)
-            number = next(i for i in numbers if getattr(stage._layer_specs[i], "key", None) == key)
+            numbers = (i for i, spec in enumerate(stage._layer_specs) if getattr(spec, "key", None) == key)
+            number = next(i for i in numbers if stage.stage_owner(i) == stage.stage_id)
             yield tie["module"], number, {id(attrgetter(name)(tie["module"])) for name in tie["weight_attr"]}
 
 

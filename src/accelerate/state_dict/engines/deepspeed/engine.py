@@ -56,8 +56,10 @@ class _Parameters(NamedTuple):
     stand_ins: dict[int, nn.Parameter]
     # Where each of AutoTP's slices lies in the whole weight.
     slices: dict[int, Slice]
-    # The experts and AutoTP's parameters whose place in the unsplit model is known.
+    # The experts and AutoTP's parameters whose place in the unsplit model is known, and those that are bound.
     placed: set[int]
+    # Why only the sharded form can hold it, and which slice this process has. By the `id` of what is shown.
+    bound: dict[int, tuple[str, str | None]]
     # The wrapper that has its master.
     owners: dict[int, Wrapper]
     # Why it cannot be described. That is only an error if a call comes to it.
@@ -89,7 +91,7 @@ class DeepSpeedEngine(Engine):
 
     @cached_property
     def _parameters(self) -> _Parameters:
-        found = _Parameters({}, [], {}, {}, set(self._parts.experts), {}, {})
+        found = _Parameters({}, [], {}, {}, set(self._parts.experts), {}, {}, {})
         parameters: dict[int, nn.Parameter] = {}
         holders = defaultdict(list)
         for module in self._modules:
@@ -98,9 +100,14 @@ class DeepSpeedEngine(Engine):
                     parameters[id(parameter)] = parameter
                     holders[id(parameter)].append((module, name))
 
+        # For each parameter of an engine: why all of that engine's are bound, if they are, and its note.
+        in_engines: dict[int, tuple[str | None, str | None]] = {}
         for engine in self._engines:
+            keys = list(map(id, engine.parameters()))
             if problem := support.engine_problem(engine):
-                found.problems.update(dict.fromkeys(map(id, engine.parameters()), f"cannot be described. {problem}"))
+                found.problems.update(dict.fromkeys(keys, f"cannot be described. {problem}"))
+            else:
+                in_engines.update(dict.fromkeys(keys, (support.why_bound(engine), adapter.slice_note(engine))))
         masters = {}
         for wrapper in self._described:
             for master in wrapper.masters():
@@ -115,10 +122,13 @@ class DeepSpeedEngine(Engine):
 
         for key, parameter in parameters.items():
             modules = [module for module, _ in holders[key]]
-            if (sliced := slice_of(parameter, modules)) or key in self._bound:
+            sliced, (why, note) = slice_of(parameter, modules), in_engines.get(key, (None, None))
+            if not (sliced or why):
+                why = support.why_parameter_bound(parameter, modules)
+            if sliced or why:
                 found.placed.add(key)
-            problem = found.problems.get(key) or support.parameter_problem(parameter, key in found.placed, modules)
-            if not problem and key not in masters and adapter.is_in_use(parameter) and key not in self._in_engines:
+            problem = found.problems.get(key) or support.parameter_problem(parameter, key in found.placed)
+            if not problem and key not in masters and adapter.is_in_use(parameter) and key not in in_engines:
                 problem = f"belongs to {support.NOT_THIS_ACCELERATOR}"
             if problem:
                 found.problems[key] = problem
@@ -131,34 +141,26 @@ class DeepSpeedEngine(Engine):
             if adapter.is_partitioned(parameter) or key in found.slices:
                 shape = sliced.shape if sliced else adapter.shape_of(parameter)
                 found.stand_ins[key] = stand_in(shape, parameter.dtype, parameter.requires_grad)
-            elif key not in masters:
+            shown = found.stand_ins.get(key, parameter)
+            if why:
+                found.bound[id(shown)] = why, note
+            if shown is parameter and key not in masters:
                 continue
             shard, rounded = masters[key][1:] if key in masters else (_own_weights(parameter), None)
             if sliced := found.slices.get(key):
                 shard, rounded = sliced.place(shard), rounded and sliced.place(rounded)
-            shown = found.stand_ins.get(key, parameter)
             found.partitioned[id(shown)] = Partitioned(shown, holders[key], shard, rounded)
             found.managed.append(parameter)
         return found
 
-    @cached_property
-    def _bound(self) -> dict[int, str]:
-        """For the `id` of each parameter that only the sharded form can hold: the reason."""
-        reasons = ((engine, support.why_bound(engine)) for engine in self._engines)
-        return {id(parameter): why for engine, why in reasons if why for parameter in engine.parameters()}
-
     def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
-        found = self._parameters
-        reasons = {
-            id(found.stand_ins[key]) if key in found.stand_ins else key: why for key, why in self._bound.items()
-        }
-        for key in map(id, parameters) if reasons else ():
-            if key in reasons:
-                raise UndescribedError.because(reasons[key])
+        bound = self._parameters.bound
+        for key in map(id, parameters) if bound else ():
+            if key in bound:
+                raise UndescribedError.because(bound[key][0])
 
-    @cached_property
-    def _in_engines(self) -> set[int]:
-        return {id(parameter) for engine in self._engines for parameter in engine.parameters()}
+    def sharding_note(self, tensor: torch.Tensor) -> str | None:
+        return self._parameters.bound.get(id(tensor), (None, None))[1]
 
     @cached_property
     def partitioned(self) -> dict[int, Partitioned]:
@@ -166,7 +168,7 @@ class DeepSpeedEngine(Engine):
 
     @property
     def shows_slices(self) -> bool:  # type: ignore[override]
-        return bool(self._parameters.stand_ins or self._parts.containers)
+        return bool(self._parameters.stand_ins or self._parameters.bound or self._parts.containers)
 
     def is_model_parallel(self, model: nn.Module) -> bool:
         return any(module in self._parts.containers or adapter.is_split_layer(module) for module in model.modules())

@@ -20,10 +20,12 @@ What a DeepSpeed engine needs to resume beside its weights and slots. It is stor
         "loss_scaler": {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int},
         "grad_scaler": GradScaler.state_dict(),
         "lr_scheduler": {"class": str, "state": dict},
+        "random_ltd": RandomLTDScheduler.state_dict(),
     }
 
-The last three are there if the engine has, respectively, a dynamic fp16 loss scale, fp16 `torch_autocast`, and a scheduler
-from its config that `prepare` did not return. Settings such as `loss_scale_window` always come from the live config.
+The last four are there if the engine has, respectively, a dynamic fp16 loss scale, fp16 `torch_autocast`, a scheduler from
+its config that `prepare` did not return, and random layerwise token dropping. Settings such as `loss_scale_window` always
+come from the live config.
 """
 
 from __future__ import annotations
@@ -41,7 +43,7 @@ from . import adapter
 
 
 KEY = "deepspeed"
-_SCALERS = ("loss_scaler", "grad_scaler")
+_OPTIONAL = ("loss_scaler", "grad_scaler", "random_ltd")
 
 # For each engine whose masters were loaded from `master_weights`, its step count at the time. Until its next step, a
 # load of the rounded weights must not overwrite those masters.
@@ -56,6 +58,7 @@ class Extras:
     def __init__(self, engine: Any, prepared_schedulers: Sequence[object]) -> None:
         self.engine, self.outer = engine, engine.optimizer
         self.loss_scaler, self.grad_scaler = adapter.loss_scaler(self.outer), adapter.grad_scaler(engine)
+        self.token_schedule = adapter.token_schedule(engine)
         # A prepared scheduler is a target of its own. One from the config that `prepare` did not return is stored here.
         scheduler = self.engine.lr_scheduler
         self.scheduler = None if any(scheduler is other for other in prepared_schedulers) else scheduler
@@ -70,6 +73,8 @@ class Extras:
             }
         if self.grad_scaler is not None and self.grad_scaler.is_enabled():
             extras["grad_scaler"] = self.grad_scaler.state_dict()
+        if self.token_schedule is not None:
+            extras["random_ltd"] = self.token_schedule.state_dict()
         if self.scheduler is not None:
             state = copy.deepcopy(self.scheduler.state_dict())
             extras["lr_scheduler"] = {"class": type(self.scheduler).__name__, "state": state}
@@ -84,11 +89,11 @@ class Extras:
         if KEY not in header:
             return
         saved, live, scheduler = header[KEY], self.get()[KEY], self.engine.lr_scheduler
-        # Scalers are checked only if both sides have them, since the state may be from another precision.
+        # Some are checked only if both sides have them, since the state may be from another precision or config.
         fields = [
             *adapter.COUNTERS,
             "overflow",
-            *(key for key in _SCALERS if isinstance(saved, Mapping) and key in saved),
+            *(key for key in _OPTIONAL if isinstance(saved, Mapping) and key in saved),
         ]
         problems = list(misfits(saved, {key: live[key] for key in fields if key in live}, (KEY,), builtin=True))
         if scheduler is not None and not problems and "lr_scheduler" in saved:
@@ -113,6 +118,8 @@ class Extras:
                 setattr(self.loss_scaler, name, saved["loss_scaler"][name])
         if self.grad_scaler is not None and "grad_scaler" in saved:
             self.grad_scaler.load_state_dict(dict(saved["grad_scaler"]))
+        if self.token_schedule is not None and "random_ltd" in saved:
+            self.token_schedule.load_state_dict(saved["random_ltd"])
         if self.engine.lr_scheduler is not None and "lr_scheduler" in saved:
             self.engine.lr_scheduler.load_state_dict(copy.deepcopy(saved["lr_scheduler"]["state"]))
         elif self.scheduler is not None:

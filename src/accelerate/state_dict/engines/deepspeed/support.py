@@ -38,13 +38,11 @@ def engine_problem(engine: Any) -> str | None:
     """Why neither the model nor the optimizer of `engine` can be described."""
     if problem := _too_old(adapter.OLDEST_RELEASE, "its state"):
         return problem
-    if adapter.has_own_tensor_parallelism(engine):
-        cause = "tensor parallelism through an `mpu` is not supported: only the model knows where its slices belong"
-    elif adapter.uses_nvme(engine):
+    if adapter.uses_nvme(engine):
         cause = "NVMe offload is not supported: the state is in swap files"
     elif adapter.uses_deepcompile(engine):
         cause = "DeepCompile is not supported: it keeps copies of the state that cannot be refreshed"
-    elif type(engine) not in adapter.ENGINES:
+    elif adapter.is_unknown_engine(engine):
         cause = f"`{type(engine).__name__}` is not supported: where it keeps its weights is not known"
     elif adapter.has_unknown_wrapper(engine):
         cause = f"`{type(engine.optimizer).__name__}` is not supported: where it keeps its state is not known"
@@ -57,9 +55,26 @@ def engine_problem(engine: Any) -> str | None:
 
 def why_bound(engine: Any) -> str | None:
     """Why the state of `engine` is bound to its partitioning: where it lies is known, but not its place in the whole."""
-    return (
-        "DeepSpeed's AutoEP renames and regroups the weights of the experts" if adapter.uses_autoep(engine) else None
-    )
+    if adapter.has_own_tensor_parallelism(engine):
+        return "With tensor parallelism through DeepSpeed's `mpu`, only the model's own code knows where its slices belong"
+    if adapter.uses_autoep(engine):
+        return "DeepSpeed's AutoEP renames and regroups the weights of the experts"
+    return None
+
+
+def why_parameter_bound(parameter: torch.Tensor, holders: Sequence[nn.Module]) -> str | None:
+    """The same for one parameter, of which AutoTP has no usable record."""
+    if adapter.is_tensor_parallel(parameter, holders):
+        return (
+            "DeepSpeed has no usable record of where a tensor-parallel slice lies in the whole weight. That is so in "
+            "older releases, in a copy of the model, and in a few kinds of layer"
+        )
+    if adapter.is_lora_base(parameter):
+        return (
+            "DeepSpeed's `OptimizedLinear` may keep one piece of its frozen weight on each process, which "
+            "`trainable_only=True` leaves out"
+        )
+    return None
 
 
 def optimizer_problem(wrapper: Wrapper) -> str | None:
@@ -67,8 +82,6 @@ def optimizer_problem(wrapper: Wrapper) -> str | None:
     if adapter.is_one_bit(wrapper.inner):
         name = type(wrapper.inner).__name__
         return f"DeepSpeed's `{name}` is not supported: part of its state is outside its slots. {_INSTEAD}"
-    if adapter.uses_random_ltd(wrapper.engine):
-        return f"DeepSpeed's random layerwise token dropping is not supported: its schedule would be lost. {_INSTEAD}"
     return _too_old(adapter.OLDEST_MUON_RELEASE, "Muon's momentum") if adapter.is_muon(wrapper.inner) else None
 
 
@@ -81,23 +94,17 @@ def _too_old(release: str, what: str) -> str | None:
     )
 
 
-def parameter_problem(parameter: torch.Tensor, is_placed: bool, holders: Sequence[nn.Module] = ()) -> str | None:
+def parameter_problem(parameter: torch.Tensor, is_placed: bool) -> str | None:
     """
     Why `parameter` cannot be described, as the rest of a sentence that starts with its path. `is_placed` says that it
-    is a slice or an expert whose place in the unsplit model is known.
+    is bound, or a slice or an expert whose place in the unsplit model is known.
     """
-    if not is_placed and adapter.is_tensor_parallel(parameter, holders):
-        return (
-            "is a tensor-parallel slice, and DeepSpeed has no usable record of its place in the whole weight. That is "
-            f"so in older releases, in a copy of the model, and in a few kinds of layer. {_INSTEAD}"
-        )
+    if not is_placed and (adapter.is_tensor_parallel(parameter) or adapter.is_lora_base(parameter)):
+        return "is one process's slice of a weight. Pass the module that holds it as a target of its own."
     if not is_placed and adapter.is_expert(parameter):
         return "is an MoE expert whose global number is not known. Prepare its model, and pass that."
     if adapter.is_quantized(parameter):
-        return (
-            "is a frozen weight that DeepSpeed has quantized, or holds for an `OptimizedLinear`. Leave it out with "
-            "`trainable_only=True`."
-        )
+        return "is a frozen weight that DeepSpeed has quantized. Leave it out with `trainable_only=True`."
     if adapter.is_on_nvme(parameter):
         return f"is offloaded to NVMe, which is not supported. {_INSTEAD}"
     return None

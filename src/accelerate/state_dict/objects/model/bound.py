@@ -41,7 +41,9 @@ class BoundModel(LiveModel):
                 self.blocks[name], self.places[name] = self.blocks[twin], self.places[twin]
             elif entry := engine.partitioned.get(id(value)):
                 self.blocks[name] = own_blocks(entry.shard)
-                self.places[name] = f"{entry.shard.boxes} of {entry.shard.shape}"
+                self.places[name] = (
+                    f"{entry.shard.boxes} of {entry.shard.shape} in {engine.sharding_note(value) or 'the whole'}"
+                )
             elif id(value) in self.own_tensors and is_dense(value):
                 local = engine.local(value)
                 try:

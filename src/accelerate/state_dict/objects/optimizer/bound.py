@@ -40,8 +40,10 @@ class BoundOptimizer(LiveOptimizer):
             lines.append(f"a tensor of shape {tuple(unit.like.shape)} in group {unit.group}")
             if unit.members is None:
                 lines.append(f"{names[0]!r}" + (f" sharded as {note}" if note else ""))
-            for name, (_, shape, start, stop, offset, *_) in zip(names, unit.members or ()):
-                lines.append(f"elements {start} to {stop} of {name!r} {tuple(shape)} at {offset}")
+            for name, (parameter, shape, start, stop, offset, _, sliced) in zip(names, unit.members or ()):
+                note = sliced.blocks if sliced else ctx.engine.sharding_note(parameter)
+                whose = f"{name!r} {tuple(shape)}" + (f" sharded as {note}" if note else "")
+                lines.append(f"elements {start} to {stop} of {whose} at {offset}")
         return lines
 
     def describe(self, ctx: GetContext) -> dict[str, Any]:
