@@ -106,11 +106,13 @@ def describe(
             scaling = {ENGINE_SCALES_LOSS: True} if ctx.engine.scales_loss else {}
             described[HEADER] = {**described.get(HEADER, {}), **new_header(ctx.size), **ctx.header, **scaling}
         if ctx.size > 1:
-            holdings = Holdings(targets, described, ctx)
-            describing.compare = holdings.summary + floor.summary
+            describing.compare = Holdings(targets, described, ctx).summary + floor.summary
     if describing.differs:
-        holdings.compare()
+        # First, since what the processes go on to compare depends on which targets are bound.
         described = floor.settle(targets.all, described)
+        with call.step():
+            holdings = Holdings(targets, described, ctx)
+        holdings.compare()
     return described, ctx
 
 

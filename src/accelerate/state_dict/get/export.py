@@ -50,17 +50,30 @@ def export_model(accelerator: Accelerator, model: nn.Module, write: Callable[...
     at once if the weights cannot be described, which leaves them to the engine's own gather.
     """
     call = Call(Runtime(accelerator.device, Comm(accelerator.device)), "save_model")
+    shards: dict[str, Shard] = {}
+    is_split = is_spread = refused = False
     try:
-        shards, is_spread = _describe(model, GetContext(accelerator, call, [model], False, dtype=None))
+        ctx = GetContext(accelerator, call, [model], False, dtype=None)
+        is_split = ctx.engine.is_model_parallel(model)
+        shards, is_spread = _describe(model, ctx, is_split)
     except (TypeError, ValueError, RuntimeError) as error:
         logger.info(f"The engine gathers the whole model to save it: {error}")
-        return False
+        refused = True
     # Where each process has the whole model, a program may save it on one of them alone.
-    if is_spread:
+    if is_split or is_spread:
         call = Call(runtime_for(accelerator), "save_model")
         with call.opening():
             pass
-        call.union([shards], to_all=False)
+        # One stage of a pipeline may have weights that cannot be described, and another none.
+        refused = bool(is_split and call.comm.maximum([refused])[0])
+    if refused:
+        if is_split:
+            logger.warning(
+                "The engine's own gather saves this model, and leaves out other processes' stages and experts."
+            )
+        call.comm.leave()
+        return False
+    call.union([shards], to_all=False)
     # Each name that has the tensor of an earlier one, with that one.
     first: dict[Shard, str] = {}
     aliases = {name: first[shard] for name, shard in shards.items() if first.setdefault(shard, name) != name}
@@ -91,12 +104,13 @@ def export_model(accelerator: Accelerator, model: nn.Module, write: Callable[...
     return True
 
 
-def _describe(model: nn.Module, ctx: GetContext) -> tuple[dict[str, Shard], bool]:
+def _describe(model: nn.Module, ctx: GetContext, is_split: bool) -> tuple[dict[str, Shard], bool]:
     """A shard for each name, and whether any needs other processes."""
     engine = ctx.engine
     with engine.exposed(model):
-        if not all(type(parameter).__module__.startswith("torch.") for parameter in model.parameters()):
+        # The engine's own gather would do worse for a split model: it leaves out the other stages and experts.
+        if not is_split and not all(type(p).__module__.startswith("torch.") for p in model.parameters()):
             raise TypeError("Its parameters are of a class that may store more than their data.")
-        is_spread = engine.is_model_parallel(model) or any(map(engine.is_distributed, model.parameters()))
+        is_spread = any(map(engine.is_distributed, model.parameters()))
     shards = engine.exported(model, ctx.index(model).bare)
     return shards, is_spread or not all(shard.is_whole for shard in shards.values())

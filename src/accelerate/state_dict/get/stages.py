@@ -22,6 +22,7 @@ import pickle
 from typing import Any
 
 from ..engines.nesting import WRAPPER
+from ..format.bound import is_bound
 from ..format.layout import Path, at, show
 from ..format.sample import sample
 from ..format.tree import find, rebuild
@@ -54,6 +55,8 @@ class Holdings:
         self.groups: dict[Path, list[Any]] = {}
         for target in targets.all:
             path, state = target.path, find(described, target.path)
+            if is_bound(state):
+                continue
             if type(target) is CustomTarget and path not in targets.one_sided:
                 # An average of parameters that the engine shows as flat slices is a slice too, and nothing marks it.
                 self.custom[target] = repr(_keys(state)) + (sample(state) if ctx.engine.shows_slices else "")
@@ -69,7 +72,7 @@ class Holdings:
                 self.named += [(*path, "state"), *((*path, "param_groups", i, "params") for i in range(len(groups)))]
                 if MASTERS in state:
                     self.named.append((*path, MASTERS))
-                if is_split:
+                if is_split and path not in targets.one_sided:
                     self.groups[path] = groups
                 if shards_of(state.get(WRAPPER)) and path not in targets.one_sided:
                     # A wrapper's own tensors have no names to be joined by.
