@@ -96,7 +96,11 @@ def autoep(engine, folder):
     whole = QuantizedJob("ddp", Experts)
     state = read_state_dict(folder / "sharded")
     assert_raises_everywhere(
-        ValueError, "(?s)bound to.*AutoEP", whole.accelerator.load_from_state_dict, state, {"model": whole.model}
+        ValueError,
+        "(?s)bound to.*share . of 2.*AutoEP",
+        whole.accelerator.load_from_state_dict,
+        state,
+        {"model": whole.model},
     )
 
 

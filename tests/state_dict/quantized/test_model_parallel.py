@@ -68,7 +68,7 @@ def one_stage_quantizes_its_state(folder):
 
     def start(seed):
         # The second stage has 4096 elements in its matrices, which is the least that torchao quantizes.
-        return Pipeline(layers(seed, width=252).with_optimizer(partial(low_bit(), lr=0.01)), "zero1", 2)
+        return Pipeline(layers(seed, width=252).with_optimizer(partial(low_bit(), lr=0.01, block_size=32)), "zero1", 2)
 
     run, _ = check_same_setup(start, folder, FLAT)
     kinds = {type(slots["exp_avg"]) for slots in run.model.basic_optimizer.state.values()}

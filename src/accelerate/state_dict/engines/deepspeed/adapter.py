@@ -40,7 +40,6 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage12
 from deepspeed.utils import groups
-from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank, bwc_tensor_model_parallel_world_size
 from torch import nn
 
 from ...geometry.boxes import Shape
@@ -254,13 +253,17 @@ def has_own_tensor_parallelism(engine: Any) -> bool:
 
 
 def slice_note(engine: Any) -> str | None:
-    """Which of the tensor-parallel slices this process has."""
-    size = bwc_tensor_model_parallel_world_size(engine.mpu)
-    return f"slice {bwc_tensor_model_parallel_rank(engine.mpu)} of {size}" if size > 1 else None
+    """Which of the model's slices, or which share of AutoEP's experts, this process has. The shapes do not tell."""
+    if (layer := autoep_layer(engine)) is not None:
+        return f"share {layer.ep_rank} of {layer.ep_size}"
+    if engine.mpu is not None and engine.mp_world_size > 1:
+        return f"slice {engine.mpu.get_model_parallel_rank()} of {engine.mp_world_size}"
+    return None
 
 
-def uses_autoep(engine: Any) -> bool:
-    return engine.has_moe_layers and any(getattr(type(m), "_is_autoep_layer", False) for m in engine.modules())
+def autoep_layer(engine: Any) -> Any:
+    modules = engine.modules() if engine.has_moe_layers else ()
+    return next((module for module in modules if getattr(type(module), "_is_autoep_layer", False)), None)
 
 
 def uses_nvme(engine: Any) -> bool:

@@ -57,7 +57,7 @@ def why_bound(engine: Any) -> str | None:
     """Why the state of `engine` is bound to its partitioning: where it lies is known, but not its place in the whole."""
     if adapter.has_own_tensor_parallelism(engine):
         return "With tensor parallelism through DeepSpeed's `mpu`, only the model's own code knows where its slices belong"
-    if adapter.uses_autoep(engine):
+    if adapter.autoep_layer(engine) is not None:
         return "DeepSpeed's AutoEP renames and regroups the weights of the experts"
     return None
 
