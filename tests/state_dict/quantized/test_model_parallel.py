@@ -22,7 +22,7 @@ import pytest
 import torch
 
 from accelerate.test_utils.testing import require_torchao, slow
-from accelerate.utils import is_bnb_available, read_state_dict
+from accelerate.utils import gather_object, is_bnb_available, read_state_dict
 
 from ..engines.deepspeed.test_model_parallel import FUSED, Pipeline, auto_tp, fused_plan, layers, mixture, moe
 from ..engines.splitting import check_same_setup
@@ -59,8 +59,9 @@ def deepspeeds_layouts(folder):
         _, state = check_same_setup(start, folder / engine, FLAT)
     # These slices have the same shapes, and other rows.
     other = in_8_bits(FUSED, auto_tp, "zero2", "no", fused_plan([4, -1], 0))(1)
-    with pytest.raises(ValueError, match="bound to the partitioning.*gate_up_proj"):
-        other.accelerator.load_from_state_dict(state, other.targets)
+    for key, target in other.targets.items():
+        with pytest.raises(ValueError, match="(?s)(?=.*bound to the partitioning).*gate_up_proj"):
+            other.accelerator.load_from_state_dict(state, {key: target})
 
 
 def one_stage_quantizes_its_state(folder):
@@ -73,6 +74,9 @@ def one_stage_quantizes_its_state(folder):
     run, _ = check_same_setup(start, folder, FLAT)
     kinds = {type(slots["exp_avg"]) for slots in run.model.basic_optimizer.state.values()}
     assert (kinds == {torch.Tensor}) == run.accelerator.is_main_process
+    # So the resumes above needed both copies of the tied weight.
+    first, second = gather_object([run.model.module.tied_modules.ends.weight.tolist()])
+    assert first != second
 
 
 def one_stage_has_quantized_weights(folder):

@@ -92,6 +92,10 @@ class Engine:
         """Whether the engine has given other layers, experts or slices of `model` to other processes."""
         return False
 
+    def steps_copies(self, model: nn.Module) -> bool:
+        """Whether processes each step their own copy of some weights, beside other weights that differ between them."""
+        return False
+
     def shard(self, tensor: torch.Tensor) -> Shard:
         """This process's part of `tensor`."""
         return self.own_shard(tensor)

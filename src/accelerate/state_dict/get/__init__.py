@@ -107,7 +107,7 @@ def describe(
             described[HEADER] = {**described.get(HEADER, {}), **new_header(ctx.size), **ctx.header, **scaling}
         if ctx.size > 1:
             describing.compare = Holdings(targets, described, ctx).summary + floor.summary
-    if describing.differs:
+    if describing.differs or (floor.reasons and ctx.size > 1):
         # First, since what the processes go on to compare depends on which targets are bound.
         described = floor.settle(targets.all, described)
         with call.step():

@@ -26,11 +26,16 @@ from ..format.subclass import layout
 from ..format.tree import find
 from ..objects.base import AbsentTarget, Target
 from ..objects.context import GetContext
+from ..objects.model import ModelTarget
 
 
 _UNEQUAL = (
     "The processes have quantized their pieces of a tensor differently, as when only some pieces fill whole blocks, so "
     "they cannot be joined exactly"
+)
+_DRIFTING = (
+    "Its optimizer's state is bound, and such an optimizer moves apart the copies of a weight that pipeline stages or "
+    "tensor-parallel processes share. Taken without the optimizer, the model has the first copy of each, and loads anywhere."
 )
 
 
@@ -75,11 +80,14 @@ class Floor:
         with call.step():
             reasons, joined, have_subclasses = zip(*map(pickle.loads, everyone))
             ctx.has_subclasses = any(have_subclasses)
+            drifts = any(t.kind == "optimizer" and t.path in each for t in targets for each in reasons)
             for target in targets:
                 path = target.path
                 reason = next((each[path] for each in reasons if path in each), None)
                 if reason is None and len({each[path] for each in joined if path in each}) > 1:
                     reason = at(path, str(UndescribedError.because(_UNEQUAL)))
+                if reason is None and drifts and isinstance(target, ModelTarget):
+                    reason = at(path, _DRIFTING) if ctx.engine.steps_copies(target.obj) else None
                 if reason is None or path in self.reasons:
                     continue
                 if isinstance(target, AbsentTarget):

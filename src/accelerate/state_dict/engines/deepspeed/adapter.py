@@ -405,6 +405,11 @@ def is_stage(module: nn.Module) -> bool:
     return isinstance(module, PipelineModule) and module.num_stages > 1
 
 
+def has_tied_layers(module: Any) -> bool:
+    """Whether it is a stage of a pipeline that ties layers, on this stage or on others."""
+    return is_stage(module) and any(hasattr(spec, "tied_weight_attr") for spec in module._layer_specs)
+
+
 def later_copies(stage: Any) -> Iterator[tuple[nn.Module, int, set[int]]]:
     """Each tied layer that an earlier stage has too: the layer, its number here, and the ids of its tied weights."""
     for key, tie in stage.tied_comms.items():

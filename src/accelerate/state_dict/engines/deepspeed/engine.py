@@ -173,6 +173,9 @@ class DeepSpeedEngine(Engine):
     def is_model_parallel(self, model: nn.Module) -> bool:
         return any(module in self._parts.containers or adapter.is_split_layer(module) for module in model.modules())
 
+    def steps_copies(self, model: nn.Module) -> bool:
+        return any(adapter.has_tied_layers(module) or adapter.is_split_layer(module) for module in model.modules())
+
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
         if model in self._parts.inside:
