@@ -13,8 +13,9 @@ OLDEST_DEEPSPEED = build/deepspeed-oldest
 SYSTEM_PYTHON ?= python3
 
 TESTS = tests/state_dict tests/fork
-# The DDP and FSDP2 tests run beside XLA's as the check on an older torch.
-XLA_TESTS = $(wildcard tests/state_dict/*/test_*xla*.py) $(addprefix tests/state_dict/engines/,test_resume.py test_fsdp2.py)
+XLA_TESTS = $(wildcard tests/state_dict/*/test_*xla*.py)
+# Their quick cases run beside XLA's, as the check on an older torch.
+OLDER_TORCH_TESTS = $(addprefix tests/state_dict/engines/,test_resume.py test_fsdp2.py)
 # Those of Accelerate's tests that cover the patched files.
 QUICK_UPSTREAM_TESTS = $(addprefix tests/,test_accelerator.py test_data_loader.py test_imports.py \
 	test_state_checkpointing.py test_utils.py)
@@ -54,6 +55,7 @@ test-slow: $(call needs,test deepspeed)
 
 test-xla: assemble $(XLA_VENV)/.has-xla
 	RUN_SLOW=1 PATH="$(abspath $(XLA_VENV))/bin:$$PATH" python -m pytest $(XLA_TESTS) $(ARGS)
+	PATH="$(abspath $(XLA_VENV))/bin:$$PATH" python -m pytest $(OLDER_TORCH_TESTS) $(ARGS)
 
 test-oldest-deepspeed: $(call needs,test deepspeed) $(OLDEST_DEEPSPEED)/.installed
 	RUN_SLOW=1 PYTHONPATH="$(abspath $(OLDEST_DEEPSPEED))$${PYTHONPATH:+:$$PYTHONPATH}" \
