@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -98,8 +98,13 @@ class _EightBit(Scales):
                 holder.CB = self.module.weight.data
 
 
-def is_in_use() -> bool:
-    return "bitsandbytes.nn" in sys.modules
+def is_among(objects: Iterable[Any]) -> bool:
+    """Whether any of these modules and parameters is one of its quantized layers or weights."""
+    layers = sys.modules.get("bitsandbytes.nn")
+    if layers is None:
+        return False
+    own = (layers.Linear4bit, layers.Linear8bitLt, layers.Params4bit, layers.Int8Params)
+    return any(issubclass(kind, own) for kind in set(map(type, objects)))
 
 
 def scales_of(module: nn.Module) -> Scales | None:

@@ -94,7 +94,7 @@ def dicts_with(tree: Any, key: str, path: Path = ()) -> Iterator[Path]:
 
 def is_dense(value: Any) -> bool:
     """Whether `value` is a tensor that boxes can describe. Other tensors are small or rare, and travel pickled."""
-    if not isinstance(value, torch.Tensor) or isinstance(value, _UNINITIALIZED):
+    if type(value) is not torch.Tensor and (not isinstance(value, torch.Tensor) or isinstance(value, _UNINITIALIZED)):
         return False
     return value.layout is torch.strided and not value.is_quantized
 

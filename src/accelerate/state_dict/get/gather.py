@@ -63,12 +63,13 @@ def plan_transfers(
         if comm.rank == 0:
             transfers = [Transfer(Result(batch, out, device), mover, to_all) for batch in batches]
             request = pickle.dumps([transfer.ask() for transfer in transfers])
+        else:
+            held, transfers = {path: shard for shard, path in shards_of(described)}, []
     request = comm.broadcast(request)
 
     # 2. Each process offers the boxes that it holds of those.
     with call.step():
         if comm.rank:
-            held, transfers = {path: shard for shard, path in shards_of(described)}, []
             for outline, *asked in pickle.loads(request):
                 transfers.append(Transfer(Result(outline, out, device), mover, to_all))
                 transfers[-1].look_up(held, *asked)

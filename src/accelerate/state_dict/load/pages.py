@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import math
 import mmap
 import os
 import re
@@ -33,7 +34,7 @@ import numpy as np
 import torch
 
 from ..format.stored import ComputedViews
-from ..geometry.boxes import Box, index_of, overlaps, volume
+from ..geometry.boxes import Box, index_of, overlaps
 from ..geometry.shard import SavedTensor
 
 
@@ -58,7 +59,7 @@ class Pages:
         self._recent: OrderedDict[tuple[int, int], None] = OrderedDict()
         self._read: set[tuple[int, int]] = set()
         self._mappings: list[tuple[int, int]] = []
-        size = sum(volume(box) * tensor.dtype.itemsize for tensor in tensors for box in tensor.boxes)
+        size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
         if sys.platform != "linux" or size <= _KEPT_BLOCKS * _BLOCK_BYTES:
             return
         with suppress(OSError):

@@ -151,14 +151,14 @@ class Source:
         seen = self._seen.get(id(value))
         if seen is not None:
             return seen[0]
-        if not isinstance(value, Shard) and not is_dense(value):
+        if not (is_dense(value) or isinstance(value, Shard)):
             return copy_to_cpu(value, path)
-        if not isinstance(value, Shard) and (record := self.ctx.record(value, path)):
-            return self._record(value, record, path)
         if type(value) is torch.Tensor and value.is_cpu:
             # Nearly every tensor of a state, and no engine has anything to say about it.
             boxes = whole(value.shape)
             saved = SavedTensor(boxes[0][1], value.dtype, len(self.tensors), None, boxes, (value,))
+        elif not isinstance(value, Shard) and (record := self.ctx.record(value, path)):
+            return self._record(value, record, path)
         else:
             shard = value if isinstance(value, Shard) else self._shard(value, path)
             saved = SavedTensor(shard.shape, shard.dtype, len(self.tensors), None, shard.boxes, shard.views)

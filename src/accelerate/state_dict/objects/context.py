@@ -80,7 +80,8 @@ class Context:
 
     def has_parts(self, value: Any) -> bool:
         """Whether this process's part of `value` is a tensor subclass that holds other tensors."""
-        return type(value) is not torch.Tensor and subclass.is_subclass(self.engine.local(value))
+        local = value if type(value) is torch.Tensor else self.engine.local(value)
+        return type(local) is not torch.Tensor and subclass.is_subclass(local)
 
     def record(self, tensor: torch.Tensor, path: Path) -> tuple[Any, ...] | None:
         """What stands for a tensor that `has_parts`, as a shard does for any other."""

@@ -47,6 +47,8 @@ class DTensorEngine(Engine):
         self.discards_optimizer_state = self.accelerator.distributed_type == DistributedType.FSDP
         self._resharded = False
         self._geometries: dict[Any, _Geometry] = {}
+        # Many tensors share one spec, whose fields are slow to hash. Holding it keeps its `id` from being reused.
+        self._by_spec: dict[int, tuple[Any, _Geometry]] = {}
 
     def is_distributed(self, tensor: Any) -> bool:
         return type(tensor) is DTensor
@@ -96,10 +98,12 @@ class DTensorEngine(Engine):
 
     def _geometry_of(self, tensor: DTensor, local: torch.Tensor) -> _Geometry:
         spec = adapter.spec_of(tensor)
-        # By the mesh's identity: an unpickled one equals the live one, yet has the coordinates of whoever saved it.
-        key = (id(spec.mesh), spec.placements, spec.shape, adapter.split_order(spec))
-        geometry = self._geometries.get(key) or self._geometries.setdefault(key, _geometry(tensor))
-        _, local_shape, boxes, _ = geometry
+        if (known := self._by_spec.get(id(spec))) is None:
+            # By the mesh's identity: an unpickled one equals the live one, yet has the coordinates of whoever saved it.
+            key = (id(spec.mesh), spec.placements, spec.shape, adapter.split_order(spec))
+            geometry = self._geometries.get(key) or self._geometries.setdefault(key, _geometry(tensor))
+            known = self._by_spec[id(spec)] = spec, geometry
+        _, local_shape, boxes, _ = geometry = known[1]
         if boxes and local.shape != local_shape:
             raise UndescribedError.because(
                 f"is a DTensor whose local shape {tuple(local.shape)} does not follow from its placements "

@@ -16,6 +16,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +41,7 @@ class Packed(NamedTuple):
 
 def packed_weights(index: ModelIndex, entries: Mapping[str, Any], path: Path) -> dict[str, Packed]:
     """By the name of the weight among `entries`."""
-    if not bitsandbytes.is_in_use():
+    if not bitsandbytes.is_among(chain((module for _, module in index.modules), index.parameters.values())):
         return {}
     found = {}
     renamed = {id(value): name for name, value in entries.items()}
