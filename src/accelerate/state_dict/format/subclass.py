@@ -67,13 +67,13 @@ def is_record(value: Any) -> bool:
 
 
 def is_subclass(value: Any) -> bool:
-    """Whether `value` is a tensor that can be taken apart. torch's distributed ones are left to the engines."""
+    """Whether `value` is a tensor that can be taken apart. DTensors, XLA's among them, are left to the engines."""
     return type(value) is not torch.Tensor and _has_parts(type(value))
 
 
 def _has_parts(kind: type) -> bool:
     is_flattenable = issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
-    return is_flattenable and not kind.__module__.startswith("torch.distributed.")
+    return is_flattenable and not any(base.__module__.startswith("torch.distributed.") for base in kind.__mro__)
 
 
 def take_apart(tensor: Any, leaf: Callable[[torch.Tensor], Any] = lambda part: part) -> tuple[Any, ...]:
