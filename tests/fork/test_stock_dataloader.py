@@ -42,4 +42,6 @@ def compare_loops(source, seeds):
 @tiered([(1, 0, 30), (1, 30, 200), (2, 200, 250)], quick=[(1, 0, 30)])
 def test_random_loops(num_processes, first, last):
     source = Release.pinned().files()["data_loader.py"]
-    launch(compare_loops, num_processes, source, range(first, last), timeout=200)
+    # Stock's own loop has been seen to hang there, on a process whose persistent workers are never read from.
+    seeds = [s for s in range(first, last) if num_processes == 1 or Program.draw(s).name != "persistent_dispatch"]
+    launch(compare_loops, num_processes, source, seeds, timeout=200)

@@ -27,6 +27,7 @@ server turns XLA off unless `USE_TORCH_XLA` is set, which lets DDP and FSDP run 
 import contextlib
 import dataclasses
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
@@ -248,6 +249,8 @@ def _main(call, environment, pipe, log, stacks, timeout):
     os.environ.update(environment)
     # Dataloader workers start as they would in a user's script.
     multiprocessing.set_start_method(None, force=True)
+    # A worker must not collect the garbage that it inherits: its finalizers may wait for threads that a fork lacks.
+    os.register_at_fork(after_in_child=gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
         stream.reconfigure(line_buffering=True)
