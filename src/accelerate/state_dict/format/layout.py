@@ -27,6 +27,8 @@ SHARDED_VERSION = 2
 HEADER = "_accelerate"
 # Real state nests about 10 deep. The limit also stops a dict that contains itself.
 MAX_DEPTH = 100
+# What an optimizer's header has of DeepSpeed's loss scaler, under the names of the scaler's own attributes.
+LOSS_SCALER = {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int}
 
 Path = tuple[Any, ...]
 

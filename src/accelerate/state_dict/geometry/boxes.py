@@ -120,8 +120,8 @@ def _outside(box: Box, other: Box) -> Iterator[Box]:
     for dim, (start, n) in enumerate(zip(*common)):
         for low, high in ((offset[dim], start), (start + n, offset[dim] + size[dim])):
             if low < high:
-                yield _replace(offset, dim, low), _replace(size, dim, high - low)
-        offset, size = _replace(offset, dim, start), _replace(size, dim, n)
+                yield with_item(offset, dim, low), with_item(size, dim, high - low)
+        offset, size = with_item(offset, dim, start), with_item(size, dim, n)
 
 
 @cached
@@ -155,9 +155,9 @@ def split(box: Box, limit: int) -> Iterator[Box]:
     step = max(limit // math.prod(size[dim + 1 :]), 1)
     for start in range(0, size[dim], step):
         yield from split(
-            (_replace(offset, dim, offset[dim] + start), _replace(size, dim, min(step, size[dim] - start))), limit
+            (with_item(offset, dim, offset[dim] + start), with_item(size, dim, min(step, size[dim] - start))), limit
         )
 
 
-def _replace(values: Sequence[int], dim: int, value: int) -> Shape:
+def with_item(values: Sequence[int], dim: int, value: int) -> Shape:
     return (*values[:dim], value, *values[dim + 1 :])

@@ -50,9 +50,8 @@ OLDEST_RELEASE = "0.15.4"
 # Where Muon keeps its momentum under ZeRO has changed between releases, and is known from this one on.
 OLDEST_MUON_RELEASE = "0.20.3"
 MOMENTUM = "momentum_buffer"
-# The attributes of an engine and of a loss scaler that training changes. They are stored under the same names.
+# The attributes of an engine that training changes. They are stored under the same names.
 COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
-LOSS_SCALER = {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int}
 STAGE_0 = (FP16_Optimizer, FP16_UnfusedOptimizer)
 # `BF16_Optimizer` is ZeRO-1 with fp32 gradients. A ZeRO-3 engine with no optimizer has a `DeepSpeedZeRoOffload` instead.
 WRAPPERS = (*STAGE_0, Stage12, BF16_Optimizer, Stage3, DeepSpeedZeRoOffload)

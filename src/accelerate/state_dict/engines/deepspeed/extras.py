@@ -37,6 +37,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ...errors import StateMismatchError
+from ...format.layout import LOSS_SCALER
 from ...format.tree import find
 from ...format.values import misfits
 from . import adapter
@@ -68,9 +69,7 @@ class Extras:
         extras["overflow"] = adapter.overflow(self.outer)
         if self.loss_scaler is not None:
             # Earlier releases have no hysteresis at stage 0.
-            extras["loss_scaler"] = {
-                k: kind(getattr(self.loss_scaler, k, 1)) for k, kind in adapter.LOSS_SCALER.items()
-            }
+            extras["loss_scaler"] = {k: kind(getattr(self.loss_scaler, k, 1)) for k, kind in LOSS_SCALER.items()}
         if self.grad_scaler is not None and self.grad_scaler.is_enabled():
             extras["grad_scaler"] = self.grad_scaler.state_dict()
         if self.token_schedule is not None:
@@ -114,7 +113,7 @@ class Extras:
                 setattr(self.engine, name, saved[name])
         adapter.set_overflow(self.outer, saved.get("overflow", False))
         if self.loss_scaler is not None and "loss_scaler" in saved:
-            for name in adapter.LOSS_SCALER:
+            for name in LOSS_SCALER:
                 setattr(self.loss_scaler, name, saved["loss_scaler"][name])
         if self.grad_scaler is not None and "grad_scaler" in saved:
             self.grad_scaler.load_state_dict(dict(saved["grad_scaler"]))

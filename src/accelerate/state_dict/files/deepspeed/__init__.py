@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...format.layout import FORMAT_VERSION, HEADER
+from ...format.layout import FORMAT_VERSION, HEADER, LOSS_SCALER
 from ...format.tree import find
 from ...objects.names import without_wrappers
 from ..hub import read_hub
@@ -30,9 +30,6 @@ from ..training import training_state
 from .ranks import STATE_FILES, RankFiles
 from .stage0 import read_stage0
 from .zero import Unsplittable, ZeroPartitions, frozen_weights
-
-
-_LOSS_SCALER = {"cur_scale": float, "cur_iter": int, "last_overflow_iter": int, "cur_hysteresis": int}
 
 
 class Checkpoint(NamedTuple):
@@ -126,7 +123,7 @@ def _header(saved: dict[str, Any], wrapper: dict[str, Any]) -> dict[str, Any]:
     if wrapper.get("dynamic_loss_scale"):
         # At stage 0 the wrapper has these itself, and in earlier releases no hysteresis.
         fields = vars(wrapper["loss_scaler"]) if "loss_scaler" in wrapper else wrapper
-        extras["loss_scaler"] = {name: kind(fields.get(name, 1)) for name, kind in _LOSS_SCALER.items()}
+        extras["loss_scaler"] = {name: kind(fields.get(name, 1)) for name, kind in LOSS_SCALER.items()}
     if saved["lr_scheduler"] is not None and (kind := find(saved, ("ds_config", "scheduler", "type"))):
         extras["lr_scheduler"] = {"class": kind, "state": saved["lr_scheduler"]}
     return {"version": FORMAT_VERSION, "deepspeed": extras}

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from ...format.stored import StoredTensor
-from ...geometry.boxes import Shape
+from ...geometry.boxes import Shape, with_item
 
 
 class Pieces:
@@ -46,10 +46,6 @@ class Pieces:
         return {torch.stack: _stack, torch.cat: _cat}[func](*args, **(kwargs or {}))
 
 
-def _with(values: Shape, dim: int, value: int) -> Shape:
-    return (*values[:dim], value, *values[dim + 1 :])
-
-
 def _stack(items: Sequence[Pieces], dim: int = 0) -> Pieces:
     dim %= len(items[0].shape) + 1
 
@@ -62,10 +58,10 @@ def _stack(items: Sequence[Pieces], dim: int = 0) -> Pieces:
 
 def _cat(items: Sequence[Pieces], dim: int = 0) -> Pieces:
     dim %= len(items[0].shape)
-    if len({_with(item.shape, dim, 0) for item in items}) > 1:
+    if len({with_item(item.shape, dim, 0) for item in items}) > 1:
         raise ValueError(f"Tensors of the shapes {sorted({item.shape for item in items})} cannot be joined.")
     pieces, start = [], 0
     for item in items:
-        pieces += [(_with(offset, dim, start + offset[dim]), view) for offset, view in item.pieces]
+        pieces += [(with_item(offset, dim, start + offset[dim]), view) for offset, view in item.pieces]
         start += item.shape[dim]
-    return Pieces(_with(items[0].shape, dim, start), pieces)
+    return Pieces(with_item(items[0].shape, dim, start), pieces)
