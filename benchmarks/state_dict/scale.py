@@ -22,11 +22,13 @@ from typing import NamedTuple
 
 import torch
 
-from accelerate.state_dict.geometry.boxes import Boxes, Shape, flat_range
+from accelerate.state_dict.geometry.boxes import Boxes, Shape
 from accelerate.state_dict.geometry.mesh import place
+from accelerate.state_dict.geometry.ranges import flat_range
 from accelerate.state_dict.transport.comm import BUCKET_BYTES, buckets_per_round
-from accelerate.state_dict.transport.plan import FEW_BYTES, Schedule, cut, nbytes, orders_for, plan_gather
-from accelerate.state_dict.transport.stacks import rounds_for, stacked
+from accelerate.state_dict.transport.plan import FEW_BYTES, Schedule, cut, nbytes, rounds_for
+from accelerate.state_dict.transport.senders import orders_for, plan_gather
+from accelerate.state_dict.transport.stacks import stacked
 
 
 NCCL_TIMEOUT = 600

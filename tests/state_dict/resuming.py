@@ -32,8 +32,8 @@ CASES = {
     "fp16": {"mixed_precision": "fp16", "steps": 4},
     "compiled": {"compile": True},
     "everything": {"everything": True},
-    "sharded": {"form": "sharded"},
     "accumulation": {"gradient_accumulation_steps": 2, "steps": 4, "everything": True},
+    "sharded": {"form": "sharded"},
 }
 LATER_STEPS = 4
 

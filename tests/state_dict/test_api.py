@@ -24,7 +24,7 @@ import torch
 from accelerate.utils import LoadResult, PerProcess, RNGState
 
 from .checks import assert_raises_everywhere, snapshot, tensors_of, trained
-from .harness import Job, assert_same, launch, make_accelerator
+from .harness import FORMS, Job, assert_same, launch, make_accelerator
 
 
 def everything():
@@ -34,7 +34,17 @@ def everything():
     if not accelerator.is_main_process:
         assert state == {}
         return None
-    names = ["models", "optimizers", "schedulers", "dataloaders", "custom", "scaler", "rng", "step", "_accelerate"]
+    names = [
+        "models",
+        "optimizers",
+        "schedulers",
+        "dataloaders",
+        "custom",
+        "scaler",
+        "rng",
+        "step",
+        "_accelerate",
+    ]
     assert list(state) == names
     assert state["custom"] == [{"batches": 2}] and state["step"] == 2
     assert state["scaler"] == accelerator.scaler.state_dict()
@@ -78,7 +88,7 @@ def bad_arguments():
     for location in ("cuda", torch.device("cpu"), {"a": "b"}):
         choices = "`None`, `'cpu'` or `'on_device'`"
         assert_raises_everywhere(TypeError, choices, load, state, job.targets, map_location=location)
-    assert_raises_everywhere(ValueError, "'full' or 'sharded'", get, job.model, form="whole")
+    assert_raises_everywhere(ValueError, " or ".join(map(repr, FORMS)), get, job.model, form="whole")
     assert_raises_everywhere(ValueError, "cannot go with", get, form="sharded", all_processes=True)
     assert_raises_everywhere(TypeError, "floating-point", get, job.model, dtype=torch.int8)
     assert_raises_everywhere(ValueError, "unwrap=False", get, job.model, False, form="full")

@@ -23,11 +23,7 @@ class ProcessCountError(StateMismatchError):
 
 
 class UndescribedError(NotImplementedError):
-    """The place of a process's state in the whole is not known. The sharded form then holds it as it is."""
-
-    @classmethod
-    def because(cls, reason: str) -> "UndescribedError":
-        return cls(f"{reason}. Only a state taken with `form='sharded'` resumes it, on the same set-up.")
+    """The place of a process's state in the whole is not known."""
 
 
 class DifferentCallsError(ValueError):

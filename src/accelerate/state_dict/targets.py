@@ -15,21 +15,14 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
-
-from ..data_loader_state.checkpoint import is_dataloader
-from ..scheduler import AcceleratedScheduler
-from .api import ALL, PerProcess, RNGState, has_state
-from .engines import engine_class
-from .errors import DifferentCallsError
+from . import engines
+from .api import ALL, RNGState
 from .format.layout import HEADER, MAX_DEPTH, Path, at, show
 from .format.tree import from_numpy
-from .objects.base import AbsentTarget, PerProcessTarget, Target
+from .objects.base import Target
 from .objects.custom import PLAIN_VALUES, CustomTarget, PerProcessCustomTarget, StepTarget, ValueTarget
 from .objects.dataloader import DataLoaderTarget
 from .objects.model import ModelTarget
@@ -37,34 +30,28 @@ from .objects.optimizer import OptimizerTarget
 from .objects.rng import GeneratorTarget, RNGTarget
 from .objects.scaler import ScalerTarget
 from .objects.scheduler import SchedulerTarget
-from .transport import runtime_for
 from .transport.call import Call
 
 
 if TYPE_CHECKING:
     from ..accelerator import Accelerator
 
-_KINDS: list[tuple[Any, type[Target]]] = [
-    (nn.Module, ModelTarget),
-    (torch.optim.Optimizer, OptimizerTarget),
-    ((AcceleratedScheduler, torch.optim.lr_scheduler.LRScheduler), SchedulerTarget),
-    (torch.amp.GradScaler, ScalerTarget),
-    (RNGState, RNGTarget),
-    (torch.Generator, GeneratorTarget),
-    (PerProcess, PerProcessCustomTarget),
+# The first that takes an object is its kind.
+_KINDS: list[type[Target]] = [
+    DataLoaderTarget,
+    ModelTarget,
+    OptimizerTarget,
+    SchedulerTarget,
+    ScalerTarget,
+    RNGTarget,
+    GeneratorTarget,
+    PerProcessCustomTarget,
+    CustomTarget,
 ]
 
 
 def kind_of(obj: Any) -> type[Target] | None:
-    if is_dataloader(obj):
-        return DataLoaderTarget
-    for types, kind in _KINDS:
-        if isinstance(obj, types):
-            return kind
-    # DeepSpeed's wrappers are not torch optimizers. As custom objects they would give one process's partition.
-    if any(cls.__module__ == "deepspeed.runtime.base_optimizer" for cls in type(obj).__mro__):
-        return OptimizerTarget
-    return CustomTarget if has_state(obj) and not isinstance(obj, type) else None
+    return next((kind for kind in _KINDS if kind.takes(obj)), None)
 
 
 class Targets:
@@ -76,7 +63,7 @@ class Targets:
         if self.is_everything:
             obj = {
                 "models": accelerator._models,
-                "optimizers": engine_class(accelerator).prepared_optimizers(accelerator),
+                "optimizers": engines.engine_class(accelerator).prepared_optimizers(accelerator),
                 "schedulers": accelerator._schedulers,
                 "dataloaders": accelerator._dataloaders,
                 "custom": accelerator._custom_objects,
@@ -86,11 +73,11 @@ class Targets:
             }
         self.tree = _resolve(obj, ())
         self.all = list(leaves(self.tree))
-        self.models = [target.obj for target in self.all if isinstance(target, ModelTarget)]
+        self.models = [target.obj for target in self.all if target.kind == "model"]
         # The paths of the targets that some processes have and others do not.
         self.one_sided: list[Path] = []
 
-    def _words(self) -> dict[Path, str]:
+    def words(self) -> dict[Path, str]:
         accelerator = self.accelerator
         # Two models of one class are told apart by the order in which they were prepared.
         lists = (accelerator._models, accelerator._optimizers, accelerator._schedulers, accelerator._dataloaders)
@@ -99,43 +86,8 @@ class Targets:
 
     def signature(self) -> str:
         """The targets in words, to compare between processes."""
-        words = ", ".join(self._words().values())
+        words = ", ".join(self.words().values())
         return words if isinstance(self.tree, Target) else f"{{{words}}}"
-
-    def join(self, call: Call, options: str) -> bool:
-        """
-        Runs on every process if their calls differ. Pipeline stages may: each passes its own model, and whatever goes
-        with it. If that is the only difference, add an `AbsentTarget` for what the others have and return `True`.
-        """
-        with call.step():
-            models = [*self.accelerator._models, *self.models]
-            engine = engine_class(self.accelerator, models)(self.accelerator, models)
-            # Loading a replica or a shard on only some of its processes would go wrong in silence.
-            may_differ = isinstance(self.tree, dict) and all(map(engine.is_bare, models))
-            words = self._words()
-            own = pickle.dumps((may_differ, options, {t.path: (type(t), words[t.path]) for t in self.all}))
-        allowed, all_options, kinds = zip(*map(pickle.loads, call.comm.all_gather(own)))
-        union = {path: kind for each in kinds for path, kind in each.items()}
-        one_sided = {path: union[path][0] for path in union if not all(path in each for each in kinds)}
-        if not (all(allowed) and len(set(all_options)) == 1 and ModelTarget in one_sided.values()):
-            return False
-        if any(each[path] != union[path] for each in kinds for path in each) or any(
-            issubclass(kind, PerProcessTarget)
-            or any(path[:i] in union or type(path[i]) is not str for i in range(len(path)))
-            for path, kind in one_sided.items()
-        ):
-            return False
-
-        by_path = {target.path: target for target in self.all}
-        for path, kind in one_sided.items():
-            if path not in by_path:
-                node = self.tree
-                for key in path[:-1]:
-                    node[key] = node.get(key) or {}
-                    node = node[key]
-                node[path[-1]] = by_path[path] = AbsentTarget(kind, path)
-        self.all, self.one_sided = [by_path[path] for path in union], list(one_sided)
-        return True
 
     def values(self, loaded: Mapping[Path, Any]) -> dict[Any, Any]:
         """The plain values, where they stand among the targets. One that was not `loaded` is as it was passed."""
@@ -146,17 +98,10 @@ def open_call(
     accelerator: Accelerator, method: str, options: str, read_arguments: Callable[[Call], Targets]
 ) -> tuple[Call, Targets]:
     """Start a call on every process, and make sure that it is the same call."""
-    call = Call(runtime_for(accelerator), method)
-    try:
-        with call.opening():
-            targets = read_arguments(call)
-            call.signature = f"{targets.signature()}, {options}"
-    except DifferentCallsError:
-        if not targets.join(call, f"{method}({options})"):
-            raise
-        call = Call(runtime_for(accelerator), method)
-        with call.opening():
-            read_arguments(call)
+    call = Call(engines.runtime_for(accelerator), method)
+    with call.opening():
+        targets = read_arguments(call)
+        call.signature = f"{targets.signature()}, {options}"
     return call, targets
 
 
@@ -178,14 +123,9 @@ def _resolve(obj: Any, path: Path) -> Any:
     if path and isinstance(from_numpy(obj), PLAIN_VALUES):
         return ValueTarget(obj, path)
     found = f"The class `{obj.__name__}`" if isinstance(obj, type) else f"A `{type(obj).__name__}`"
-    raise TypeError(
-        at(
-            path,
-            f"{found} is not a target. Pass a model, optimizer, scheduler, prepared dataloader, `GradScaler`, "
-            "`torch.Generator`, `RNGState()`, an object with `state_dict` and `load_state_dict`, or a dict of these. "
-            "A dict may also hold bools, numbers, strings and `None`.",
-        )
-    )
+    kinds = ", ".join(kind.passed_as for kind in _KINDS if kind.passed_as)
+    advice = f"Pass {kinds}, or a dict of these. A dict may also hold bools, numbers, strings and `None`."
+    raise TypeError(at(path, f"{found} is not a target. {advice}"))
 
 
 def leaves(node: Any) -> Iterator[Target]:

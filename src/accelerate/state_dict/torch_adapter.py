@@ -12,20 +12,18 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-The private names of torch that every engine needs, as of torch 2.13. Each engine has its own in its `adapter.py`. Check
-these files against a new release, and `data_loader_state/`, which steers a `DataLoader`'s iterator.
+The private names of torch's modules, optimizers and tensors that every engine needs, as of torch 2.13. A folder that
+needs others has its own `adapter.py`. Check these files against a new release.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 
@@ -95,16 +93,6 @@ def has_scheduler(optimizer: Any) -> bool:
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
-def copy_all(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """One call for many copies. For small tensors, Python's cost for each would exceed that of the copy."""
-    if any(map(torch.Tensor.is_conj, destinations)) or any(map(torch.Tensor.is_neg, destinations)):
-        # The batched copy cannot write through a view that conjugates or negates.
-        for destination, source in zip(destinations, sources):
-            destination.copy_(source)
-    else:
-        torch._foreach_copy_(destinations, sources)  # type: ignore[arg-type]
-
-
 def version_of(tensor: torch.Tensor) -> int:
     """Goes up with each change in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
@@ -118,16 +106,3 @@ def users_of(storage: torch.UntypedStorage) -> int:
 def swap_data(a: torch.Tensor, b: torch.Tensor) -> None:
     """Unlike `torch.utils.swap_tensors`, this keeps their attributes, and allows the weak references that RNNs hold."""
     torch._C._swap_tensor_impl(a, b)
-
-
-def default_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
-
-
-def group_backend(device: torch.device, group: dist.ProcessGroup | None = None) -> Any:
-    """The gloo or NCCL object that serves `device` in `group`, or in the default process group."""
-    return (group or dist.distributed_c10d._get_default_group())._get_backend(device)
-
-
-def collective_timeout(device: torch.device) -> timedelta:
-    return getattr(getattr(group_backend(device), "options", None), "_timeout", dist.default_pg_timeout)

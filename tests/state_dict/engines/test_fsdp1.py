@@ -175,7 +175,7 @@ def inside_summon():
 class FSDP1Test(unittest.TestCase):
     @tiered(
         [(engine, case) for engine in ENGINES for case in CASES if case != "sgd"],
-        quick=[("fsdp1", "bf16"), ("fsdp1_flat", "sharded")],
+        quick=[("fsdp1", "bf16"), ("fsdp1_flat", list(CASES)[-1])],
     )
     def test_later_losses_are_identical(self, engine, case):
         if (engine, case) == ("fsdp1_flat", "compiled"):

@@ -29,7 +29,18 @@ from accelerate.test_utils.testing import slow
 from accelerate.utils import is_torch_version
 
 from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
-from ..harness import ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator, tiered
+from ..harness import (
+    FORMS,
+    ROUNDING,
+    Job,
+    Model,
+    PlainJob,
+    assert_same,
+    global_batch,
+    launch,
+    make_accelerator,
+    tiered,
+)
 from ..resuming import CASES, check_follows_plain_torch, check_model_call_is_stock, check_resumes, from_bytes, to_bytes
 
 
@@ -120,10 +131,12 @@ def tensor_parallel(seed, hidden, states=None):
     targets = {"model": model, "optimizer": optimizer}
     if states is None:
         steps(model, optimizer, 0, 3, accelerator.device)
-        states = [accelerator.get_state_dict(targets, form=form) for form in ("full", "sharded")]
+        states = [accelerator.get_state_dict(targets, form=form) for form in FORMS]
         return states, steps(model, optimizer, 3, 3, accelerator.device)
     losses = []
-    for state in (on_main(accelerator, states[0][0]), states[accelerator.process_index][1], [s[1] for s in states]):
+    given = list(states[accelerator.process_index])
+    given.append([sharded for _, sharded in states])
+    for state in given:
         accelerator.load_from_state_dict(state, targets)
         losses.append(steps(model, optimizer, 3, 3, accelerator.device))
     return losses
@@ -203,7 +216,7 @@ class FSDP2Test(unittest.TestCase):
     def test_later_losses_are_identical(self, case):
         check_resumes("fsdp2", **CASES[case])
 
-    @tiered(["full", "sharded"], quick=["sharded"])
+    @tiered(FORMS, quick=FORMS[-1:])
     def test_hsdp_resumes(self, form):
         check_resumes("hsdp", form=form)
 
@@ -241,7 +254,7 @@ class FSDP2Test(unittest.TestCase):
     @tiered([("alone", 2, 13), ("with_fsdp2", 4, 10)], quick=[("with_fsdp2", 4, 10)])
     def test_tensor_parallel(self, _, processes, hidden):
         states, expected = zip(*launch(tensor_parallel, processes, 0, hidden))
-        assert launch(tensor_parallel, processes, 1, hidden, states)[0] == [expected[0]] * 3
+        assert set(map(tuple, launch(tensor_parallel, processes, 1, hidden, states)[0])) == {tuple(expected[0])}
 
         model = Wide(0, hidden)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)

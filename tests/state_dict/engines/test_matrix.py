@@ -27,14 +27,13 @@ from typing import NamedTuple
 from accelerate.utils import is_deepspeed_available
 
 from ..checks import comparable, on_main, snapshot, trained, warnings_of
-from ..harness import NUM_GPUS, ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, tiered
+from ..harness import FORMS, NUM_GPUS, ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, tiered
 from ..resuming import from_bytes, to_bytes
 
 
 SHARDING = ["fsdp1", "fsdp1_flat", "fsdp2", *(["zero1", "zero2", "zero3"] if is_deepspeed_available() else [])]
 SETUPS = [("single", 1), ("ddp", 2), ("ddp", 3), *((engine, count) for engine in SHARDING for count in (1, 2, 3))]
 SETUPS = [(engine, count) for engine, count in SETUPS if not 2 <= NUM_GPUS < count]
-FORMS = ["full", "sharded"]
 # The optimizer that is loaded into has never stepped, has stepped, or has lost its slots to an earlier load.
 OPTIMIZERS = ["new", "trained", "emptied"]
 GIVEN_TO = ["each process", "main process"]

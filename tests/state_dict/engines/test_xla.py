@@ -28,7 +28,7 @@ from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import LoadResult, PerProcess, RNGState, set_seed
 
 from ..checks import Box
-from ..harness import ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
+from ..harness import FORMS, ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
 from ..harness.xla import launch_xla
 from ..resuming import from_bytes, to_bytes
 
@@ -82,7 +82,7 @@ def sharding(tensor):
 def _stop(options):
     job = xla_job(0, **options)
     job.train(2)
-    files = {form: job.accelerator.get_state_dict(form=form) for form in ("full", "sharded")}
+    files = {form: job.accelerator.get_state_dict(form=form) for form in FORMS}
     # Saved only after more training, which must not reach into a snapshot.
     return job.train(2), {form: to_bytes(state) for form, state in files.items()}
 
@@ -472,14 +472,14 @@ def _several_processes():
     xm.set_rng_state(rank)
     full = accelerator.get_state_dict(targets)
     everywhere = accelerator.get_state_dict(targets, all_processes=True)
-    sharded = accelerator.get_state_dict(targets, form="sharded")
+    others = [accelerator.get_state_dict(targets, form=form) for form in FORMS if form != "full"]
     draw = torch.rand(3, device=device).cpu()
     assert_same(full, {} if rank else everywhere)
     assert_same(everywhere["model"], weights)
     for other in range(accelerator.num_processes):
         assert_same(everywhere["own"][f"process_{other}"], _process_state(other))
 
-    for state in (full, everywhere, sharded):
+    for state in (full, everywhere, *others):
         targets = make_targets(7)
         assert accelerator.load_from_state_dict(state, targets) == LoadResult()
         model = targets["model"]
@@ -493,7 +493,7 @@ def _several_processes():
     assert max(sizes) == 8 << 20 and len(set(sizes)) <= 4
 
     with pytest.raises(ValueError, match="made different calls"):
-        accelerator.get_state_dict(model, form="sharded" if rank == 1 else "full")
+        accelerator.get_state_dict(model, all_processes=rank == 1)
     with pytest.raises(ValueError, match="(?s)On process 2: .*has shape"):
         accelerator.load_from_state_dict({**weights, "1": torch.ones(4)} if rank == 2 else weights, model)
     assert_same(model.state_dict(), weights)
@@ -518,7 +518,7 @@ def _late_process():
 
 
 def _failure_within_a_relay():
-    from accelerate.state_dict.transport import runtime_for
+    from accelerate.state_dict.engines import runtime_for
     from accelerate.state_dict.transport.xla.comm import Route
 
     accelerator = xla_accelerator()

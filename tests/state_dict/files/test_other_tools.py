@@ -162,14 +162,17 @@ def load_large(writer, folder):
         model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(4)))
         return accelerator, accelerator.prepare(model, torch.optim.SGD(model.parameters()))[0]
 
+    def rows(accelerator, model):
+        return [tensor[::512].clone() for tensor in accelerator.get_state_dict(model, all_processes=True).values()]
+
     accelerator, model = prepared(writer)
     accelerator.save_state(folder)
-    expected = [tensor[::512].clone() for _, tensor in accelerator.iter_state_dict(model, all_processes=True)]
+    expected = rows(accelerator, model)
     accelerator, model = prepared("fsdp2")
     peak = HostPeak()
     accelerator.load_from_state_dict(read_state_dict(folder)["models"][0], model)
     assert peak.rise() < 96 << 20
-    assert_same([tensor[::512] for _, tensor in accelerator.iter_state_dict(model, all_processes=True)], expected)
+    assert_same(rows(accelerator, model), expected)
 
 
 def save_split_models(folder):

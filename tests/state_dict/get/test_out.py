@@ -19,7 +19,7 @@ import unittest
 from parameterized import parameterized
 
 from ..checks import tensors_of, trained
-from ..harness import assert_same, launch
+from ..harness import FORMS, assert_same, launch
 
 
 def reuse(form):
@@ -41,6 +41,6 @@ def reuse(form):
 
 
 class OutTest(unittest.TestCase):
-    @parameterized.expand(["full", "sharded"])
+    @parameterized.expand(FORMS)
     def test_out_is_overwritten(self, form):
         launch(reuse, 2, form)

@@ -37,6 +37,7 @@ from accelerate.test_utils.testing import require_deepspeed, require_peft, requi
 from .compare import ROUNDING, assert_same
 from .engines import (
     ENGINES,
+    FORMS,
     ZERO_ENGINES,
     assert_sharded,
     configure_process,

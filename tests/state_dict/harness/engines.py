@@ -57,6 +57,10 @@ _FSDP_OPTIONS = {
     "hsdp": {"fsdp_version": 2, "reshard_after_forward": True},
 }
 ENGINES = ["single", "ddp", *_FSDP_OPTIONS, *ZERO_ENGINES]
+FORMS = [
+    "full",
+    "sharded",
+]
 
 
 def processes_for(engine):

@@ -21,7 +21,7 @@ import unittest
 import pytest
 import torch
 
-from accelerate.state_dict.load import default_device
+from accelerate.state_dict.load.base import default_device
 from accelerate.utils import LoadResult
 
 from ..checks import Box, assert_refused, on_main, snapshot, trained, warnings_of

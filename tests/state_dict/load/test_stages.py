@@ -18,7 +18,7 @@ import unittest
 import torch
 from torch import nn
 
-from accelerate.utils import PerProcess, gather_object
+from accelerate.utils import PerProcess
 
 from ..checks import Box, assert_raises_everywhere, on_main, warnings_of
 from ..harness import assert_same, launch, make_accelerator
@@ -57,9 +57,10 @@ def names_differ():
         (state["model"], optimizer["state"], optimizer["param_groups"][0]["params"]), plain(stage(range(4), steps=2))
     )
 
+    cases = [(state, moved), (on_main(accelerator, state), moved)]
     sharded = get(targets, form="sharded")
-    everyones = gather_object([sharded])
-    for given, layers in [(sharded, own), (state, moved), (on_main(accelerator, state), moved), (everyones, moved)]:
+    cases += [(sharded, own), (accelerator.gather_for_metrics([sharded], use_gather_object=True), moved)]
+    for given, layers in cases:
         fresh = stage(layers, seed=1)
         result = load(given, fresh)
         assert result.missing_keys == result.unexpected_keys == []
@@ -85,8 +86,10 @@ def targets_differ():
         assert_same(
             (state[f"stage{i}"]["model"], state[f"stage{i}"]["optimizer"]["state"]), plain(stage([i], 0, 2))[:2]
         )
+    states = [state, on_main(accelerator, state)]
     sharded = get(targets(0, 2), form="sharded")
-    for given in (state, on_main(accelerator, state), sharded, gather_object([sharded])):
+    states += [sharded, accelerator.gather_for_metrics([sharded], use_gather_object=True)]
+    for given in states:
         fresh = targets(1, 0)
         assert load(given, fresh).values == {"epoch": 2}
         assert_same(plain(fresh[f"stage{rank}"]), plain(stage([rank], 0, 2)))

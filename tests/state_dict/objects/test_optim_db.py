@@ -22,7 +22,7 @@ from torch import nn
 
 from accelerate.test_utils.testing import slow
 
-from ..harness import assert_same, launch, make_accelerator
+from ..harness import FORMS, assert_same, launch, make_accelerator
 from ..resuming import from_bytes, to_bytes
 
 
@@ -69,7 +69,7 @@ def resume_all():
         first = build(info, *sample, seed=0)
         train(info, **first)
         own = to_bytes({key: target.state_dict() for key, target in first.items()})
-        files = [own, *(to_bytes(accelerator.get_state_dict(first, form=form)) for form in ("full", "sharded"))]
+        files = [own, *(to_bytes(accelerator.get_state_dict(first, form=form)) for form in FORMS)]
         expected = train(info, **first)
         for file in files:
             second = build(info, *sample, seed=1)

@@ -25,26 +25,9 @@ from accelerate.utils import is_bnb_available
 
 from ..checks import assert_raises_everywhere, on_main
 from ..harness import assert_same, launch, processes_for, require_deepspeed, require_peft, tiered
-from .jobs import Net, QuantizedJob, check_resume
-
-
-def four_bit(storage=torch.uint8, **options):
-    from bitsandbytes.nn import Linear4bit
-
-    # Moving a layer is what quantizes it.
-    return Net(partial(Linear4bit, **{"quant_type": "nf4", "quant_storage": storage, **options})).to("cpu")
-
-
-def eight_bit():
-    from bitsandbytes.nn import Linear8bitLt
-
-    return Net(partial(Linear8bitLt, has_fp16_weights=False)).to("cpu")
-
-
-def adamw_8bit(parameters, lr):
-    from bitsandbytes.optim import AdamW8bit
-
-    return AdamW8bit(parameters, lr)
+from .jobs import Net, QuantizedJob
+from .resuming import check_resume
+from .test_packed import adamw_8bit, eight_bit, four_bit
 
 
 # An engine can only shard bytes that look like the other weights.

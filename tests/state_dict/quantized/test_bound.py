@@ -35,7 +35,8 @@ from ..harness import (
     require_transformers,
     tiered,
 )
-from .jobs import Net, QuantizedJob, check_resume
+from .jobs import Net, QuantizedJob
+from .resuming import check_resume
 from .test_bitsandbytes import adamw_8bit
 from .test_torchao import low_bit
 

@@ -35,13 +35,9 @@ from accelerate.utils import (
 from ..checks import Box, assert_raises_everywhere, on_main
 from ..harness import assert_same, launch, on_accelerator, processes_for, tiered
 from ..resuming import from_bytes, to_bytes
-from .jobs import Net, QuantizedJob, check_resume, opened
-
-
-def low_bit(name="AdamW8bit"):
-    import torchao.optim
-
-    return getattr(torchao.optim, name)
+from .jobs import Net, QuantizedJob, opened
+from .resuming import check_resume
+from .test_subclasses import int8_frozen, low_bit
 
 
 def int8_training():
@@ -50,15 +46,6 @@ def int8_training():
 
     model = Net()
     quantize_(model.base, int8_weight_only_quantized_training())
-    return model
-
-
-def int8_frozen():
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
-    model = Net()
-    model.first.requires_grad_(False)
-    quantize_(model.base, Int8WeightOnlyConfig())
     return model
 
 

@@ -24,7 +24,6 @@ import sys
 import time
 import unittest
 from datetime import timedelta
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -33,9 +32,8 @@ from parameterized import parameterized
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from accelerate.state_dict.engines import engine_class
 from accelerate.state_dict.transport import rendezvous
-from accelerate.utils import DistributedType, gather_object, is_deepspeed_available
+from accelerate.utils import gather_object, is_deepspeed_available
 
 from ..checks import Box, assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
 from ..harness import NUM_GPUS, Job, assert_same, launch, launch_outcomes, make_accelerator, tiered
@@ -330,10 +328,6 @@ class FaultsTest(unittest.TestCase):
     @parameterized.expand(["ddp", "fsdp2"])
     def test_different_states(self, engine):
         launch(different_states, 2, engine)
-
-    def test_megatron_is_refused(self):
-        with pytest.raises(NotImplementedError, match="Megatron-LM.*save_state"):
-            engine_class(SimpleNamespace(distributed_type=DistributedType.MEGATRON_LM))
 
     @tiered(ENGINES, quick=["fsdp1"])
     def test_hook_that_fails_on_one_process(self, engine):

@@ -24,7 +24,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from accelerate.state_dict.transport import comm, group, mover, stacks
+from accelerate.state_dict.transport import comm, group, mover, plan
 from accelerate.utils import RNGState, set_seed
 
 from ..checks import Box, comparable, on_main, snapshot, tensors_of, trained
@@ -65,8 +65,8 @@ def follows_plain_torch(engine):
 
 def shrink_transfers(bucket_bytes, buckets_per_round):
     """A small job then takes many buckets, stacks and rounds, as a large one does."""
-    comm.BUCKET_BYTES = mover.BUCKET_BYTES = stacks.BUCKET_BYTES = bucket_bytes
-    mover.FEW_BYTES, stacks._TENSORS_IN_A_ROUND = bucket_bytes // 8, 8
+    comm.BUCKET_BYTES = mover.BUCKET_BYTES = plan.BUCKET_BYTES = bucket_bytes
+    mover.FEW_BYTES, plan._TENSORS_IN_A_ROUND = bucket_bytes // 8, 8
     group.buckets_per_round = lambda timeout: buckets_per_round
 
 

@@ -25,9 +25,9 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from accelerate.state_dict.format import sharded
 from accelerate.state_dict.geometry import ranges
-from accelerate.state_dict.transport import stacks
+from accelerate.state_dict.get import sharded
+from accelerate.state_dict.transport import plan
 from accelerate.utils import is_deepspeed_available
 
 from ..checks import Box, assert_raises_everywhere, on_main, tensors_of
@@ -56,7 +56,7 @@ class Alike(nn.Module):
 
 def prepared(engine):
     # A few tensors fill a round.
-    stacks._ROUND_BYTES, stacks._TENSORS_IN_A_ROUND = 128, 2
+    plan._ROUND_BYTES, plan._TENSORS_IN_A_ROUND = 128, 2
     accelerator = make_accelerator(engine)
     model = nn.Sequential(Alike(0))
     model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
@@ -243,7 +243,7 @@ class StacksTest(unittest.TestCase):
         places = [(i % count, 187 - 7 * i) for i in range(24)]
         shards = [flats[which].shard(offset, shape, 3, 3 + length) for which, offset in places]
         boxes = [torch.empty(24, *size) for _, size in shards[0].boxes]
-        assert all(ranges.select([shard.views for shard in shards], i, box) for i, box in enumerate(boxes))
+        assert all(ranges.FlatViews.select([shard.views for shard in shards], i, box) for i, box in enumerate(boxes))
         expected = torch.stack([values[which, 5 + offset :][:length] for which, offset in places])
         assert torch.equal(torch.cat([box.flatten(1) for box in boxes], dim=1), expected)
 
@@ -251,7 +251,7 @@ class StacksTest(unittest.TestCase):
     def test_a_round_never_carries_only_a_few_tensors(self, processes):
         # Every process has a message in each round.
         for nbytes in (1 << power for power in range(25)):
-            assert len(stacks.rounds_for([(list(range(6400)), nbytes)], processes)) <= 100
+            assert len(plan.rounds_for([(list(range(6400)), nbytes)], processes)) <= 100
 
     def test_dtypes(self):
         launch(dtypes, 2)

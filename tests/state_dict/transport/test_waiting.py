@@ -24,9 +24,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from accelerate.state_dict.engines import runtime_for
 from accelerate.state_dict.errors import ProcessLostError
 from accelerate.state_dict.geometry.shard import Shard
-from accelerate.state_dict.transport import rendezvous, runtime_for
+from accelerate.state_dict.transport import rendezvous
 from accelerate.state_dict.transport.comm import BUCKET_BYTES
 from accelerate.test_utils.testing import slow
 

@@ -16,36 +16,63 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from ...utils import DistributedType
-from .base import Engine
+from ..transport.runtime import Runtime
+from .base import Engine, modules_of
 
 
 if TYPE_CHECKING:
     from ...accelerator import Accelerator
 
 
-def engine_class(accelerator: Accelerator, models: Sequence[torch.nn.Module] = ()) -> type[Engine]:
-    if accelerator.distributed_type == DistributedType.MEGATRON_LM:
-        raise NotImplementedError(
-            "Megatron-LM's tensor and pipeline slices cannot be described as whole tensors. Use "
-            "`accelerator.save_state` and `accelerator.load_state`."
-        )
-    if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        from .deepspeed import DeepSpeedEngine
+# The names of the jobs that an engine serves, its module and its class. The first match wins, and any other is refused.
+_ENGINES = [
+    (["XLA"], ".xla", "XLAEngine"),
+    (["DeepSpeed"], ".deepspeed", "DeepSpeedEngine"),
+    (["FSDP1"], ".fsdp1", "FSDP1Engine"),
+    # Users also make DTensors by hand, whatever the launch configuration.
+    (["FSDP", "DDP"], ".dtensor", "DTensorEngine"),
+    (["one process", "DDP"], ".base", "Engine"),
+]
+_LIBRARIES = {
+    DistributedType.MEGATRON_LM: "Megatron-LM",
+    DistributedType.DEEPSPEED: "DeepSpeed",
+    DistributedType.XLA: "XLA",
+}
 
-        return DeepSpeedEngine
-    if accelerator.distributed_type == DistributedType.XLA:
-        from .xla import XLAEngine
 
-        return XLAEngine
-    # Users also shard models by hand, whatever the launch configuration.
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        from .dtensor import DTensorEngine
-        from .fsdp1 import FSDP1Engine
+def engine_class(accelerator: Accelerator, models: Sequence[nn.Module] = ()) -> type[Engine]:
+    name = _job_name(accelerator, models)
+    for names, module, kind in _ENGINES:
+        if name in names:
+            return getattr(import_module(module, __name__), kind)
+    raise NotImplementedError(
+        f"The state of a job under {name} cannot be described as whole tensors. Use `accelerator.save_state` and "
+        "`accelerator.load_state`."
+    )
 
-        return FSDP1Engine if FSDP1Engine.wraps_any(models) else DTensorEngine
-    return Engine
+
+def runtime_for(accelerator: Accelerator) -> Runtime:
+    kind = engine_class(accelerator).runtime
+    return kind.of_process(accelerator.device, accelerator.process_index, accelerator.num_processes)
+
+
+def _job_name(accelerator: Accelerator, models: Sequence[nn.Module]) -> str:
+    if accelerator.distributed_type in _LIBRARIES:
+        return _LIBRARIES[accelerator.distributed_type]
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return "one process"
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    # By the models too, since users also wrap them by hand.
+    kinds = set(map(type, modules_of(models)))
+    if any(issubclass(kind, FullyShardedDataParallel) for kind in kinds):
+        return "FSDP1"
+    is_wrapped = any(issubclass(kind, FSDPModule) for kind in kinds)
+    return "FSDP" if is_wrapped or accelerator.distributed_type == DistributedType.FSDP else "DDP"

@@ -23,19 +23,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from ..format import subclass
-from ..format.tree import ATOMS
+from ..format.tree import ATOMS, is_subclass
 from ..geometry.boxes import Shape, cached
 from ..geometry.shard import Placement, SavedTensor, Shard, whole_shard
 from ..torch_adapter import WRAPPED, children, own_parameters, swap_data
+from ..transport.runtime import Runtime
 from .bitsandbytes import is_packed
 from .offload import Offloaded
 from .optimizer import LocalOptimizer, Unit
-from .zero_redundancy import RedundancyFreeOptimizer, is_zero_redundancy
+from .zero_redundancy import RedundancyFreeOptimizer
 
 
 if TYPE_CHECKING:
     from ...accelerator import Accelerator
+
+# The first that takes an optimizer reads and writes it.
+_OPTIMIZERS: list[type[LocalOptimizer]] = [
+    RedundancyFreeOptimizer,
+    LocalOptimizer,
+]
 
 
 class Partitioned(NamedTuple):
@@ -58,6 +64,8 @@ class Engine:
     Only `after_model_load` may communicate: any other method can fail on one process while the others go on.
     """
 
+    # How its device moves data.
+    runtime: type[Runtime] = Runtime
     # Modules that hold the real model as `.module`.
     wrappers: tuple[type, ...] = (nn.parallel.DistributedDataParallel, nn.DataParallel)
     # Whether `prepare` throws away what an optimizer held before.
@@ -103,11 +111,12 @@ class Engine:
     def own_shard(self, tensor: torch.Tensor) -> Shard:
         """The memory of a tensor that is not distributed, whatever it is a part of."""
         if type(tensor) not in (torch.Tensor, nn.Parameter):
-            if not _is_its_memory(tensor):
+            if not is_its_memory(tensor):
                 advice = " If it is frozen, leave it out with `trainable_only=True`."
+                lack = "" if hasattr(tensor, "__tensor_flatten__") else " without `__tensor_flatten__`"
                 raise TypeError(
-                    f"is a `{type(tensor).__name__}`, a tensor subclass whose data cannot be described without "
-                    f"`__tensor_flatten__`.{advice if isinstance(tensor, nn.Parameter) else ''}"
+                    f"is a `{type(tensor).__name__}`, a tensor subclass whose data cannot be described{lack}."
+                    + advice * isinstance(tensor, nn.Parameter)
                 )
             tensor = tensor.detach().as_subclass(torch.Tensor)
         if tensor.is_meta:
@@ -117,18 +126,6 @@ class Engine:
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor whose memory holds this process's part of `tensor`."""
         return tensor
-
-    def record(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        """Like `shard`, if the local tensor is a subclass with parts: the record of the whole, with a shard for each."""
-        return subclass.take_apart(tensor, self.shard)
-
-    def empty_record(self, record: Any, like: Any, device: torch.device) -> torch.Tensor:
-        """A new tensor for `record`, sharded like `like` if that is distributed."""
-        return subclass.empty(record, device)
-
-    def empty_subclass(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-        """Like `empty_like`, for a tensor that has a `record`, and of the same class."""
-        return subclass.put_together(subclass.take_apart(tensor), lambda p: self.empty_like(p, p.dtype, device))
 
     def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
         """Raise `UndescribedError` if some of these are pieces whose places in the whole model are not known."""
@@ -155,14 +152,14 @@ class Engine:
 
     def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
         """A new plain tensor with the shape and partitioning of `tensor`, and by default on its device."""
-        if subclass.is_subclass(tensor):
+        if is_subclass(tensor):
             return torch.empty(tensor.shape, dtype=dtype, device=device or tensor.device)
         return torch.empty_like(tensor, dtype=dtype, device=device)
 
     def materialize(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
         """Give the meta `tensor` the memory of `new`, from `empty_like`. Optimizers and ties go by its identity."""
         swap_data(tensor, new.detach().requires_grad_(tensor.requires_grad))
-        if subclass.is_subclass(tensor):
+        if is_subclass(tensor):
             vars(tensor).update(vars(new))
 
     def placement(self, tensor: torch.Tensor) -> Placement | None:
@@ -200,17 +197,6 @@ class Engine:
         entries = self.partitioned.values()
         return [(own_parameters(module), name, e.stand_in) for e in entries for module, name in e.holders]
 
-    def exported(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
-        """What `save_model` writes, as the engine's own gather names it. Names that share a shard are stored as tied."""
-        return {bare(key): self.shard(value) for key, value in self.own_tensors(model).items()}
-
-    def own_tensors(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        with self.exposed(model):
-            state = model.state_dict(keep_vars=True)
-        if others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
-            raise TypeError(f"{others[0]!r} is not a tensor.")
-        return state
-
     def before_load(self) -> None:
         """Drop gathered copies of the parameters, which would hide a load."""
 
@@ -224,7 +210,7 @@ class Engine:
     def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         """What `optimizer` steps on this process. It is the one that an `AcceleratedOptimizer` wraps."""
         units = [Unit(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
-        return (RedundancyFreeOptimizer if is_zero_redundancy(optimizer) else LocalOptimizer)(optimizer, units)
+        return next(kind for kind in _OPTIMIZERS if kind.takes(optimizer))(optimizer, units)
 
     def own_loader(self, obj: Any) -> Callable[[Any], object] | None:
         """What loads this process's `obj.state_dict()`, if that is the engine's and `load_state_dict` does not."""
@@ -235,11 +221,22 @@ class Engine:
         return False
 
 
-def _is_its_memory(tensor: torch.Tensor) -> bool:
+def is_its_memory(tensor: torch.Tensor) -> bool:
     """Whether a subclass is a parameter that `state_dict` gives as a plain tensor, with nothing lost."""
     if not isinstance(tensor, nn.Parameter) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
-    return is_packed(tensor) or all(type(value) in ATOMS for value in vars(tensor).values())
+    return any(test(tensor) for test in _NOTHING_LOST)
+
+
+def _has_plain_attributes(tensor: torch.Tensor) -> bool:
+    return all(type(value) in ATOMS for value in vars(tensor).values())
+
+
+# Each tells of some parameters that their attributes are no state, or are saved in another way.
+_NOTHING_LOST: list[Callable[[torch.Tensor], bool]] = [
+    is_packed,
+    _has_plain_attributes,
+]
 
 
 def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:

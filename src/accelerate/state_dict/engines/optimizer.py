@@ -22,38 +22,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..format.layout import Path
-from ..geometry.boxes import Shape
-from ..geometry.ranges import FlatTensor
-from ..geometry.shard import Shard
-from ..geometry.slices import Slice
 from ..torch_adapter import optimizer_load_hooks
 from .nesting import find_entries, nest, unnest
-
-
-class Member(NamedTuple):
-    """A parameter's place in a flat partition: its elements `start` to `stop` lie there from `offset` on."""
-
-    # The parameter as an exposed model shows it, so the stand-in if it has one.
-    parameter: torch.nn.Parameter
-    shape: Shape
-    start: int
-    stop: int
-    offset: int
-    # The parameter's dimensions from slowest to fastest, if it was flattened in another order than row by row.
-    order: Shape | None = None
-    # Under tensor parallelism only this slice of the parameter was flattened, and `start` and `stop` count within it.
-    sliced: Slice | None = None
-
-    def shard(self, flat: FlatTensor) -> Shard:
-        """This parameter's part of `flat`, which is laid out like the partition."""
-        if self.sliced is not None:
-            return self.sliced.place(flat.shard(self.offset, self.sliced.local_shape, self.start, self.stop))
-        if self.order is None:
-            return flat.shard(self.offset, self.shape, self.start, self.stop)
-        stored = flat.shard(self.offset, tuple(self.shape[dim] for dim in self.order), self.start, self.stop)
-        back = [self.order.index(dim) for dim in range(len(self.order))]
-        boxes = tuple((tuple(o[i] for i in back), tuple(n[i] for i in back)) for o, n in stored.boxes)
-        return Shard(self.shape, stored.dtype, boxes, [view.permute(back) for view in stored.views])
 
 
 class Unit(NamedTuple):
@@ -64,9 +34,9 @@ class Unit(NamedTuple):
     group: int
     # What a new per-element slot is modelled on.
     like: torch.Tensor
-    # For a flat partition: every parameter in it, with an empty range for those that lie on other processes.
-    # `None` if `tensor` is itself a parameter of the model.
-    members: Sequence[Member] | None = None
+    # Where an engine has flattened parameters into `tensor`: the `parameter` and the `shape` of each, also of those
+    # that lie on other processes. `None` if `tensor` is itself a parameter of the model.
+    members: Sequence[Any] | None = None
     # Whether the optimizer never steps it on this process, because all of its elements lie on others.
     idle: bool = False
 
@@ -93,6 +63,10 @@ class LocalOptimizer:
     ordered = True
     # Whether the engine has taken frozen and empty parameters out of the groups.
     drops_frozen = False
+
+    @staticmethod
+    def takes(optimizer: torch.optim.Optimizer) -> bool:
+        return True
 
     def __init__(self, optimizer: torch.optim.Optimizer, units: Sequence[Unit]) -> None:
         # The one that holds `state` and `param_groups`, inside any wrapper of the engine's.

@@ -28,7 +28,7 @@ from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimi
 
 from ..geometry.boxes import Shape
 from ..geometry.shard import Shard
-from ..transport.xla import adapter
+from ..transport.xla import XLARuntime, adapter
 from .base import Engine
 from .optimizer import LocalOptimizer
 
@@ -43,6 +43,8 @@ _FSDP = (
 
 
 class XLAEngine(Engine):
+    runtime = XLARuntime
+
     def __init__(self, accelerator: Accelerator, models: Sequence[nn.Module]) -> None:
         super().__init__(accelerator, models)
         if xr.is_spmd() and xr.process_count() > 1:

@@ -23,16 +23,16 @@ import torch
 from .optimizer import LocalOptimizer, OptimizerState, Unit, adopt_options
 
 
-def is_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
-    # By name, because importing its package compiles TorchScript and takes a second.
-    modules = (cls.__module__ for cls in type(optimizer).__mro__)
-    return "torch.distributed.optim.zero_redundancy_optimizer" in modules
-
-
 class RedundancyFreeOptimizer(LocalOptimizer):
     """The outer optimizer has every parameter and the current options. The one inside it steps this process's share."""
 
     scattered = True
+
+    @staticmethod
+    def takes(optimizer: torch.optim.Optimizer) -> bool:
+        # By name, because importing its package compiles TorchScript and takes a second.
+        modules = (cls.__module__ for cls in type(optimizer).__mro__)
+        return "torch.distributed.optim.zero_redundancy_optimizer" in modules
 
     def __init__(self, outer: Any, units: Sequence[Unit]) -> None:
         inner = getattr(outer, "optim", None)

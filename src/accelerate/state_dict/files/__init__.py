@@ -12,7 +12,7 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-States in files: `write` makes our own folders, and `read` has a reader for those and for each foreign format.
+States in files: `write` makes our own folders, and `read` has a reader for each format.
 
 `import accelerate` imports this module, so the functions import the rest when they are called.
 """
@@ -73,9 +73,12 @@ def read_state_dict(path: str | os.PathLike[str], *, form: str | None = None) ->
 
     Args:
         path (`str` or `os.PathLike`):
-            A folder from [`~utils.write_state_dict`], [`Accelerator.save_state`], [`Accelerator.save_model`], the
-            `save_pretrained` of transformers or PEFT, DeepSpeed's `save_checkpoint` or `torch.distributed.checkpoint`.
-            Or a safetensors file, or a file from `torch.save`.
+            One of these:
+
+            - A folder from [`~utils.write_state_dict`]
+            - A safetensors file, or a file from `torch.save`
+            - A folder from [`Accelerator.save_model`], or from the `save_pretrained` of transformers or PEFT
+            - A folder from [`Accelerator.save_state`], DeepSpeed's `save_checkpoint` or `torch.distributed.checkpoint`
         form (`str`, *optional*):
             With `"full"`, a sharded state is put together in memory, in the layout of the full form. That needs no
             `Accelerator`, no process group and no DeepSpeed. By default the pieces stay in their files.

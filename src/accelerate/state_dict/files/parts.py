@@ -15,13 +15,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
 import torch
 
-from ..format.bound import refuse_bound
+from ..format.bound import unless_bound
 from ..format.layout import HEADER, MAX_DEPTH, Path
 from ..format.placements import PLACEMENTS, with_header
 from ..format.sharded import is_sharded, parts_of, unpack
@@ -88,13 +88,25 @@ def _unsharded(state: Any, path: Path) -> Any:
 
 
 def _full(state: Any, path: Path) -> Any:
+    state, header = unpack(state, path, None)
+    for step in _TO_FULL:
+        state = step(state, path)
+    return with_header(state, {PLACEMENTS: header[PLACEMENTS]} if PLACEMENTS in header else {})
+
+
+def _with_whole_tensors(described: Any, path: Path) -> Any:
     # Cached, so that tied names get one tensor.
     @cache
     def tensor(shard: Shard) -> torch.Tensor:
         # A whole piece is a row of a stack, and would take all the other rows along into `torch.save`.
         return shard.view(whole(shard.shape)[0]).to(shard.dtype, copy=len(shard.boxes) == 1)
 
-    described, header = unpack(state, path, None)
-    refuse_bound(described, path)
-    full = rebuild(described, lambda value, _: tensor(value) if type(value) is Shard else value, path)
-    return with_header(with_tensors(full, path), {PLACEMENTS: header[PLACEMENTS]} if PLACEMENTS in header else {})
+    return rebuild(described, lambda value, _: tensor(value) if type(value) is Shard else value, path)
+
+
+# What makes the full form of an unpacked state, in order.
+_TO_FULL: list[Callable[[Any, Path], Any]] = [
+    unless_bound,
+    _with_whole_tensors,
+    with_tensors,
+]

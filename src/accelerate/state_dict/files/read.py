@@ -24,18 +24,29 @@ from typing import Any
 from .dcp import read_dcp
 from .deepspeed import read_deepspeed
 from .folder import local_path, parse
-from .hub import INDEX_SUFFIX, read_hub, read_weights
+from .hub import read_hub, read_weights
 from .own import read_own, what_is_missing
 from .parts import consolidate
 from .save_state import read_save_state
-from .single import unreadable
+from .single import read_file, unreadable
 
 
-# Each returns the state in a folder, or `None` if the folder is not of its kind. The order matters: a folder from
-# `save_state` has a `model.safetensors` or DeepSpeed's `latest` too, which is only a part of its state.
-_READERS: list[Callable[[Path], Any]] = [read_own, read_save_state, read_deepspeed, read_dcp, read_hub]
+# Each returns the state in a folder, or `None` if the folder is not of its kind. The first match wins, since a folder
+# may also have the files of another kind, which are then only a part of its state.
+_READERS: list[Callable[[Path], Any]] = [
+    read_own,
+    read_save_state,
+    read_deepspeed,
+    read_dcp,
+    read_hub,
+]
+# Likewise for a file. The last one takes any.
+_FILE_READERS: list[Callable[[Path], Any]] = [
+    read_weights,
+    read_file,
+]
 # A folder with these is not one in which nothing has been saved, and a job must not start afresh in it.
-_CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", INDEX_SUFFIX)
+_CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".index.json")
 # Nor is one that holds several checkpoints, as other tools leave it.
 _IN_SUBFOLDERS = (
     "*/random_states_*.pkl",
@@ -55,17 +66,20 @@ def read(path: str | os.PathLike[str], form: str | None) -> Any:
     elif not os.path.lexists(path):
         raise FileNotFoundError(errno.ENOENT, "Nothing has been saved yet", str(path))
     else:
-        state = read_weights(path)
+        state = _first(_FILE_READERS, path)
     try:
         return consolidate(state) if form == "full" else state
     except ValueError as error:
         raise ValueError(f"Cannot read {path} in the full form: {error}") from None
 
 
+def _first(readers: list[Callable[[Path], Any]], path: Path) -> Any:
+    return next((state for reader in readers if (state := reader(path)) is not None), None)
+
+
 def _read_folder(folder: Path) -> Any:
-    for reader in _READERS:
-        if (state := reader(folder)) is not None:
-            return state
+    if (state := _first(_READERS, folder)) is not None:
+        return state
     if missing := what_is_missing(folder):
         raise FileNotFoundError(errno.ENOENT, f"No save has been completed yet: {missing}", str(folder))
     if found := [

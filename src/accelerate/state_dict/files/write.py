@@ -31,8 +31,7 @@ import torch
 
 from ...state import PartialState, is_initialized
 from ..format.layout import HEADER
-from ..format.subclass import is_subclass, leaves, take_apart
-from ..format.tree import find, rebuild
+from ..format.tree import find, is_subclass, rebuild
 from ..torch_adapter import version_of
 from . import commit
 from .contents import encode, label, write_safetensors
@@ -131,8 +130,9 @@ def _begin(state: Any, folder: Path, writer: _Writer) -> Callable[[], None]:
 
     def note_version(value: Any, _: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            parts = leaves(take_apart(value) if is_subclass(value) else value)
-            versions.extend((part, version_of(part)) for _, part in parts)
+            versions.append((value, version_of(value)))
+        for name in value.__tensor_flatten__()[0] if is_subclass(value) else ():
+            note_version(getattr(value, name), _)
         return value
 
     # The caller may change its dicts and lists afterwards. A sharded dict's tuple is large, and not the caller's.

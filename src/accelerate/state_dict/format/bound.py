@@ -33,6 +33,11 @@ def bind(own: Any, reason: str, rank: int, size: int) -> dict[str, Any]:
     return {BOUND: reason, "num_processes": size, process_key(rank): own}
 
 
+def with_advice(reason: object) -> str:
+    """For the message of an `UndescribedError`."""
+    return f"{reason}. Only a state taken with `form='sharded'` resumes it, on the same set-up."
+
+
 def is_bound(state: Any) -> bool:
     return isinstance(state, Mapping) and BOUND in state
 
@@ -43,6 +48,7 @@ def refusal(state: Mapping[str, Any], path: Path, why: str) -> StateMismatchErro
     )
 
 
-def refuse_bound(state: Any, path: Path) -> None:
+def unless_bound(state: Any, path: Path) -> Any:
     for where in dicts_with(state, BOUND):
         raise refusal(find(state, where), (*path, *where), "has no full form.")
+    return state

@@ -14,36 +14,36 @@
 """
 Turns a nested state into what a safetensors file holds, and back.
 
-Everything but the tensors goes into one metadata entry, the JSON of `{"version": 1, "state": node}`. A node is a JSON
-scalar that stands for itself, or `[kind, *items]`: `["tuple", 0.9, 0.999]`, `["dict", key, value, key, value]`,
-`["tensor", "model/head.weight"]`. A tensor subclass is `["subclass", the rest of its record, its parts]`.
+Everything but the tensors goes into one metadata entry, the JSON of `{"version": 1, "state": node}`.
 """
 
-import base64
 import json
-import math
 import reprlib
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ..errors import StateMismatchError
-from .layout import FORMAT_VERSION, MAX_DEPTH, Path, show
-from .subclass import CANNOT, SUBCLASS, is_subclass, put_together, take_apart
+from .layout import FORMAT_VERSION
+from .nodes import BaseDecoder, BaseEncoder
+from .subclass_nodes import SubclassDecoder, SubclassEncoder
 
 
 METADATA_KEY = "accelerate_state"
 
-_MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
-_COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
-# A table, because `getattr(torch, name)` imports a module for some names.
-_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-# Stands in a path for a key or a member of a set, which has no index of its own.
-_KEY = "<key>"
-# Python takes quadratic time over keys with equal hashes, and a file can choose numbers that have them.
-_MAX_COLLISIONS = 256
+
+class Encoder(
+    SubclassEncoder,
+    BaseEncoder,
+):
+    """Each base knows some kinds of value."""
+
+
+class Decoder(
+    SubclassDecoder,
+    BaseDecoder,
+):
+    """Each base knows some kinds of node."""
 
 
 def flatten_state_dict(state: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
@@ -58,8 +58,7 @@ def flatten_state_dict(state: Any) -> tuple[dict[str, torch.Tensor], dict[str, s
     Args:
         state (`Any`):
             Usually a result of [`Accelerator.get_state_dict`]. It may hold mappings, lists, tuples and sets, nested
-            up to 100 deep, of dense tensors, subclasses with `__tensor_flatten__`, `None`,
-            `bool`, `int`, `float`, `complex`, `str`, `bytes`,
+            up to 100 deep, of dense tensors, `None`, `bool`, `int`, `float`, `complex`, `str`, `bytes`,
             `torch.dtype`, `torch.device` and `torch.Size`. Mappings other than `OrderedDict` and `Counter` come back
             as `dict`, and parameters as tensors.
 
@@ -127,114 +126,6 @@ def unflatten_state_dict(tensors: Mapping[str, torch.Tensor], metadata: Mapping[
     return state
 
 
-def _show(path: Path) -> str:
-    return f"`{show(path)}`" if path else "the state"
-
-
-def _check_depth(path: Path) -> None:
-    if len(path) > MAX_DEPTH:
-        raise ValueError(f"`{show(path[:6])}/...` is nested more than {MAX_DEPTH} levels deep.")
-
-
-def _collide(keys: Collection[Any]) -> bool:
-    return len(keys) > _MAX_COLLISIONS and max(Counter(map(hash, keys)).values()) > _MAX_COLLISIONS
-
-
-class Encoder:
-    def __init__(self) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}
-        self.ancestors: set[int] = set()
-        self.storages: set[tuple[torch.device, int]] = set()
-        # Holds each original, so that its address is not reused by a tensor that a mapping makes on access.
-        self.views: dict[Any, tuple[torch.Tensor, list[str]]] = {}
-
-    def encode(self, value: Any, path: Path, hashed: bool = False) -> Any:
-        """Returns the node for `value`. `hashed` is set inside a key or a member of a set."""
-        # Types must match exactly: an enum or a named tuple would come back as something else.
-        kind = type(value)
-        if value is None or kind in (bool, str):
-            return value
-        if kind is int:
-            # Python limits the length of decimal integers, and not that of hexadecimal ones.
-            return value if value.bit_length() <= 64 else ["int", hex(value)]
-        if kind is float:
-            return value if math.isfinite(value) else ["float", str(value)]
-        if kind is complex:
-            return ["complex", str(value.real), str(value.imag)]
-        if kind is bytes:
-            return ["bytes", base64.b64encode(value).decode()]
-        if kind in (torch.dtype, torch.device):
-            return [kind.__name__, str(value)]
-        if kind is torch.Size:
-            return ["Size", *value]
-        if kind in (torch.Tensor, torch.nn.Parameter) and not hashed:
-            return self.encode_tensor(value, path)
-        if is_subclass(value) and not hashed:
-            *fields, parts = take_apart(value)[1:]
-            return ["subclass", self.encode(fields, path), self.encode(parts, path)]
-        if kind in _COLLECTIONS.values() or (isinstance(value, Mapping) and not hashed):
-            return self.encode_container(value, path, hashed)
-        what = "a key or set member" if hashed else "a value"
-        raise TypeError(
-            f"Cannot flatten {_show(path)}: it has {what} of type `{kind.__module__}.{kind.__qualname__}`, and "
-            "nothing is pickled. Convert it to plain Python values or tensors."
-        )
-
-    def encode_container(self, value: Any, path: Path, hashed: bool) -> list[Any]:
-        if id(value) in self.ancestors:
-            raise ValueError(f"Cannot flatten {_show(path)}: it contains itself.")
-        if isinstance(value, (Mapping, set, frozenset)) and _collide(value):
-            raise ValueError(f"Cannot flatten {_show(path)}: more than {_MAX_COLLISIONS} of its keys have one hash.")
-        _check_depth(path)
-        self.ancestors.add(id(value))
-        kind = type(value)
-        node: list[Any] = [kind.__name__]
-        if isinstance(value, Mapping):
-            if kind not in _MAPPINGS.values():
-                node = ["dict"]
-            for key, item in value.items():
-                node += [self.encode(key, (*path, _KEY), hashed=True), self.encode(item, (*path, key))]
-        elif kind in (set, frozenset):
-            # Sorted, so that equal states give equal files.
-            node += sorted((self.encode(item, (*path, _KEY), hashed=True) for item in value), key=json.dumps)
-        else:
-            node += [self.encode(item, (*path, index), hashed) for index, item in enumerate(value)]
-        self.ancestors.remove(id(value))
-        return node
-
-    def encode_tensor(self, tensor: torch.Tensor, path: Path) -> list[str]:
-        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
-            raise TypeError(
-                f"Cannot flatten {_show(path)}: sparse, quantized, nested and meta tensors have no format."
-            )
-        # `Module.state_dict` gives tied weights as two objects on the same memory. Empty tensors have no address.
-        address = (tensor.device, tensor.data_ptr()) if tensor.numel() else id(tensor)
-        view = (address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-        if view not in self.views:
-            name = self.new_name(path)
-            self.tensors[name] = self.unshared(tensor)
-            self.views[view] = (tensor, ["complex_tensor" if tensor.is_complex() else "tensor", name])
-        return self.views[view][1]
-
-    def unshared(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        if tensor.is_complex():
-            # safetensors lacks most complex types.
-            tensor = torch.view_as_real(tensor)
-        storage = (tensor.device, tensor.untyped_storage().data_ptr())
-        if storage in self.storages:
-            return tensor.clone()
-        self.storages.add(storage)
-        return tensor
-
-    def new_name(self, path: Path) -> str:
-        name = show(path).encode(errors="backslashreplace").decode()
-        # Paths can read alike, as the keys 0 and "0" do, and safetensors reserves one name.
-        while name in self.tensors or name in ("", "__metadata__"):
-            name += f"#{len(self.tensors)}"
-        return name
-
-
 def _read_root(metadata: Mapping[str, str] | None) -> Any:
     if metadata is not None and not isinstance(metadata, Mapping):
         raise TypeError(f"`metadata` must be a mapping of strings, not `{type(metadata).__name__}`.")
@@ -255,90 +146,3 @@ def _read_root(metadata: Mapping[str, str] | None) -> Any:
     if type(version) is not int or version < 1 or "state" not in document:
         raise ValueError(f"The metadata is damaged: {METADATA_KEY!r} must have a version and a state.")
     return document["state"]
-
-
-def _damaged(path: Path, node: Any) -> ValueError:
-    return ValueError(f"The metadata is damaged at {_show(path)}: cannot read {reprlib.repr(node)}.")
-
-
-class Decoder:
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self.tensors = tensors
-        self.used: dict[str, torch.Tensor] = {}
-
-    def decode(self, node: Any, path: Path) -> Any:
-        match node:
-            case None | bool() | int() | float() | str():
-                return node
-            case ["tensor" | "complex_tensor" as kind, str(name)]:
-                return self.decode_tensor(name, kind == "complex_tensor", path)
-            case ["subclass", ["list", *_] as fields, ["dict", *_] as parts]:
-                return _decode_subclass((SUBCLASS, *self.decode(fields, path), self.decode(parts, path)), path)
-            case [str(kind), *items] if kind in _MAPPINGS and len(items) % 2 == 0:
-                _check_depth(path)
-                keys = self.decode_keys(items[::2], path)
-                return _MAPPINGS[kind]({key: self.decode(item, (*path, key)) for key, item in zip(keys, items[1::2])})
-            case ["set" | "frozenset" as kind, *items]:
-                _check_depth(path)
-                return _COLLECTIONS[kind](self.decode_keys(items, path))
-            case ["list" | "tuple" as kind, *items]:
-                _check_depth(path)
-                return _COLLECTIONS[kind]([self.decode(item, (*path, index)) for index, item in enumerate(items)])
-        try:
-            return _decode_leaf(node)
-        except (ValueError, RuntimeError):
-            raise _damaged(path, node) from None
-
-    def decode_keys(self, nodes: list[Any], path: Path) -> list[Any]:
-        keys = [self.decode(node, (*path, _KEY)) for node in nodes]
-        if not all(map(_is_key, keys)) or _collide(keys) or len(set(keys)) != len(keys):
-            raise _damaged(path, nodes)
-        return keys
-
-    def decode_tensor(self, name: str, is_complex: bool, path: Path) -> torch.Tensor:
-        if name not in self.tensors:
-            raise ValueError(f"The tensor {name!r} for {_show(path)} is missing. Is the metadata from another file?")
-        if name not in self.used:
-            tensor = self.tensors[name]
-            if is_complex and tensor.data_ptr() % (2 * tensor.itemsize):
-                # A file aligns it for its real dtype only, and torch crashes on a misaligned complex number.
-                tensor = tensor.clone()
-            try:
-                self.used[name] = torch.view_as_complex(tensor) if is_complex else tensor
-            except RuntimeError:
-                raise _damaged(path, ["complex_tensor", name]) from None
-        return self.used[name]
-
-
-def _decode_subclass(record: tuple[Any, ...], path: Path) -> torch.Tensor:
-    try:
-        return put_together(record)
-    except StateMismatchError as error:
-        raise ValueError(f"The tensor at {_show(path)} {error}") from None
-    except CANNOT as error:
-        raise _damaged(path, record[1:-1]) from error
-
-
-def _is_key(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_key, value))
-    return not isinstance(value, (dict, list, set, torch.Tensor))
-
-
-def _decode_leaf(node: Any) -> Any:
-    match node:
-        case ["int", str(text)]:
-            return int(text, 16)
-        case ["float", str(text)]:
-            return float(text)
-        case ["complex", str(real), str(imag)]:
-            return complex(float(real), float(imag))
-        case ["bytes", str(text)]:
-            return base64.b64decode(text, validate=True)
-        case ["dtype", str(text)] if text in _DTYPES:
-            return _DTYPES[text]
-        case ["device", str(text)]:
-            return torch.device(text)
-        case ["Size", *sizes] if all(type(size) is int and size.bit_length() < 64 for size in sizes):
-            return torch.Size(sizes)
-    raise ValueError("unknown node")

@@ -22,8 +22,6 @@ from ..errors import StateMismatchError
 
 
 FORMAT_VERSION = 1
-# Of the header directly under `process_<i>`. The state inside has the full form's version.
-SHARDED_VERSION = 2
 HEADER = "_accelerate"
 # Real state nests about 10 deep. The limit also stops a dict that contains itself.
 MAX_DEPTH = 100

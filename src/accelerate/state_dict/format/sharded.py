@@ -24,41 +24,26 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from ..errors import StateMismatchError, name_processes
-from ..geometry.boxes import Boxes, Shape, cached, covers, index_of, unique_parts, volume, whole
-from ..geometry.ranges import FlatViews
-from ..geometry.shard import Shard, new_tensor
-from ..transport.call import join
-from ..transport.comm import BUCKET_BYTES
-from ..transport.mover import Mover
-from ..transport.stacks import fill_on_host
-from .layout import HEADER, SHARDED_VERSION, Path, at, new_header, process_key, read_header
-from .tree import can_hold, find, is_dense, is_reusable, rebuild
+from ..geometry.boxes import Boxes, Shape, cached, covers, index_of, unique_parts, whole
+from ..geometry.shard import Shard
+from .layout import HEADER, Path, at, read_header
+from .tree import can_hold, find, is_dense, join, rebuild
 
 
+# Of the header directly under `process_<i>`. The state inside has the full form's version.
+SHARDED_VERSION = 2
 # A reference is `(TENSOR, shape, dtype, boxes, position of the first box's stack in "tensors", row)`. In version 1 it
 # has no row, and the tensors there are the pieces themselves.
 TENSOR = f"{HEADER}.tensor"
-_DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _PROCESS_KEY = re.compile(r"process_\d+")
-
-
-class _Stack(NamedTuple):
-    """Shards with the same boxes and dtype. They take one of "tensors" for each box, from position `first` on."""
-
-    first: int
-    room: int
-    boxes: Boxes
-    dtype: torch.dtype
-    # For each shard in the stack, its views of those boxes.
-    views: list[Sequence[torch.Tensor]]
 
 
 class _Rows(Sequence[torch.Tensor]):
@@ -75,56 +60,6 @@ class _Rows(Sequence[torch.Tensor]):
     def __getitem__(self, i: Any) -> Any:
         stack, row = self.pairs[i]
         return stack[row]
-
-
-def pack(
-    state: Any, scattered: Sequence[Path], rank: int, size: int, header: dict[str, Any], out: Any
-) -> tuple[dict[str, Any], Callable[[Mover], None]]:
-    """This process's sharded dict for `state`, and the function that fills its tensors. `header` has the `save_id`."""
-    stacks: list[_Stack] = []
-    latest: dict[tuple[Any, ...], _Stack] = {}
-    references: dict[Shard, tuple[Any, ...]] = {}
-
-    def leaf(shard: Any, path: Path) -> Any:
-        if type(shard) is not Shard:
-            return shard
-        reference = references.get(shard)
-        if reference is None:
-            boxes, dtype, views = shard.boxes, shard.dtype, shard.views
-            # Selecting from several flat tensors at once would take a temporary.
-            key = boxes, dtype, views.flat if type(views) is FlatViews and views.is_part else None
-            stack = latest.get(key)
-            if stack is None or len(stack.views) == stack.room:
-                first = stacks[-1].first + len(stacks[-1].boxes) if stacks else 0
-                room = BUCKET_BYTES // max(sum(map(volume, boxes)) * dtype.itemsize, 1)
-                stack = latest[key] = _Stack(first, max(room, 1), boxes, dtype, [])
-                stacks.append(stack)
-            reference = (TENSOR, shard.shape, _DTYPE_NAMES[dtype], boxes, stack.first, len(stack.views))
-            references[shard] = reference
-            stack.views.append(views)
-        return reference
-
-    tree = (rebuild(state, leaf), tuple(scattered))
-    spares = iter(find(out, (process_key(rank), "tensors")) or ())
-    tensors: list[torch.Tensor] = []
-    for stack in stacks:
-        for _, box_size in stack.boxes:
-            shape = (len(stack.views), *box_size)
-            spare: Any = next(spares, None)
-            tensors.append(spare if is_reusable(spare, shape, stack.dtype) else new_tensor(shape, stack.dtype))
-    header = {**new_header(size), "version": SHARDED_VERSION, "process_index": rank, **header}
-    return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": tree}}, partial(_fill, tensors, stacks)
-
-
-def _fill(tensors: Sequence[torch.Tensor], stacks: Sequence[_Stack], mover: Mover) -> None:
-    rows: list[torch.Tensor] = []
-    sources: list[torch.Tensor] = []
-    for stack in stacks:
-        for i in range(len(stack.boxes)):
-            if left := fill_on_host(tensors[stack.first + i], stack.views, i):
-                rows += tensors[stack.first + i].unbind()
-                sources += left
-    mover.fill(rows, sources)
 
 
 def is_sharded(state: Any) -> bool:

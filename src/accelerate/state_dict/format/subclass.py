@@ -34,7 +34,7 @@ from ..errors import StateMismatchError
 from ..geometry.boxes import Shape
 from ..geometry.shard import CPU
 from .layout import HEADER, Path, at
-from .tree import rebuild
+from .tree import is_subclass, is_subclass_type, rebuild
 
 
 SUBCLASS = f"{HEADER}.subclass"
@@ -64,16 +64,6 @@ class Record(NamedTuple):
 
 def is_record(value: Any) -> bool:
     return type(value) is tuple and len(value) == 7 and type(value[0]) is str and value[0] == SUBCLASS
-
-
-def is_subclass(value: Any) -> bool:
-    """Whether `value` is a tensor that can be taken apart. DTensors, XLA's among them, are left to the engines."""
-    return type(value) is not torch.Tensor and _has_parts(type(value))
-
-
-def _has_parts(kind: type) -> bool:
-    is_flattenable = issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
-    return is_flattenable and not any(base.__module__.startswith("torch.distributed.") for base in kind.__mro__)
 
 
 def take_apart(tensor: Any, leaf: Callable[[torch.Tensor], Any] = lambda part: part) -> tuple[Any, ...]:
@@ -142,11 +132,6 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, value
 
 
-def outer(value: Any) -> Any:
-    """What has the `shape` and the `dtype` of a record or a shard."""
-    return Record(*value) if is_record(value) else value
-
-
 def pair_parts(saved: Any, live: Any) -> list[tuple[Any, Any]]:
     theirs = dict(leaves(saved))
     return [(theirs[path], part) for path, part in leaves(live)]
@@ -180,10 +165,12 @@ def difference(saved: Any, live: Any) -> str | None:
     return None
 
 
+def record_in_words(value: Any) -> str | None:
+    return f"a `{Record(*value).name}`" if is_record(value) else None
+
+
 def _in_words(value: Any) -> str:
-    if is_record(value):
-        return f"a `{Record(*value).name}`"
-    return "a plain tensor" if hasattr(value, "shape") else f"a `{type(value).__name__}`"
+    return record_in_words(value) or ("a plain tensor" if hasattr(value, "shape") else f"a `{type(value).__name__}`")
 
 
 def plain_values(value: Any) -> Any:
@@ -216,7 +203,7 @@ def _tensor_class(name: str) -> type:
     for kind in kinds:
         kinds += kind.__subclasses__()
     for kind in reversed(kinds):
-        if _name_of(kind) == name and _has_parts(kind):
+        if _name_of(kind) == name and is_subclass_type(kind):
             return kind
     raise _not_imported(name)
 

@@ -82,6 +82,14 @@ def find(tree: Any, path: Path) -> Any:
     return tree
 
 
+def join(ours: Any, theirs: Any) -> None:
+    """Add the entries of a dict, or the items of a list, that only `theirs` has."""
+    if isinstance(ours, list):
+        ours[:] = dict.fromkeys([*ours, *theirs])
+    elif isinstance(theirs, dict):
+        ours.update({key: value for key, value in theirs.items() if key not in ours})
+
+
 def dicts_with(tree: Any, key: str, path: Path = ()) -> Iterator[Path]:
     """The paths of the dicts in `tree` that have `key`."""
     if isinstance(tree, Mapping) and key in tree:
@@ -97,6 +105,16 @@ def is_dense(value: Any) -> bool:
     if type(value) is not torch.Tensor and (not isinstance(value, torch.Tensor) or isinstance(value, _UNINITIALIZED)):
         return False
     return value.layout is torch.strided and not value.is_quantized
+
+
+def is_subclass(value: Any) -> bool:
+    """Whether `value` is a tensor that holds others. DTensors, XLA's among them, are left to the engines."""
+    return type(value) is not torch.Tensor and is_subclass_type(type(value))
+
+
+def is_subclass_type(kind: type) -> bool:
+    is_flattenable = issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
+    return is_flattenable and not any(base.__module__.startswith("torch.distributed.") for base in kind.__mro__)
 
 
 def can_hold(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

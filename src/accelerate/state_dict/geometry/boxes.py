@@ -124,27 +124,6 @@ def _outside(box: Box, other: Box) -> Iterator[Box]:
         offset, size = with_item(offset, dim, start), with_item(size, dim, n)
 
 
-@cached
-def flat_range(shape: Shape, start: int, stop: int) -> Boxes:
-    """The at most `2 * ndim - 1` boxes that hold elements `start` to `stop` of a flattened tensor, in that order."""
-    if start >= stop:
-        return ()
-    if stop - start == math.prod(shape):
-        return whole(shape)
-    rest = shape[1:]
-    row = math.prod(rest)
-
-    def within(index: int) -> Boxes:
-        inner = flat_range(rest, max(start - index * row, 0), min(stop - index * row, row))
-        return tuple(((index, *offset), (1, *size)) for offset, size in inner)
-
-    first, last = -(-start // row), stop // row
-    if first > last:
-        return within(last)
-    rows = (((first, *(0,) * len(rest)), (last - first, *rest)),) if first < last else ()
-    return (within(first - 1) if start % row else ()) + rows + (within(last) if stop % row else ())
-
-
 def split(box: Box, limit: int) -> Iterator[Box]:
     """Cut `box` into boxes of at most `limit` elements, along leading dimensions so that contiguous data stays so."""
     offset, size = box

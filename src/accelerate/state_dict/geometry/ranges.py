@@ -16,13 +16,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .boxes import Boxes, Shape, alike, cached, flat_range, strides_of, volume
+from .boxes import Boxes, Shape, alike, cached, strides_of, volume, whole
 from .shard import Shard
 
 
@@ -37,6 +38,27 @@ _MOST_WINDOWS = 16
 
 # For each box of a range: its size, its strides, and how far into the range it starts.
 _Places = list[tuple[Shape, Shape, int]]
+
+
+@cached
+def flat_range(shape: Shape, start: int, stop: int) -> Boxes:
+    """The at most `2 * ndim - 1` boxes that hold elements `start` to `stop` of a flattened tensor, in that order."""
+    if start >= stop:
+        return ()
+    if stop - start == math.prod(shape):
+        return whole(shape)
+    rest = shape[1:]
+    row = math.prod(rest)
+
+    def within(index: int) -> Boxes:
+        inner = flat_range(rest, max(start - index * row, 0), min(stop - index * row, row))
+        return tuple(((index, *offset), (1, *size)) for offset, size in inner)
+
+    first, last = -(-start // row), stop // row
+    if first > last:
+        return within(last)
+    rows = (((first, *(0,) * len(rest)), (last - first, *rest)),) if first < last else ()
+    return (within(first - 1) if start % row else ()) + rows + (within(last) if stop % row else ())
 
 
 class FlatTensor:
@@ -80,35 +102,35 @@ class FlatViews(Sequence[torch.Tensor]):
     def __iter__(self) -> Iterator[torch.Tensor]:
         return map(self.__getitem__, range(len(self.places)))
 
-
-def select(ranges: Sequence[Any], i: int, out: torch.Tensor) -> bool:
-    """
-    Copy view `i` of each of `ranges` to its row of `out`, if they are `FlatViews` that allow it in a few calls. Returns
-    whether it did. Making no view for each range takes a sixth off a sharded get of 2,000 small ZeRO-3 parameters.
-    """
-    count = out.numel() // len(ranges)
-    width = _width(count)
-    # Only on the host: on a GPU the indices would first have to be copied there, which blocks.
-    if not (width and out.is_cpu and out.is_contiguous() and out.dtype in _SELECTABLE_DTYPES):
-        return False
-    if set(map(type, ranges)) != {FlatViews}:
-        return False
-    by_flat = alike([views.flat for views in ranges])
-    if len(by_flat) * _VIEWS_IN_A_SELECTION > len(ranges):
-        return False
-    if not all(flat.tensor.is_cpu and flat.dtype == out.dtype for flat in by_flat):
-        return False
-    for flat, rows in by_flat.items():
-        # `index_select` copies rows, so view the flat tensor as overlapping rows: row `n` is the `width` elements from
-        # `n` on. A box of a range is contiguous, which makes it a few such rows.
-        windows = flat.tensor.unfold(0, width, 1)
-        starts = [ranges[row].offset + ranges[row].places[i][2] for row in rows]
-        chosen = _indexes([start + step for start in starts for step in range(0, count, width)])
-        if len(by_flat) == 1:
-            torch.index_select(windows, 0, chosen, out=out.view(-1, width))
-        else:
-            out.view(-1, count).index_copy_(0, _indexes(rows), windows.index_select(0, chosen).view(-1, count))
-    return True
+    @staticmethod
+    def select(ranges: Sequence[Any], i: int, out: torch.Tensor) -> bool:
+        """
+        Copy view `i` of each of `ranges` to its row of `out`, if they are `FlatViews` that allow it in a few calls. Returns
+        whether it did. Making no view for each range takes a sixth off a sharded get of 2,000 small ZeRO-3 parameters.
+        """
+        count = out.numel() // len(ranges)
+        width = _width(count)
+        # Only on the host: on a GPU the indices would first have to be copied there, which blocks.
+        if not (width and out.is_cpu and out.is_contiguous() and out.dtype in _SELECTABLE_DTYPES):
+            return False
+        if set(map(type, ranges)) != {FlatViews}:
+            return False
+        by_flat = alike([views.flat for views in ranges])
+        if len(by_flat) * _VIEWS_IN_A_SELECTION > len(ranges):
+            return False
+        if not all(flat.tensor.is_cpu and flat.dtype == out.dtype for flat in by_flat):
+            return False
+        for flat, rows in by_flat.items():
+            # `index_select` copies rows, so view the flat tensor as overlapping rows: row `n` is the `width` elements from
+            # `n` on. A box of a range is contiguous, which makes it a few such rows.
+            windows = flat.tensor.unfold(0, width, 1)
+            starts = [ranges[row].offset + ranges[row].places[i][2] for row in rows]
+            chosen = _indexes([start + step for start in starts for step in range(0, count, width)])
+            if len(by_flat) == 1:
+                torch.index_select(windows, 0, chosen, out=out.view(-1, width))
+            else:
+                out.view(-1, count).index_copy_(0, _indexes(rows), windows.index_select(0, chosen).view(-1, count))
+        return True
 
 
 @cached

@@ -27,14 +27,15 @@ import torch
 from torch import nn
 
 from ...logging import get_logger
+from ..engines import runtime_for
+from ..engines.export import exported_weights
 from ..geometry.shard import Shard
-from ..objects.context import GetContext
-from ..transport import runtime_for
+from ..objects.context import Context
 from ..transport.call import Call, without_autograd
 from ..transport.comm import Comm
+from ..transport.gather import gather, union
 from ..transport.heap import trim_heap
 from ..transport.runtime import Runtime
-from .gather import gather
 
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def export_model(accelerator: Accelerator, model: nn.Module, write: Callable[...
     shards: dict[str, Shard] = {}
     is_split = is_spread = refused = False
     try:
-        ctx = GetContext(accelerator, call, [model], False, dtype=None)
+        ctx = Context(accelerator, call, [model], False)
         is_split = ctx.engine.is_model_parallel(model)
         shards, is_spread = _describe(model, ctx, is_split)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -73,7 +74,7 @@ def export_model(accelerator: Accelerator, model: nn.Module, write: Callable[...
             )
         call.comm.leave()
         return False
-    call.union([shards], to_all=False)
+    union(call, [shards], to_all=False)
     # Each name that has the tensor of an earlier one, with that one.
     first: dict[Shard, str] = {}
     aliases = {name: first[shard] for name, shard in shards.items() if first.setdefault(shard, name) != name}
@@ -104,7 +105,7 @@ def export_model(accelerator: Accelerator, model: nn.Module, write: Callable[...
     return True
 
 
-def _describe(model: nn.Module, ctx: GetContext, is_split: bool) -> tuple[dict[str, Shard], bool]:
+def _describe(model: nn.Module, ctx: Context, is_split: bool) -> tuple[dict[str, Shard], bool]:
     """A shard for each name, and whether any needs other processes."""
     engine = ctx.engine
     with engine.exposed(model):
@@ -112,5 +113,5 @@ def _describe(model: nn.Module, ctx: GetContext, is_split: bool) -> tuple[dict[s
         if not is_split and not all(type(p).__module__.startswith("torch.") for p in model.parameters()):
             raise TypeError("Its parameters are of a class that may store more than their data.")
         is_spread = any(map(engine.is_distributed, model.parameters()))
-    shards = engine.exported(model, ctx.index(model).bare)
+    shards = exported_weights(engine, model, ctx.index(model).bare)
     return shards, is_spread or not all(shard.is_whole for shard in shards.values())

@@ -19,82 +19,81 @@ import pickle
 from typing import Any
 
 from ..errors import UndescribedError
-from ..format.bound import bind
+from ..format.bound import bind, with_advice
 from ..format.layout import HEADER, Path, at
-from ..format.sample import sample
-from ..format.subclass import layout
 from ..format.tree import find
-from ..objects.base import AbsentTarget, Target
-from ..objects.context import GetContext
+from ..objects.base import Target
+from ..objects.bound import describe_bound
 from ..objects.model import ModelTarget
+from ..stages import AbsentTarget
+from .placements import PlacementsGet
+from .sharded import ShardedGet
+from .stages import StagesGet
+from .subclasses import SubclassGet
 
 
-_UNEQUAL = (
-    "The processes have quantized their pieces of a tensor differently, as when only some pieces fill whole blocks, so "
-    "they cannot be joined exactly"
-)
 _DRIFTING = (
     "Its optimizer's state is bound, and such an optimizer moves apart the copies of a weight that pipeline stages or "
     "tensor-parallel processes share. Taken without the optimizer, the model has the first copy of each, and loads anywhere."
 )
 
 
-class Floor:
-    def __init__(self, ctx: GetContext, sharded: bool) -> None:
-        self.ctx, self.sharded = ctx, sharded
+class Floor(ShardedGet, SubclassGet, StagesGet, PlacementsGet):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         # Why each bound target is.
         self.reasons: dict[Path, str] = {}
-        # For each other target: what its sharded subclasses must have in common on all processes.
-        self.joined: dict[Path, str] = {}
 
-    def describe(self, target: Target) -> Any:
-        ctx = self.ctx
-        ctx.joined = {}
+    def describe_target(self, target: Target) -> Any:
         try:
-            state = target.describe(ctx)
+            return super().describe_target(target)
         except UndescribedError as error:
-            return self._bind(target, str(error))
-        records = [(path, record[:6], layout(record)) for path, record in ctx.joined.items()]
-        # The parts that are whole on each process, such as a table of codes, are only stored once.
-        self.joined[target.path] = repr(records) + sample(ctx.joined) if records else ""
-        return state
+            return self._bound(target, with_advice(error))
 
-    def _bind(self, target: Target, reason: str) -> Any:
-        ctx, path = self.ctx, target.path
-        own = target.describe_bound(ctx) if self.sharded else None
+    def _bound(self, target: Target, reason: str) -> Any:
+        path = target.path
+        own = describe_bound(target, self) if self.options.form == "sharded" else None
         if own is None:
             raise NotImplementedError(reason)
         self.reasons[path] = reason
-        ctx.scattered[:] = [where for where in ctx.scattered if where[: len(path)] != path] + [path]
-        ctx.placements = {where: each for where, each in ctx.placements.items() if where[: len(path)] != path}
-        return bind(own, reason, ctx.rank, ctx.size)
+        self.scattered[:] = [where for where in self.scattered if where[: len(path)] != path] + [path]
+        self.forget_placements(path)
+        return bind(own, reason, self.rank, self.size)
 
-    @property
+    def compared(self) -> list[Target]:
+        return [target for target in super().compared() if target.path not in self.reasons]
+
     def summary(self) -> str:
-        return repr([list(self.reasons), list(filter(None, self.joined.values())), self.ctx.has_subclasses])
+        return super().summary() + repr(list(self.reasons))
 
-    def settle(self, targets: list[Target], described: Any) -> Any:
-        """Runs on every process, if their summaries differ. A target that is bound on one becomes so on all."""
-        ctx, call = self.ctx, self.ctx.call
-        everyone = call.comm.all_gather(pickle.dumps((self.reasons, self.joined, ctx.has_subclasses)))
-        with call.step():
-            reasons, joined, have_subclasses = zip(*map(pickle.loads, everyone))
-            ctx.has_subclasses = any(have_subclasses)
-            drifts = any(t.kind == "optimizer" and t.path in each for t in targets for each in reasons)
-            for target in targets:
-                path = target.path
-                reason = next((each[path] for each in reasons if path in each), None)
-                if reason is None and len({each[path] for each in joined if path in each}) > 1:
-                    reason = at(path, str(UndescribedError.because(_UNEQUAL)))
-                if reason is None and drifts and isinstance(target, ModelTarget):
-                    reason = at(path, _DRIFTING) if ctx.engine.steps_copies(target.obj) else None
-                if reason is None or path in self.reasons:
-                    continue
-                if isinstance(target, AbsentTarget):
-                    ctx.scattered.append(path)
-                elif path:
-                    find(described, path[:-1])[path[-1]] = self._bind(target, reason)
-                else:
-                    header = {HEADER: described[HEADER]} if target.has_header else {}
-                    described = {**self._bind(target, reason), **header}
-        return described
+    def settle(self, differs: bool) -> None:
+        """A target that is bound on one process becomes so on all. That comes first, since it decides what is compared."""
+        differs = differs or (bool(self.reasons) and self.size > 1)
+        if differs:
+            everyone = self.call.comm.all_gather(pickle.dumps(self.reasons))
+            with self.call.step():
+                reasons = {path: why for blob in reversed(everyone) for path, why in pickle.loads(blob).items()}
+                drifts = any(target.kind == "optimizer" and target.path in reasons for target in self.targets.all)
+                for target in self.targets.all:
+                    if target.path in reasons:
+                        self._bind(target, reasons[target.path])
+                    elif drifts and isinstance(target, ModelTarget) and self.engine.steps_copies(target.obj):
+                        self._bind(target, at(target.path, _DRIFTING))
+        super().settle(differs)
+
+    def cannot_join(self, target: Target, reason: str) -> None:
+        self._bind(target, with_advice(reason))
+
+    def _bind(self, target: Target, reason: str) -> None:
+        """For a target that this process has already described."""
+        path = target.path
+        if path in self.reasons:
+            return
+        if isinstance(target, AbsentTarget):
+            self.reasons[path] = reason
+            self.scattered.append(path)
+        elif path:
+            find(self.state, path[:-1])[path[-1]] = self._bound(target, reason)
+        else:
+            header = {HEADER: self.state[HEADER]} if target.has_header else {}
+            self.state = {**self._bound(target, reason), **header}

@@ -22,28 +22,49 @@ import pickle
 from typing import Any
 
 from ..engines.nesting import WRAPPER
-from ..format.bound import is_bound
 from ..format.layout import Path, at, show
 from ..format.sample import sample
 from ..format.tree import find, rebuild
 from ..geometry.shard import Shard
 from ..objects.base import Target
-from ..objects.context import GetContext
 from ..objects.custom import CustomTarget
 from ..objects.model import ModelTarget
 from ..objects.optimizer import OptimizerTarget
 from ..objects.optimizer.live import MASTERS
 from ..objects.scheduler import SchedulerTarget
-from ..targets import Targets
+from ..stages import AbsentTarget, open_call_of_stages
+from ..transport.result import shards_of
+from .base import BaseGet
 from .groups import align_groups
-from .result import shards_of
+
+
+class StagesGet(BaseGet):
+    open_call = staticmethod(open_call_of_stages)
+
+    def describe_node(self, node: Any) -> Any:
+        if isinstance(node, dict):
+            node = {key: child for key, child in node.items() if not isinstance(child, AbsentTarget)}
+        return super().describe_node(node)
+
+    def compared(self) -> list[Target]:
+        return self.targets.all
+
+    def summary(self) -> str:
+        return super().summary() + Holdings(self).summary
+
+    def settle(self, differs: bool) -> None:
+        if differs:
+            with self.call.step():
+                holdings = Holdings(self)
+            holdings.compare()
+        super().settle(differs)
 
 
 class Holdings:
-    """What this process has of the `described` state, in a form that can be compared with the others'."""
+    """What this process has of the state, in a form that can be compared with the others'."""
 
-    def __init__(self, targets: Targets, described: Any, ctx: GetContext) -> None:
-        self.ctx = ctx
+    def __init__(self, ctx: StagesGet) -> None:
+        self.ctx, targets, described = ctx, ctx.targets, ctx.state
         # The dicts and lists in which stages have different names.
         self.named: list[Path] = [path[:i] for path in targets.one_sided for i in range(len(path))]
         # What no engine keeps equal between the processes.
@@ -53,10 +74,8 @@ class Holdings:
         is_split = any(map(ctx.engine.is_model_parallel, ctx.engine.models))
         # The parameter groups of each optimizer for which the engine may have left other groups on each process.
         self.groups: dict[Path, list[Any]] = {}
-        for target in targets.all:
+        for target in ctx.compared():
             path, state = target.path, find(described, target.path)
-            if is_bound(state):
-                continue
             if type(target) is CustomTarget and path not in targets.one_sided:
                 # An average of parameters that the engine shows as flat slices is a slice too, and nothing marks it.
                 self.custom[target] = repr(_keys(state)) + (sample(state) if ctx.engine.shows_slices else "")

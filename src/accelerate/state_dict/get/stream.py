@@ -26,17 +26,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..format.subclass import is_record, leaves, outer, with_tensors
 from ..geometry.ranges import FlatViews
-from ..geometry.shard import CPU, Shard
-from ..targets import Targets, open_call
+from ..geometry.shard import CPU
+from ..targets import Targets
 from ..torch_adapter import version_of
 from ..transport.call import Call, without_autograd
 from ..transport.comm import BUCKET_BYTES
+from ..transport.gather import Transfer, plan_transfers
 from ..transport.heap import HeapLimit
 from ..transport.plan import nbytes
-from . import check_dtype, describe, unite
-from .gather import Transfer, plan_transfers
+from ..transport.result import shards_of
+from . import Get
+from .base import Options
 
 
 if TYPE_CHECKING:
@@ -52,21 +53,22 @@ def open_stream(
 ) -> tuple[StateStream, list[str]]:
     """The stream of `model`, and the warnings to give."""
     all_processes, trainable_only = bool(all_processes), bool(trainable_only)
+    options = Options(all_processes=all_processes, trainable_only=trainable_only, dtype=dtype)
 
     def read_arguments(call: Call) -> Targets:
         if not isinstance(model, nn.Module):
             raise TypeError(f"`iter_state_dict` takes a model, not a `{type(model).__name__}`. Use `get_state_dict`.")
         if not isinstance(map_location, str) or map_location not in ("cpu", "on_device"):
             raise TypeError(f"`map_location` must be `'cpu'` or `'on_device'`, not {map_location!r}.")
-        check_dtype(dtype)
+        Get.check_options(options)
         return Targets(model, accelerator)
 
-    options = f"{all_processes=}, {trainable_only=}, {dtype=}, {map_location=}"
-    call, targets = open_call(accelerator, "iter_state_dict", options, read_arguments)
-    described, ctx = describe(accelerator, call, targets, trainable_only, dtype)
-    unite(described, ctx)
+    words = f"{all_processes=}, {trainable_only=}, {dtype=}, {map_location=}"
+    call, targets = Get.open_call(accelerator, "iter_state_dict", words, read_arguments)
+    get = Get.described(accelerator, call, targets, options)
+    get.unite()
     device = accelerator.device if map_location == "on_device" else CPU
-    return StateStream(model, described, call, all_processes, device), ctx.warnings
+    return StateStream(model, get.state, call, all_processes, device), get.warnings
 
 
 class StateStream:
@@ -78,10 +80,10 @@ class StateStream:
         self._call, self._device = call, device
         self._receives = all_processes or call.comm.rank == 0
         # The main process's keys and order go for all.
-        shards = {} if call.comm.rank else {n: v for n, v in described.items() if isinstance(v, Shard) or is_record(v)}
+        shards = {} if call.comm.rank else {n: v for n, v in described.items() if Get.kind_of(v)}
         first: dict[int, str] = {}
         aliases = {n: first[id(shard)] for n, shard in shards.items() if first.setdefault(id(shard), n) != n}
-        kinds = {name: (outer(shards[name]).shape, outer(shards[name]).dtype) for name in first.values()}
+        kinds = {name: Get.kind_of(shards[name]) for name in first.values()}
         self._kinds, self.aliases = pickle.loads(call.comm.broadcast(pickle.dumps((kinds, aliases))))
         batches = [] if call.comm.rank else _batches({n: v for n, v in described.items() if n not in aliases})
         # A lazy device would compile a graph for each piece that is written to it.
@@ -152,7 +154,7 @@ class StateStream:
                 warnings.warn("Another process has left the loop, so this one has not got all the weights.")
             return {}
         with call.step():
-            batch = with_tensors(transfer.run())
+            batch = Get.assembled(transfer.run())
             if call.runtime.is_lazy:
                 batch.update({name: value.to(self._device) for name, value in batch.items() if name in self._kinds})
         self._pending = pending
@@ -178,7 +180,7 @@ def _batches(described: dict[str, Any]) -> list[dict[str, Any]]:
     batches: list[dict[str, Any]] = []
     room = 0
     for name, value in described.items():
-        size = sum(nbytes(part.shape, part.dtype) for _, part in leaves(value) if isinstance(part, Shard))
+        size = sum(nbytes(part.shape, part.dtype) for part, _ in shards_of(value))
         if size > room or not batches:
             batches.append({})
             room = BATCH_BYTES

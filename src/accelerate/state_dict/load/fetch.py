@@ -21,24 +21,25 @@ from typing import Any
 
 from ..geometry.boxes import covers
 from ..geometry.shard import SavedTensor, Shard, whole_shard
-from ..get.gather import gather
-from ..objects.context import LoadContext, ReadItem
-from .deliver import plan_deliveries
+from ..objects.context import LoadContext
+from ..transport.deliver import ReadItem, plan_deliveries
+from ..transport.gather import gather
+from .base import BaseLoad
 
 
-def allow_fetching(ctx: LoadContext, tensors: Sequence[SavedTensor]) -> None:
-    """`tensors` are those of this process's state."""
+class Fetching(BaseLoad):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.call.when_summoned = lambda: _fetch((), self.tensors, self)
 
-    def fetch(reads: Sequence[ReadItem]) -> None:
+    def fetch(self, reads: Sequence[ReadItem]) -> None:
         # Also where this process has all that it needs. If the load code runs collectives, all must stay in step.
-        ctx.call.summon()
-        _fetch(reads, tensors, ctx)
-
-    ctx.fetch, ctx.call.when_summoned = fetch, lambda: _fetch((), tensors, ctx)
+        self.call.summon()
+        _fetch(reads, self.tensors, self)
 
 
 def _fetch(reads: Sequence[ReadItem], tensors: Sequence[SavedTensor], ctx: LoadContext) -> None:
-    """Runs on every process, with its own `reads`."""
+    """Runs on every process, with its own `reads`. `tensors` are those of its state."""
     call = ctx.call
     sent: list[ReadItem] = []
     held: list[ReadItem] = []

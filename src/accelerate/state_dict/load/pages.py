@@ -26,9 +26,10 @@ import os
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +37,9 @@ import torch
 from ..format.stored import ComputedViews
 from ..geometry.boxes import Box, index_of, overlaps
 from ..geometry.shard import SavedTensor
+from ..objects.base import LoadPlan, Target
+from .base import BaseLoad
+from .source import BaseSource
 
 
 # The system maps up to this much around a page that is read.
@@ -46,6 +50,21 @@ _KEPT_BLOCKS = 20
 _PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) r..p \w+ \S+ [1-9]", re.MULTILINE)
 # The three highest bits of an entry of /proc/self/pagemap are: present, swapped, and a file's.
 _ABSENT, _OF_FILE = 0b000, 0b101
+
+
+class FilesLoad(BaseLoad):
+    reader = "accelerate.utils.read_state_dict(path)"
+    _pages: Pages | None = None
+
+    def read(self, state: Any) -> BaseSource:
+        source = super().read(state)
+        self._pages = Pages(source.tensors, stacks=self.from_main)
+        return source
+
+    def write(self, plans: dict[Target, LoadPlan], deliveries: list[Callable[[], None]]) -> None:
+        super().write(plans, deliveries)
+        if self._pages:
+            self._pages.release()
 
 
 class Pages:

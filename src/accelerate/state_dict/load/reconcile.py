@@ -23,51 +23,54 @@ from ..format.layout import HEADER
 from ..format.sample import sample
 from ..format.tree import find
 from ..format.values import as_number
+from ..objects.base import Target
 from ..objects.context import LoadContext
 from ..objects.custom import StepTarget, ValueTarget
 from ..objects.model import ModelTarget
 from ..objects.optimizer import OptimizerTarget
 from ..objects.scaler import ScalerTarget
 from ..objects.scheduler import SchedulerTarget
-from ..targets import Targets
-from .source import Source
+from .base import ONE_STATE, BaseLoad
+from .source import BaseSource
 
 
-ONE_STATE = "Pass the state on the main process alone, with `None` on all others, or the same state on every process."
+class Reconciling(BaseLoad):
+    def compare_sources(self, source: BaseSource) -> None:
+        targets = self.targets
+        sections = {
+            path: section for path, section in source.outline.sections.items() if path not in targets.one_sided
+        }
+        if self.call.differs(repr([list(sections), source.hollow])):
+            raise StateMismatchError(
+                f"The processes were given states with different entries, and nothing was loaded. {ONE_STATE}"
+            )
+        states = {target: sections[target.path].state for target in targets.all if target.path in sections}
+        if self.call.differs(self.compare_states(source, states)):
+            self.warnings.append(
+                "The processes were given states with different values, and each has loaded its own. If they should "
+                "agree, check that each read the same file, or pass the state on the main process alone."
+            )
+
+    def compare_states(self, source: BaseSource, states: dict[Target, Any]) -> str:
+        """Raise if the processes' `states` cannot be from one save. Returns a sample of what should be the same."""
+        _compare_optimizers(_of(states, OptimizerTarget), _groups(states), self)
+        weights, values = _of(states, ModelTarget, OptimizerTarget), _of(states, ValueTarget)
+        return sample(weights) + repr(_plain(values)) + options_and_counters(states)
 
 
-def reconcile(source: Source, targets: Targets, ctx: LoadContext) -> None:
-    call = ctx.call
-    sections = {path: section for path, section in source.outline.sections.items() if path not in targets.one_sided}
-    if ctx.size == 1:
-        return
-    if call.differs(repr([list(sections), source.hollow])):
-        raise StateMismatchError(
-            f"The processes were given states with different entries, and nothing was loaded. {ONE_STATE}"
-        )
-    if call.differs(repr(source.save_ids)):
-        raise StateMismatchError(
-            "The processes were given sharded dicts from different saves, and nothing was loaded."
-        )
-    states = {target: sections[target.path].state for target in targets.all if target.path in sections}
-    optimizers = [state for target, state in states.items() if isinstance(target, OptimizerTarget)]
-    groups = [group for state in optimizers for group in _items(find(state, ("param_groups",)))]
-    weights = []
-    if source.save_ids:
-        scattered = [target.scattered_dict(state) for target, state in states.items()]
-        call.union([entries if isinstance(entries, dict) else {} for entries in scattered], to_all=True)
-    else:
-        _compare_optimizers(optimizers, groups, ctx)
-        weights = [state for target, state in states.items() if isinstance(target, (ModelTarget, OptimizerTarget))]
+def options_and_counters(states: dict[Target, Any]) -> str:
+    options = [
+        {**group, "params": None, "param_names": None} for group in _groups(states) if isinstance(group, Mapping)
+    ]
+    return repr(_plain([options, _of(states, SchedulerTarget, ScalerTarget, StepTarget)]))
 
-    options = [{**group, "params": None, "param_names": None} for group in groups if isinstance(group, Mapping)]
-    small = (SchedulerTarget, ScalerTarget, StepTarget, *(() if source.save_ids else (ValueTarget,)))
-    values = [state for target, state in states.items() if isinstance(target, small)]
-    if call.differs(sample(weights) + repr(_plain([options, values]))):
-        ctx.warnings.append(
-            "The processes were given states with different values, and each has loaded its own. If they should "
-            "agree, check that each read the same file, or pass the state on the main process alone."
-        )
+
+def _of(states: dict[Target, Any], *kinds: type[Target]) -> list[Any]:
+    return [state for target, state in states.items() if isinstance(target, kinds)]
+
+
+def _groups(states: dict[Target, Any]) -> list[Any]:
+    return [group for state in _of(states, OptimizerTarget) for group in _items(find(state, ("param_groups",)))]
 
 
 def _compare_optimizers(optimizers: Sequence[Any], groups: Sequence[Any], ctx: LoadContext) -> None:

@@ -18,11 +18,26 @@ from __future__ import annotations
 import pickle
 
 from ..format.layout import show
+from ..objects.base import CallPlan, LoadPlan, Section, Target
 from ..objects.report import Report
+from ..stages import open_call_of_stages
 from ..transport.call import Call
+from .base import BaseLoad
 
 
-def join_reports(report: Report, call: Call) -> bool:
+class StagesLoad(BaseLoad):
+    open_call = staticmethod(open_call_of_stages)
+
+    def check_target(self, target: Target, section: Section | None) -> LoadPlan | None:
+        plan = super().check_target(target, section)
+        # A process that lacks a target cannot know whether the others have anything to write to it.
+        return CallPlan(lambda: None) if plan is None and self.targets.one_sided else plan
+
+    def may_differ(self) -> bool:
+        return _join_reports(self.report, self.call) or bool(self.targets.one_sided)
+
+
+def _join_reports(report: Report, call: Call) -> bool:
     """
     Give every process the same missing and unexpected keys. A key is unexpected only if no process uses it. Returns
     `False` if one process lacks a key that another has loaded, which would leave them with different values.

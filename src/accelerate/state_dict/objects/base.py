@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import StateMismatchError
-from ..format import bound
 from ..format.layout import Path, at, process_key
-from .context import GetContext, LoadContext, ReadItem
+from ..transport.deliver import ReadItem
+from .context import GetContext, LoadContext
 from .report import describe
 
 
@@ -71,7 +71,7 @@ class StatePlan(LoadPlan):
     state: Any
     live: Any
     device: torch.device | None = None
-    # The object that is loaded, which may hold the mesh for a tensor that has no counterpart.
+    # The object that is loaded.
     owner: Any = None
 
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
@@ -88,6 +88,9 @@ class Target:
 
     # What error messages call this kind of target.
     kind = ""
+    # The types of its objects, and what a user is told to pass. See `takes`.
+    types: Any = ()
+    passed_as = ""
     # Lower numbers load first: models 0, optimizers 1, schedulers and scalers 2, dataloaders 3, custom 4, RNGs 5.
     load_order = 0
     # Whether the format's header may be added to its state when it is the only target.
@@ -101,6 +104,10 @@ class Target:
         self.obj = obj
         self.path = path
 
+    @classmethod
+    def takes(cls, obj: Any) -> bool:
+        return isinstance(obj, cls.types)
+
     def describe(self, ctx: GetContext) -> Any:
         """The state as this process holds it: a `Shard` for each tensor, and a copy of all else."""
         raise NotImplementedError
@@ -109,28 +116,15 @@ class Target:
         """Report or raise what does not fit, and change nothing. Returns `None` if there is nothing to write."""
         raise NotImplementedError
 
-    def describe_bound(self, ctx: GetContext) -> Any:
-        """This process's state as it is, for when `describe` has raised `UndescribedError` on any process."""
-
-    def check_bound(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
-        """Runs in place of `check` for what `describe_bound` gave."""
-        raise self.wrong_section(section)
-
-    def own_bound(self, section: Section, ctx: LoadContext, *keys: str) -> dict[str, Any]:
-        """This process's entry of a bound state, which must have these `keys`."""
-        count, own = section.state.get("num_processes"), section.state.get(process_key(ctx.rank))
-        if count != ctx.size:
-            raise bound.refusal(section.state, self.path, f"needs {count} processes, where there are {ctx.size}.")
-        if not isinstance(own, dict) or own.keys() != set(keys):
-            raise self.wrong_section(section)
-        return own
+    def check_raw(self, state: Any) -> None:
+        """Raise for a `state` that a load must not even start to read."""
 
     def check_absent(self, header: dict[str, Any], ctx: LoadContext) -> None:
         """Runs in place of `check` if the state has nothing for this target."""
         ctx.report.missing(self.path)
 
     def scattered_dict(self, state: Any) -> Any:
-        """The dict in `state`, if any, of which one sharded dict has only some keys while `check` needs them all."""
+        """The dict in `state`, if any, of which each process saved only some keys while `check` needs them all."""
 
     def dict_with(self, section: Section, expected: str) -> Mapping[Any, Any]:
         """The section's state, which must be a dict that has the key `expected`."""
@@ -146,22 +140,6 @@ class Target:
                 f"checkpoint, pass only the {self.kind}'s entry, or pass the targets in a dict with the same keys.",
             )
         )
-
-
-class AbsentTarget(Target):
-    """Stands for a target that only other processes have, such as their pipeline stage, and takes the same steps."""
-
-    def __init__(self, kind: type[Target], path: Path) -> None:
-        super().__init__(None, path)
-        self.kind, self.load_order, self.needs_refresh = kind.kind, kind.load_order, kind.needs_refresh
-
-    def check(self, section: Section, ctx: LoadContext) -> None:
-        pass
-
-    check_bound = check
-
-    def check_absent(self, header: dict[str, Any], ctx: LoadContext) -> None:
-        pass
 
 
 class PerProcessTarget(Target):

@@ -16,22 +16,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import nn
 
 from ..engines import engine_class
-from ..errors import UndescribedError
-from ..format import subclass
 from ..format.layout import Path, at
-from ..format.tree import copy_to_cpu, find, from_numpy, is_dense, rebuild
-from ..geometry.shard import CPU, Placement, SavedTensor, Shard
+from ..format.tree import copy_to_cpu, find, from_numpy, is_dense, is_subclass, rebuild
+from ..geometry.boxes import Shape
+from ..geometry.shard import CPU, SavedTensor, Shard
 from ..transport.call import Call
-from .held import held_by
+from ..transport.deliver import ReadItem
 from .names import ModelIndex
 from .opaque import place_within
 from .report import Report, wrong_slice
@@ -39,14 +36,6 @@ from .report import Report, wrong_slice
 
 if TYPE_CHECKING:
     from ...accelerator import Accelerator
-
-# A saved tensor, and the live shard that is to get its part of it.
-ReadItem = tuple[Any, Shard]
-
-_NO_MESH = (
-    "Tensors that were saved as DTensors were loaded whole, since they have no live counterpart and no one mesh of this "
-    "job has the axes of theirs. To have them sharded, let their object make its tensors before the load."
-)
 
 
 class Context:
@@ -81,14 +70,11 @@ class Context:
     def has_parts(self, value: Any) -> bool:
         """Whether this process's part of `value` is a tensor subclass that holds other tensors."""
         local = value if type(value) is torch.Tensor else self.engine.local(value)
-        return type(local) is not torch.Tensor and subclass.is_subclass(local)
+        return type(local) is not torch.Tensor and is_subclass(local)
 
-    def record(self, tensor: torch.Tensor, path: Path) -> tuple[Any, ...] | None:
-        """What stands for a tensor that `has_parts`, as a shard does for any other."""
-        try:
-            return self.engine.record(tensor) if self.has_parts(tensor) else None
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise type(error)(at(path, str(error))) from None
+    def piece(self, tensor: torch.Tensor, path: Path, *keys: Any) -> Any:
+        """What stands for a live tensor in a described state. For an ordinary tensor that is its shard."""
+        return self.shard(tensor, path, *keys)
 
 
 class GetContext(Context):
@@ -99,37 +85,37 @@ class GetContext(Context):
         self.header: dict[str, Any] = {}
         # The dicts whose keys differ between processes, such as `{"process_0": ...}`. The full form has their union.
         self.scattered: list[Path] = []
-        # How each DTensor that `describe` has met is sharded.
-        self.placements: dict[Path, Placement] = {}
-        # Whether the state has records, and those of the current target's that join the pieces of several processes.
-        self.has_subclasses = False
-        self.joined: dict[Path, Any] = {}
-
-    def record(self, tensor: torch.Tensor, path: Path) -> tuple[Any, ...] | None:
-        if record := super().record(tensor, path):
-            self.has_subclasses = True
-            if self.engine.is_distributed(tensor):
-                self.joined[path] = record
-        return record
 
     def describe(self, state: Any, path: Path, plain: bool) -> Any:
         """`state` with a shard for each tensor and a copy of all else. `plain` also converts NumPy values."""
-        shards: dict[int, tuple[Any, Any]] = {}
+        seen: dict[int, tuple[Any, Any]] = {}
 
         def leaf(value: Any, where: Path) -> Any:
             value = from_numpy(value) if plain else value
-            if not is_dense(value):
-                return copy_to_cpu(value, where)
-            if id(value) not in shards:
-                shards[id(value)] = self.record(value, where) or self.shard(value, where), value
-            if type(shards[id(value)][0]) is Shard and (placement := self.engine.placement(value)):
-                self.placements[where] = placement
-            return shards[id(value)][0]
+            return self.describe_tensor(value, where, seen) if is_dense(value) else copy_to_cpu(value, where)
 
         return rebuild(state, leaf, path)
 
+    def describe_tensor(self, tensor: torch.Tensor, path: Path, seen: dict[int, tuple[Any, Any]]) -> Any:
+        """`seen` keeps ties, and holds each tensor so that its `id` is not used again."""
+        if id(tensor) not in seen:
+            seen[id(tensor)] = self.piece(tensor, path), tensor
+        return seen[id(tensor)][0]
+
+
+class Placing(NamedTuple):
+    """The arguments of one `LoadContext.place`, and the tensors that it has made."""
+
+    reads: list[ReadItem]
+    device: torch.device
+    owner: Any
+    made: dict[tuple[int, Any], Any]
+
 
 class LoadContext(Context):
+    # If a state may have tuples that each stand for one tensor: what tells them from other tuples.
+    stands_for_tensor: Callable[[Any], bool] | None = None
+
     def __init__(self, *args: Any, strict: bool, device: torch.device, from_main: bool) -> None:
         super().__init__(*args)
         self.report = Report(strict)
@@ -141,94 +127,76 @@ class LoadContext(Context):
         self.values: dict[Path, Any] = {}
         # For the `id` of each parameter that the load will materialize or resize: a tensor like the one it becomes.
         self.future: dict[int, torch.Tensor] = {}
-        # Carries out reads at once, from inside any step and on any of the processes. The pipeline sets it.
-        self.fetch: Callable[[Sequence[ReadItem]], None]
         # The tensors of which `fetch` may need other processes' pieces, under names that all processes give them.
         self.offered: dict[Any, Shard] = {}
+
+    def fetch(self, reads: Sequence[ReadItem]) -> None:
+        """Carry out `reads` at once, from inside any step and on any of the processes."""
+        raise NotImplementedError
 
     def skip(self, path: Path, why: str) -> None:
         """Go on without the state at `path`, and tell the user so."""
         self.report.skipped(path)
         self.warnings.append(at(path, why))
 
+    def shape_of(self, saved: Any) -> Shape | None:
+        """That of a saved value, if it stands for a tensor."""
+        return saved.shape if type(saved) is SavedTensor else None
+
+    def counterparts(self, obj: Any, saved: Any) -> Any:
+        """What `place` goes by for the `saved` state of an object of the user's."""
+        return obj.state_dict()
+
     def check_counterparts(self, saved: Any, live: Any, path: Path) -> None:
         """Check what `place` needs. An ordinary tensor may have grown or shrunk: its owner is the judge of that."""
 
         def leaf(value: Any, where: Path) -> None:
-            counterpart = find(live, where[len(path) :])
-            if subclass.is_record(value):
-                if self.engine.is_distributed(counterpart) and value[2] != counterpart.shape:
-                    self.report.mismatch(where, f"has shape {value[2]} in the state, and {counterpart.shape} here.")
-            elif isinstance(value, SavedTensor) and is_dense(counterpart):
-                if not self.has_parts(counterpart):
-                    self.shard(counterpart, where)
-                if self.engine.is_distributed(counterpart):
-                    self.report.fits(value, counterpart.shape, counterpart.dtype, where)
+            self.check_counterpart(value, find(live, where[len(path) :]), where)
 
-        rebuild(saved, leaf, path, stop=subclass.is_record)
+        rebuild(saved, leaf, path, stop=self.stands_for_tensor)
 
-    def place_record(self, saved: Any, like: Any, device: torch.device, path: Path, reads: list[ReadItem]) -> Any:
-        """A new tensor for the record `saved`, sharded like the tensor `like` if there is one."""
-        for _, part in subclass.leaves(saved):
-            if not (self.from_main or part.is_complete or self.engine.is_distributed(like) or self.has_parts(like)):
-                raise wrong_slice(part, path)
-        try:
-            if self.is_alike(saved, like):
-                new = self.engine.empty_subclass(like, device)
-            else:
-                new = self.engine.empty_record(saved, like, device)
-        except ValueError as error:
-            raise type(error)(at(path, str(error))) from None
-        reads += subclass.pair_parts(saved, self.record(new, path))
-        return new
-
-    def is_alike(self, saved: Any, live: Any) -> bool:
-        """Whether the parts of the record `saved` can be copied into those of `live`."""
-        with suppress(UndescribedError):
-            return self.has_parts(live) and not live.is_meta and not subclass.difference(saved, self.record(live, ()))
-        return False
+    def check_counterpart(self, saved: Any, live: Any, path: Path) -> None:
+        if isinstance(saved, SavedTensor) and is_dense(live):
+            if not self.has_parts(live):
+                self.shard(live, path)
+            if self.engine.is_distributed(live):
+                self.report.fits(saved, live.shape, live.dtype, path)
 
     def place(
         self, saved: Any, live: Any, reads: list[ReadItem], device: torch.device | None = None, owner: Any = None
     ) -> Any:
         """
-        `saved` with new tensors where their counterparts in `live` are, to be filled by way of `reads`. One that has
-        none is sharded as it was, on a mesh of the job's or of its `owner`'s.
+        `saved` with new tensors where their counterparts in `live` are, or else on `device`, to be filled by way of
+        `reads`. `owner` is the object that they are for.
         """
-        placed: dict[tuple[int, Any], Any] = {}
-        sharder = cache(lambda: self.engine.sharder(held_by(owner)))
-
-        def make(value: SavedTensor, counterpart: Any, home: torch.device) -> torch.Tensor:
-            # A plain counterpart of this shape says that it is whole in this job. Any other only holds the place.
-            if value.placement and getattr(counterpart, "shape", None) != value.shape and (empty := sharder()):
-                if (tensor := empty(value)) is not None:
-                    return tensor.to(home)
-                if _NO_MESH not in self.warnings:
-                    self.warnings.append(_NO_MESH)
-            if not (self.from_main or value.is_complete):
-                # Before allocating, since nothing but the file vouches for this shape.
-                raise wrong_slice(value, ())
-            return torch.empty(value.shape, dtype=value.dtype, device=home)
+        placing = Placing(reads, device or self.device, owner, {})
 
         def leaf(value: Any, where: Path) -> Any:
-            counterpart = find(live, where)
-            if subclass.is_record(value):
-                home = counterpart.device if isinstance(counterpart, torch.Tensor) else device or self.device
-                return self.place_record(value, counterpart, home, where, reads)
-            if not isinstance(value, (SavedTensor, torch.Tensor)):
-                return place_within(value, counterpart, device or self.device)
-            is_tensor, is_array = isinstance(counterpart, torch.Tensor), isinstance(counterpart, np.ndarray)
-            home = counterpart.device if is_tensor else CPU if is_array else device or self.device
-            if isinstance(value, torch.Tensor):
-                return value.to(home)
-            distributed = is_tensor and self.engine.needs_same_sharding(counterpart, value.shape)
-            key = (id(value), id(counterpart) if distributed else home)
-            if key not in placed:
-                new = (
-                    self.engine.empty_like(counterpart, value.dtype) if distributed else make(value, counterpart, home)
-                )
-                placed[key] = new
-                reads.append((value, self.engine.shard(new)))
-            return placed[key].numpy() if is_array else placed[key]
+            return self.place_value(value, find(live, where), where, placing)
 
-        return rebuild(saved, leaf, stop=subclass.is_record)
+        return rebuild(saved, leaf, stop=self.stands_for_tensor)
+
+    def place_value(self, saved: Any, live: Any, path: Path, placing: Placing) -> Any:
+        if not isinstance(saved, (SavedTensor, torch.Tensor)):
+            return place_within(saved, live, placing.device)
+        is_tensor, is_array = isinstance(live, torch.Tensor), isinstance(live, np.ndarray)
+        home = live.device if is_tensor else CPU if is_array else placing.device
+        if isinstance(saved, torch.Tensor):
+            return saved.to(home)
+        distributed = is_tensor and self.engine.needs_same_sharding(live, saved.shape)
+        key, made = (id(saved), id(live) if distributed else home), placing.made
+        if key not in made:
+            made[key] = (
+                self.engine.empty_like(live, saved.dtype)
+                if distributed
+                else self.new(saved, live, home, placing.owner)
+            )
+            placing.reads.append((saved, self.engine.shard(made[key])))
+        return made[key].numpy() if is_array else made[key]
+
+    def new(self, saved: SavedTensor, live: Any, device: torch.device, owner: Any) -> torch.Tensor:
+        """A tensor for `saved`, whose counterpart `live` is absent or is not sharded."""
+        if not (self.from_main or saved.is_complete):
+            # Before allocating, since nothing but the file vouches for this shape.
+            raise wrong_slice(saved, ())
+        return torch.empty(saved.shape, dtype=saved.dtype, device=device)

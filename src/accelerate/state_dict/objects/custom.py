@@ -18,14 +18,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ..api import PerProcess, has_state
 from ..errors import StateMismatchError
 from ..format.layout import HEADER, Path, at, process_key
 from ..format.tree import find, from_numpy, is_dense, rebuild
 from ..geometry.shard import CPU, SavedTensor, Shard
 from .base import CallPlan, LoadPlan, PerProcessTarget, Section, StatePlan, Target
 from .context import GetContext, LoadContext
-from .held import counterparts
-from .pieces import PiecesPlan, describe_pieces
 from .report import describe
 
 
@@ -34,23 +33,22 @@ PLAIN_VALUES = (bool, int, float, complex, str)
 
 class CustomTarget(Target):
     kind = "custom object"
+    passed_as = "an object with `state_dict` and `load_state_dict`"
     load_order = 4
     has_header = False
+
+    @classmethod
+    def takes(cls, obj: Any) -> bool:
+        return has_state(obj) and not isinstance(obj, type)
 
     def describe(self, ctx: GetContext) -> Any:
         return ctx.describe(self.obj.state_dict(), self.path, plain=False)
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
-        live = counterparts(self.obj, section.state, ctx.engine, ctx.future)
+        live = ctx.counterparts(self.obj, section.state)
         if not section.saved_path and section.header and not (isinstance(live, Mapping) and HEADER in live):
             raise self.wrong_section(section)
         return self._plan(section.state, live, ctx)
-
-    def describe_bound(self, ctx: GetContext) -> Any:
-        return {"pieces": describe_pieces(self.obj.state_dict(), self.path, ctx)}
-
-    def check_bound(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
-        return PiecesPlan(self.obj, self.own_bound(section, ctx, "pieces")["pieces"], self.path, ctx)
 
     def _plan(self, state: Any, live: Any, ctx: LoadContext) -> LoadPlan:
         # Its keys are not compared with the live ones: a history may grow, and an average may not have begun.
@@ -60,14 +58,17 @@ class CustomTarget(Target):
 
 class PerProcessCustomTarget(PerProcessTarget, CustomTarget):
     kind = "`PerProcess` object"
+    passed_as = ""
     has_header = True
+
+    @classmethod
+    def takes(cls, obj: Any) -> bool:
+        return isinstance(obj, PerProcess)
 
     def entry(self, ctx: GetContext) -> Any:
         def whole_only(value: Any, path: tuple[Any, ...]) -> Any:
             if isinstance(value, Shard) and not value.is_whole:
                 raise TypeError(at(path, "is a DTensor, which spans processes. Pass its object without `PerProcess`."))
-            # A full state has only the main process's header, which says nothing about the others' tensors.
-            ctx.placements.pop(path, None)
             return value
 
         path = (*self.path, process_key(ctx.rank))

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...data_loader_state.checkpoint import capture, plan_restore
+from ...data_loader_state.checkpoint import capture, is_dataloader, plan_restore
 from ..errors import ProcessCountError, StateMismatchError
 from ..format.layout import Path, at
 from ..format.tree import rebuild
@@ -34,8 +34,13 @@ _NUMPY = "_accelerate.numpy"
 
 class DataLoaderTarget(PerProcessTarget):
     kind = "dataloader"
+    passed_as = "a prepared dataloader"
     load_order = 3
     needs_values = True
+
+    @classmethod
+    def takes(cls, obj: Any) -> bool:
+        return is_dataloader(obj)
 
     def entry(self, ctx: GetContext) -> Any:
         return ctx.describe(rebuild(capture(self.obj, ctx.warnings), _pack, self.path), self.path, plain=False)

@@ -16,17 +16,15 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-from ..engines.base import Engine
-from ..format.subclass import is_record
 from ..format.tree import dicts_with, find
-from ..geometry.shard import SavedTensor
+from .context import LoadContext
 
 
 # An object may also refer to a whole dataset.
@@ -46,11 +44,10 @@ def held_by(root: Any) -> Iterator[Any]:
             queue += new.values()
 
 
-def counterparts(obj: Any, saved: Any, engine: Engine, future: Mapping[int, torch.Tensor]) -> Any:
+def counterparts(obj: Any, saved: Any, ctx: LoadContext) -> Any:
     """
     `obj.state_dict()`. Where an optimizer inside it has yet to make a slot that `saved` has, its sharded parameter
-    stands in for that slot. This needs no header, and so also serves a state from another engine. `future` has what
-    the load will make of meta parameters.
+    stands in for that slot. This needs no header, and so also serves a state from another engine.
     """
     paths = [(*path, "state") for path in dicts_with(saved, "param_groups")]
     # By the `id` of each `"state"` dict that an optimizer returns: that dict, and the parameter for each of its keys.
@@ -58,7 +55,9 @@ def counterparts(obj: Any, saved: Any, engine: Engine, future: Mapping[int, torc
 
     def note(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
         pairs = (zip(a["params"], b["params"]) for a, b in zip(state["param_groups"], optimizer.param_groups))
-        sharded = {key: future.get(id(p), p) for group in pairs for key, p in group if engine.is_distributed(p)}
+        sharded = {
+            key: ctx.future.get(id(p), p) for group in pairs for key, p in group if ctx.engine.is_distributed(p)
+        }
         packed[id(state["state"])] = state["state"], sharded
 
     with ExitStack() as hooks:
@@ -74,7 +73,6 @@ def counterparts(obj: Any, saved: Any, engine: Engine, future: Mapping[int, torc
         for key, parameter in parameters.items():
             slots = find(saved, (*path, key))
             if isinstance(slots, dict) and parameter.shape:
-                shapes = {k: v[2] if is_record(v) else type(v) is SavedTensor and v.shape for k, v in slots.items()}
-                alike = [slot for slot, shape in shapes.items() if shape == parameter.shape]
+                alike = [slot for slot, value in slots.items() if ctx.shape_of(value) == parameter.shape]
                 by_key[key] = {**dict.fromkeys(alike, parameter), **by_key.get(key, {})}
     return live

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..api import RNGState
 from ..errors import StateMismatchError
 from ..format.layout import at, process_key
 from ..format.tree import rebuild
@@ -61,6 +62,8 @@ class _RandomTarget(PerProcessTarget):
 
 class RNGTarget(_RandomTarget):
     kind = "RNG"
+    types = RNGState
+    passed_as = "`RNGState()`"
 
     def entry(self, ctx: GetContext) -> Any:
         entry = {
@@ -102,6 +105,8 @@ class RNGTarget(_RandomTarget):
 
 class GeneratorTarget(_RandomTarget):
     kind = "generator"
+    types = torch.Generator
+    passed_as = "a `torch.Generator`"
 
     def entry(self, ctx: GetContext) -> Any:
         return ctx.describe({"device_type": self.obj.device.type, "state": self.obj.get_state()}, self.path, True)

@@ -18,6 +18,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ..format.layout import HEADER
 from ..geometry.shard import SavedTensor
 from .base import CallPlan, LoadPlan, Section, Target
@@ -32,6 +34,8 @@ class ScalerTarget(Target):
     """Its object is `None` where the state of everything has a place for a scaler, and the job has none."""
 
     kind = "scaler"
+    types = torch.amp.GradScaler
+    passed_as = "a `GradScaler`"
     load_order = 2
 
     def describe(self, ctx: GetContext) -> Any:

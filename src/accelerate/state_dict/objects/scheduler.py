@@ -23,9 +23,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ...scheduler import AcceleratedScheduler
 from ..format.layout import HEADER, Path, at, show
-from ..format.tree import dicts_with, find
+from ..format.tree import find
 from ..geometry.shard import CPU
-from ..torch_adapter import has_scheduler
 from .base import LoadPlan, Section, StatePlan, Target
 from .context import Context, GetContext, LoadContext
 from .report import Report, describe
@@ -40,6 +39,8 @@ _SCALE_FN = "_scale_fn_custom"
 
 class SchedulerTarget(Target):
     kind = "scheduler"
+    types = (AcceleratedScheduler, LRScheduler)
+    passed_as = "a scheduler"
     load_order = 2
 
     def _ticks(self, ctx: Context) -> int:
@@ -79,42 +80,6 @@ class SchedulerTarget(Target):
 
     def _load(self, state: dict[str, Any]) -> None:
         self.obj.load_state_dict(_with_inner_schedulers(state, self.obj.state_dict()))
-
-
-def warn_of_unsaved_schedulers(described: dict[str, Any], ctx: GetContext) -> None:
-    """`described` is the state of everything, which has only the schedulers that were prepared or registered."""
-    accelerator = ctx.accelerator
-    holders = zip(
-        [*accelerator._schedulers, *accelerator._custom_objects], described["schedulers"] + described["custom"]
-    )
-    driven: list[Any] = []
-    for holder, state in holders:
-        if _has_schedule(state):
-            inner = getattr(holder, "scheduler", holder)
-            # An object that saves a scheduler may not tell which optimizer that drives.
-            driven += getattr(getattr(inner, "optimizer", None), "param_groups", [None])[:1]
-    for i, optimizer in enumerate(ctx.engine.prepared_optimizers(accelerator)):
-        is_saved = any(group is None or any(group is own for own in optimizer.param_groups) for group in driven)
-        # DeepSpeed's own scheduler is in the optimizer's header.
-        if not is_saved and _is_scheduled(optimizer) and not _has_schedule(described["optimizers"][i].get(HEADER)):
-            ctx.warnings.append(
-                at(
-                    ("optimizers", i),
-                    "This optimizer has a scheduler that is neither prepared nor registered, so the state lacks it, "
-                    "and a resumed run would start its schedule again. Pass the scheduler to "
-                    "`accelerator.register_for_checkpointing`, or name the targets in a dict.",
-                )
-            )
-
-
-def _has_schedule(state: Any) -> bool:
-    return next(dicts_with(state, "last_epoch"), None) is not None
-
-
-def _is_scheduled(optimizer: Any) -> bool:
-    """The scheduler may have been built on any of the wrappers that `prepare` and DeepSpeed add."""
-    inner = getattr(optimizer, "optimizer", optimizer)
-    return has_scheduler(optimizer) or (inner is not optimizer and inner is not None and _is_scheduled(inner))
 
 
 def _without_code(state: Any) -> Any:

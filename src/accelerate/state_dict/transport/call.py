@@ -15,14 +15,13 @@
 
 from __future__ import annotations
 
-import itertools
 import pickle
 import secrets
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -123,38 +122,12 @@ class Call:
 
     def differs(self, text: str) -> bool:
         """Whether `text` is not the same on every process."""
-        return self._which_differ([text])[0]
+        return self.which_differ([text])[0]
 
-    def _which_differ(self, texts: Sequence[str]) -> list[bool]:
+    def which_differ(self, texts: Sequence[str]) -> list[bool]:
         # The largest negated digest is the smallest digest, so one collective finds both ends of their range.
         ends = self.comm.maximum([sign * digest for digest in map(_digest, texts) for sign in (1, -1)])
         return [highest != -negated_lowest for highest, negated_lowest in zip(ends[::2], ends[1::2])]
-
-    def union(self, dicts: Sequence[Any], to_all: bool) -> None:
-        """
-        Add to each of `dicts` the entries that only other processes have in theirs, on the main process or on all. A
-        shard among them arrives as a description, without its data. A list counts as a dict with only keys.
-        """
-        differ = self._which_differ([repr(list(entries)) for entries in dicts]) if dicts else ()
-        uneven = list(itertools.compress(dicts, differ))
-        if not uneven:
-            return
-
-        def add(blob: bytes) -> None:
-            for ours, theirs in zip(uneven, pickle.loads(blob)):
-                join(ours, theirs)
-
-        with self.step():
-            blob = pickle.dumps(uneven if self.comm.rank else [])
-        blobs = self.comm.gather(blob)
-        with self.step():
-            for blob in blobs:
-                add(blob)
-            blob = pickle.dumps(uneven if to_all and not self.comm.rank else [])
-        if to_all:
-            blob = self.comm.broadcast(blob)
-            with self.step():
-                add(blob)
 
     def _raise_shared(self, errors: list[Exception], note: str) -> NoReturn:
         error = errors.pop() if errors else None
@@ -170,14 +143,6 @@ class Call:
         messages = [message for _, message in outcomes]
         text = messages[0] if len(set(messages)) == 1 else _by_process(messages)
         raise kind(f"{text}\n{note}" if note else text) from error
-
-
-def join(ours: Any, theirs: Any) -> None:
-    """Add the entries of a dict, or the items of a list, that only `theirs` has."""
-    if isinstance(ours, list):
-        ours[:] = dict.fromkeys([*ours, *theirs])
-    elif isinstance(theirs, dict):
-        ours.update({key: value for key, value in theirs.items() if key not in ours})
 
 
 @contextmanager

@@ -27,7 +27,7 @@ import torch.distributed as dist
 
 from ..errors import ProcessLostError
 from ..geometry.shard import CPU
-from ..torch_adapter import collective_timeout, default_store, group_backend
+from .adapter import collective_timeout, default_store, group_backend
 from .comm import SummingComm, Wait, buckets_per_round
 from .rendezvous import Rendezvous
 

@@ -28,10 +28,9 @@ import torch
 from ..errors import ProcessLostError
 from ..geometry.boxes import Boxes
 from ..geometry.shard import Shard, whole_shard
-from ..torch_adapter import copy_all
+from .adapter import copy_all
 from .comm import BUCKET_BYTES, Comm, Wait
-from .plan import FEW_BYTES, Message, Run, Schedule, batched, cut
-from .stacks import rounds_for
+from .plan import FEW_BYTES, Message, Run, Schedule, batched, cut, rounds_for
 from .staging import Stage, has_pinned_memory, takes_direct_copy
 
 

@@ -11,18 +11,18 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Who sends what, and in which message. No tensors and no communication."""
+"""What goes in which message, and when. No tensors and no communication."""
 
 from __future__ import annotations
 
 import math
-import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..geometry.boxes import Box, Boxes, Shape, alike, covers, split, unique_parts, whole
+from ..geometry.boxes import Box, Boxes, Shape, split
+from .comm import BUCKET_BYTES
 
 
 # A dtype, a number of elements, and the boxes in order, each with what it is a box of.
@@ -32,61 +32,22 @@ Run = tuple[int, list[int]]
 
 # On a device, processes that have no more than this for each other send it in a collective. See `Mover.run`.
 FEW_BYTES = 64 << 10
-
-
-class Uncovered(Exception):
-    """The processes' boxes of the tensor at `position` leave a gap."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
+# The size of a round of stacks, for each process. Small rounds reuse memory that is still in the CPU's cache.
+_ROUND_BYTES = 1 << 20
+# A tensor is small if this many fit in a round. With fewer, the round's messages and copies cost more than they save.
+_TENSORS_IN_A_ROUND = 64
 
 
 def nbytes(shape: Shape, dtype: torch.dtype) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def choose_senders(shape: Shape, held: Sequence[Boxes]) -> list[Boxes] | None:
-    """
-    Given what each process has of a tensor: what each is to contribute so that every element arrives once, or `None` if
-    the boxes leave a gap. Of several replicas the first is taken, so the main process's own if it has one.
-    """
-    if held[0] == whole(shape):
-        return [held[0], *[()] * (len(held) - 1)]
-    taken: dict[Box, int] = {}
-    choice = [tuple(box for box in boxes if taken.setdefault(box, rank) == rank) for rank, boxes in enumerate(held)]
-    if covers(tuple(taken), whole(shape)[0]):
-        return choice
-    # Replicas may be cut at different places, as when two pipeline stages each partition their copy of a tied weight.
-    parts = dict(zip(taken, unique_parts(tuple(taken))))
-    choice = [tuple(part for box in boxes for part in parts[box]) for boxes in choice]
-    return choice if covers(sum(choice, ()), whole(shape)[0]) else None
-
-
-def plan_gather(
-    shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], offers: Sequence[bytes]
-) -> tuple[list[list[int]], list[list[Boxes]]]:
-    """Given each process's pickled boxes: the groups of tensors that are alike, and who contributes what to each."""
-    groups = alike(zip(shapes, dtypes, *map(pickle.loads, offers)))
-    choices = []
-    for (shape, _, *held), positions in groups.items():
-        choice = choose_senders(shape, held)
-        if choice is None:
-            raise Uncovered(positions[0])
-        choices.append(choice)
-    return list(groups.values()), choices
-
-
-def orders_for(groups: list[list[int]], choices: Sequence[Sequence[Boxes]], size: int) -> list[bytes]:
-    """What each process is told: the groups, and its own boxes of each."""
-    listed = pickle.dumps(groups)
-    return [pickle.dumps((listed, [choice[rank] for choice in choices])) for rank in range(size)]
-
-
 def in_rounds(groups: Iterable[tuple[list[int], int]], small_bytes: int, room: int) -> list[list[Run]]:
     """
     Given each group's positions, and the bytes of one of its tensors: the runs of positions that move as one stack.
 
-    A round's stacks exist at the same time, and fit in `room` together. A tensor that is alone in its run takes no room.
+    A stack is small tensors that are laid out alike, with a leading dimension added. A round's stacks exist at the same
+    time, and fit in `room` together. A tensor that is alone in its run takes no room.
     """
     rounds: list[list[Run]] = [[]]
     left = room
@@ -108,6 +69,12 @@ def in_rounds(groups: Iterable[tuple[list[int], int]], small_bytes: int, room: i
 def only_stacks(runs: Sequence[Run]) -> bool:
     """Whether a round of `in_rounds` is sure to be small."""
     return all(len(positions) > 1 for _, positions in runs)
+
+
+def rounds_for(groups: Iterable[tuple[list[int], int]], processes: int) -> list[list[Run]]:
+    # No stack exceeds a bucket, so none of its boxes is ever cut.
+    room = min(_ROUND_BYTES * processes, BUCKET_BYTES)
+    return in_rounds(groups, room // _TENSORS_IN_A_ROUND, room)
 
 
 class Schedule(NamedTuple):

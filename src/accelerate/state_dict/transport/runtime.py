@@ -20,6 +20,7 @@ from collections.abc import Sequence
 import torch
 
 from .comm import Comm
+from .group import TorchComm
 from .mover import Mover
 
 
@@ -32,6 +33,10 @@ class Runtime:
     def __init__(self, device: torch.device, comm: Comm) -> None:
         self.device = device
         self.comm = comm
+
+    @classmethod
+    def of_process(cls, device: torch.device, rank: int, size: int) -> Runtime:
+        return cls(device, TorchComm(device) if size > 1 else Comm(device))
 
     def mover(self, sends: bool = True) -> Mover:
         """`sends=False` promises that no data will leave this process, which saves the memory for buckets."""

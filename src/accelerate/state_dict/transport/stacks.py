@@ -18,23 +18,16 @@ copying a few kilobytes, and a stack is sliced once for each process, however ma
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 import torch
 
 from ..geometry.boxes import Box, Boxes, Shape, whole
-from ..geometry.ranges import select
 from ..geometry.shard import Shard, new_tensor
-from ..torch_adapter import copy_all
-from .comm import BUCKET_BYTES
-from .plan import Run, in_rounds
+from .adapter import copy_all
 
 
-# The size of a round of stacks, for each process. Small rounds reuse memory that is still in the CPU's cache.
-_ROUND_BYTES = 1 << 20
-# A tensor is small if this many fit in a round. With fewer, the round's messages and copies cost more than they save.
-_TENSORS_IN_A_ROUND = 64
 # On a GPU, `copy_all` lacks kernels for some of the others.
 _COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -53,12 +46,6 @@ class _OnDemand(Shard):
     def view(self, box: Box) -> torch.Tensor:
         self.views = self.views or self._make()
         return super().view(box)
-
-
-def rounds_for(groups: Iterable[tuple[list[int], int]], processes: int) -> list[list[Run]]:
-    # No stack exceeds a bucket, so none of its boxes is ever cut.
-    room = min(_ROUND_BYTES * processes, BUCKET_BYTES)
-    return in_rounds(groups, room // _TENSORS_IN_A_ROUND, room)
 
 
 def stacked(boxes: Boxes, count: int) -> Boxes:
@@ -117,7 +104,8 @@ def unstack(tensors: Sequence[torch.Tensor], stack: torch.Tensor) -> None:
 
 def fill_on_host(stack: torch.Tensor, views: Sequence[Sequence[torch.Tensor]], i: int) -> list[torch.Tensor]:
     """Copy item `i` of each of `views` to its row of `stack`. If that takes a cast or a device, return them instead."""
-    if select(views, i, stack):
+    # A kind of views may have a way to copy many at once.
+    if (select := getattr(views[0], "select", None)) and select(views, i, stack):
         return []
     tensors = [each[i] for each in views]
     if set(map(attrgetter("dtype", "is_cpu"), tensors)) != {(stack.dtype, True)}:

@@ -21,7 +21,7 @@ import torch
 
 from ..geometry.boxes import alike
 from ..geometry.shard import CPU
-from ..torch_adapter import copy_all
+from .adapter import copy_all
 from .plan import Message
 
 

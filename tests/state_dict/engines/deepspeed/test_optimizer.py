@@ -22,7 +22,7 @@ from accelerate.test_utils.testing import slow
 from accelerate.utils import PerProcess
 
 from ...checks import assert_refused, snapshot, warnings_of
-from ...harness import ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, require_deepspeed, tiered
+from ...harness import FORMS, ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, require_deepspeed, tiered
 from .setups import OFFLOAD, SETUPS, ZERO12, Setup, assert_matches, model_and_optimizer
 
 
@@ -100,7 +100,7 @@ def as_per_process(setup):
     job = setup.job()
     job.train(2)
     assert warnings_of(job.accelerator.get_state_dict)[1] == ""
-    states = [job.accelerator.get_state_dict(targets(job), form=form) for form in ("full", "sharded")]
+    states = [job.accelerator.get_state_dict(targets(job), form=form) for form in FORMS]
     expected = job.train(3), snapshot(job, job.model)
     for state in states:
         job = setup.job(seed=1)

@@ -43,7 +43,7 @@ from deepspeed.utils import groups
 from torch import nn
 
 from ...geometry.boxes import Shape
-from ..optimizer import Member
+from ..flat import Member
 
 
 OLDEST_RELEASE = "0.15.4"

@@ -30,9 +30,8 @@ from ...errors import UndescribedError
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard, whole_shard
 from ...geometry.slices import Slice
-from ...torch_adapter import own_parameters, plain_entries
-from ..base import Engine, Partitioned, stand_in, swapped
-from ..bitsandbytes import is_packed
+from ...torch_adapter import own_parameters
+from ..base import Engine, Partitioned, is_its_memory, stand_in, swapped
 from ..optimizer import LocalOptimizer
 from . import adapter, support
 from .extras import Extras, has_loaded_masters
@@ -90,7 +89,7 @@ class DeepSpeedEngine(Engine):
         return Parts(self._modules)
 
     @cached_property
-    def _parameters(self) -> _Parameters:
+    def parameters(self) -> _Parameters:
         found = _Parameters({}, [], {}, {}, set(self._parts.experts), {}, {}, {})
         parameters: dict[int, nn.Parameter] = {}
         holders = defaultdict(list)
@@ -134,7 +133,7 @@ class DeepSpeedEngine(Engine):
                 found.problems[key] = problem
                 continue
             # The bytes of a subclass, such as a quantized weight, are not its values. `shard` refuses it.
-            if adapter.is_partitioned(parameter) and type(parameter) is not nn.Parameter and not is_packed(parameter):
+            if adapter.is_partitioned(parameter) and not (type(parameter) is nn.Parameter or is_its_memory(parameter)):
                 continue
             if sliced and not sliced.is_whole:
                 found.slices[key] = sliced
@@ -146,7 +145,7 @@ class DeepSpeedEngine(Engine):
                 found.bound[id(shown)] = why, note
             if shown is parameter and key not in masters:
                 continue
-            shard, rounded = masters[key][1:] if key in masters else (_own_weights(parameter), None)
+            shard, rounded = masters[key][1:] if key in masters else (own_weights(parameter), None)
             if sliced := found.slices.get(key):
                 shard, rounded = sliced.place(shard), rounded and sliced.place(rounded)
             found.partitioned[id(shown)] = Partitioned(shown, holders[key], shard, rounded)
@@ -154,21 +153,21 @@ class DeepSpeedEngine(Engine):
         return found
 
     def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
-        bound = self._parameters.bound
+        bound = self.parameters.bound
         for key in map(id, parameters) if bound else ():
             if key in bound:
-                raise UndescribedError.because(bound[key][0])
+                raise UndescribedError(bound[key][0])
 
     def sharding_note(self, tensor: torch.Tensor) -> str | None:
-        return self._parameters.bound.get(id(tensor), (None, None))[1]
+        return self.parameters.bound.get(id(tensor), (None, None))[1]
 
     @cached_property
     def partitioned(self) -> dict[int, Partitioned]:
-        return self._parameters.partitioned
+        return self.parameters.partitioned
 
     @property
     def shows_slices(self) -> bool:  # type: ignore[override]
-        return bool(self._parameters.stand_ins or self._parameters.bound or self._parts.containers)
+        return bool(self.parameters.stand_ins or self.parameters.bound or self._parts.containers)
 
     def is_model_parallel(self, model: nn.Module) -> bool:
         return any(module in self._parts.containers or adapter.is_split_layer(module) for module in model.modules())
@@ -187,7 +186,7 @@ class DeepSpeedEngine(Engine):
             yield
 
     def shard(self, tensor: torch.Tensor) -> Shard:
-        found = self._parameters
+        found = self.parameters
         if problem := found.problems.get(id(tensor)) or support.parameter_problem(tensor, id(tensor) in found.placed):
             raise NotImplementedError(problem)
         shard = super().shard(tensor)
@@ -203,7 +202,7 @@ class DeepSpeedEngine(Engine):
         return shard
 
     def own_shard(self, tensor: torch.Tensor) -> Shard:
-        if problem := self._parameters.problems.get(id(tensor)):
+        if problem := self.parameters.problems.get(id(tensor)):
             raise NotImplementedError(problem)
         return super().own_shard(tensor)
 
@@ -214,39 +213,19 @@ class DeepSpeedEngine(Engine):
 
     @cached_property
     def _managed_storages(self) -> dict[int, torch.UntypedStorage]:
-        storages = (parameter.untyped_storage() for parameter in self._parameters.managed)
+        storages = (parameter.untyped_storage() for parameter in self.parameters.managed)
         return {id(storage): storage for storage in storages}
-
-    def exported(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
-        with self.exposed(model):
-            self.check_placed(model.parameters())
-        module, found = self.accelerator.unwrap_model(model), self._parameters
-        parameters = [parameter for parameter in module.parameters() if id(parameter) in found.stand_ins]
-        slices = {}
-        for parameter in parameters:
-            sliced, weights = found.slices.get(id(parameter)), _own_weights(parameter)
-            slices[id(found.stand_ins[id(parameter)])] = sliced.place(weights) if sliced else weights
-        if any(map(adapter.is_partitioned, parameters)):
-            # ZeRO-3's own gather walks the modules, and runs none of their hooks.
-            with self.exposed(module):
-                tensors = dict(plain_entries(module))
-        else:
-            tensors = self.own_tensors(module)
-        return {
-            name: slices.get(id(tensor)) or (whole_shard if id(tensor) in self.partitioned else self.shard)(tensor)
-            for name, tensor in tensors.items()
-        }
 
     def _owners(self, model: nn.Module) -> Iterator[Wrapper]:
         """The wrappers that have masters for `model`, in an order that all processes share."""
-        owners = {self._parameters.owners.get(id(parameter)) for parameter in model.parameters()}
+        owners = {self.parameters.owners.get(id(parameter)) for parameter in model.parameters()}
         return (wrapper for wrapper in self._described if wrapper in owners)
 
     def after_model_load(self, model: nn.Module) -> None:
         for wrapper in self._owners(model):
             wrapper.refresh_weights()
         loaded = {
-            id(p): p for p in model.parameters() if adapter.is_partitioned(p) and id(p) in self._parameters.stand_ins
+            id(p): p for p in model.parameters() if adapter.is_partitioned(p) and id(p) in self.parameters.stand_ins
         }
         if loaded:
             engines = (wrapper.engine for wrapper in self._described)
@@ -269,7 +248,7 @@ class DeepSpeedEngine(Engine):
         wrapper = next(wrapper for wrapper in self._described if wrapper.engine is engine)
         if problem := support.optimizer_problem(wrapper):
             raise NotImplementedError(problem)
-        found = self._parameters
+        found = self.parameters
         for parameter in wrapper.parameters() if found.problems else ():
             if problem := found.problems.get(id(parameter)):
                 raise NotImplementedError(f"A parameter of this optimizer {problem}")
@@ -297,7 +276,7 @@ class DeepSpeedEngine(Engine):
         )
 
 
-def _own_weights(parameter: torch.Tensor) -> Shard:
+def own_weights(parameter: torch.Tensor) -> Shard:
     """This process's part of the weights that the model computes with, before AutoTP's slicing is accounted for."""
     if not adapter.is_partitioned(parameter):
         return whole_shard(parameter.detach())

@@ -24,7 +24,8 @@ from torch import nn
 
 from ...geometry.slices import Slice
 from ..base import swapped
-from ..optimizer import LocalOptimizer, Member, OptimizerState, Unit
+from ..flat import Member
+from ..optimizer import LocalOptimizer, OptimizerState, Unit
 from . import adapter
 from .extras import Extras
 from .wrapper import Wrapper
@@ -134,7 +135,8 @@ def _as_shown(unit: Unit, stand_ins: Mapping[int, nn.Parameter], slices: Mapping
     shown = []
     for member in members:
         sliced, parameter = slices.get(id(member.parameter)), stand_ins.get(id(member.parameter), member.parameter)
-        shown.append(Member(parameter, sliced.shape if sliced else member.shape, *member[2:5], sliced=sliced))
+        shape = sliced.shape if sliced else member.shape
+        shown.append(Member(parameter, shape, member.start, member.stop, member.offset, sliced=sliced))
     return unit._replace(members=shown)
 
 

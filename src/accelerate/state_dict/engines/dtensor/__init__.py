@@ -27,13 +27,13 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from ....utils import DistributedType, get_model_tp_size
 from ...errors import UndescribedError
-from ...format import subclass
+from ...format.tree import is_subclass
 from ...geometry.boxes import Boxes, Shape
 from ...geometry.mesh import place
 from ...geometry.shard import Placement, SavedTensor, Shard
 from ..base import Engine
 from ..optimizer import LocalOptimizer
-from . import adapter, pieces
+from . import adapter
 from .meshes import Meshes, note_of, placement_of
 
 
@@ -65,7 +65,7 @@ class DTensorEngine(Engine):
 
     def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
         if self._tensor_parallel_slices and not self._tensor_parallel_slices.isdisjoint(map(id, parameters)):
-            raise UndescribedError.because(
+            raise UndescribedError(
                 "This model is split for tensor parallelism into plain tensors, whose places in the whole are not "
                 "known, as they are in the releases of transformers that make DTensors"
             )
@@ -93,10 +93,10 @@ class DTensorEngine(Engine):
         local = adapter.local_tensor(tensor)
         if type(local) is not torch.Tensor or local.is_meta:
             local = super().shard(local).views[0]
-        shape, _, boxes, indexes = self._geometry_of(tensor, local)
+        shape, _, boxes, indexes = self.geometry_of(tensor, local)
         return Shard(shape, local.dtype, boxes, (local,) if len(boxes) == 1 else [local[i] for i in indexes])
 
-    def _geometry_of(self, tensor: DTensor, local: torch.Tensor) -> _Geometry:
+    def geometry_of(self, tensor: DTensor, local: torch.Tensor) -> _Geometry:
         spec = adapter.spec_of(tensor)
         if (known := self._by_spec.get(id(spec))) is None:
             # By the mesh's identity: an unpickled one equals the live one, yet has the coordinates of whoever saved it.
@@ -105,30 +105,11 @@ class DTensorEngine(Engine):
             known = self._by_spec[id(spec)] = spec, geometry
         _, local_shape, boxes, _ = geometry = known[1]
         if boxes and local.shape != local_shape:
-            raise UndescribedError.because(
+            raise UndescribedError(
                 f"is a DTensor whose local shape {tuple(local.shape)} does not follow from its placements "
                 f"{tensor.placements}, which give {local_shape}"
             )
         return geometry
-
-    def record(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        if type(tensor) is not DTensor:
-            return super().record(tensor)
-        local = adapter.local_tensor(tensor)
-        # Raises for a part that has no data.
-        super().record(local)
-        shape, _, boxes, indexes = self._geometry_of(tensor, local)
-        return pieces.joined_record(local, shape, boxes, indexes)
-
-    def empty_record(self, record: Any, like: Any, device: torch.device) -> torch.Tensor:
-        if type(like) is not DTensor:
-            return super().empty_record(record, like, device)
-        boxes = self._geometry_of(like, self.local(like))[2]
-        return adapter.with_local(like, subclass.empty(pieces.cut(record, boxes), device))
-
-    def empty_subclass(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-        local = super().empty_subclass(self.local(tensor), device)
-        return adapter.with_spec(local, adapter.spec_of(tensor)) if type(tensor) is DTensor else local
 
     def sharding_note(self, tensor: torch.Tensor) -> Any:
         return note_of(tensor) if type(tensor) is DTensor else None
@@ -142,7 +123,7 @@ class DTensorEngine(Engine):
     def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
         if type(tensor) is not DTensor:
             return super().empty_like(tensor, dtype, device)
-        if subclass.is_subclass(local := adapter.local_tensor(tensor)):
+        if is_subclass(local := adapter.local_tensor(tensor)):
             return adapter.with_local(tensor, super().empty_like(local, dtype, device))
         if dtype != tensor.dtype:
             return torch.empty_like(tensor, dtype=dtype, device=device)
@@ -203,7 +184,7 @@ def _geometry(tensor: DTensor) -> _Geometry:
             reason = f"is a DTensor placed as `{placement!r}`, so no process holds its values"
             # Other placements have fields of their own, which a note of the sharding would lose.
             if type(placement) is Partial:
-                raise UndescribedError.because(reason)
+                raise UndescribedError(reason)
             raise NotImplementedError(f"{reason}. Redistribute it to `Shard` or `Replicate` first.")
     order = list(splits)
     if all(factor == 1 for _, factor, _, _ in splits.values()):

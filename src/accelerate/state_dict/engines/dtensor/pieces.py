@@ -31,11 +31,23 @@ from ...format.subclass import CANNOT, META, Record
 from ...format.tree import rebuild
 from ...geometry.boxes import Box, Boxes, Shape
 from ...geometry.shard import Shard, whole_shard
-from . import adapter
+from . import DTensorEngine, adapter
 
 
-def joined_record(local: torch.Tensor, shape: Shape, boxes: Boxes, indexes: Any) -> tuple[Any, ...]:
-    """The record of the whole tensor of `shape`, of which `local` has `boxes`. `indexes` select them from it."""
+def empty_record(engine: DTensorEngine, record: Any, like: Any, device: torch.device) -> torch.Tensor:
+    """A new DTensor for `record`, sharded like `like`."""
+    boxes = engine.geometry_of(like, engine.local(like))[2]
+    return adapter.with_local(like, subclass.empty(_cut(record, boxes), device))
+
+
+def with_piece(like: Any, local: torch.Tensor) -> torch.Tensor:
+    return adapter.with_spec(local, adapter.spec_of(like))
+
+
+def joined_record(engine: DTensorEngine, tensor: Any) -> tuple[Any, ...]:
+    """The record of the whole of the DTensor `tensor`, with this process's shard of each part."""
+    local = engine.local(tensor)
+    shape, _, boxes, indexes = engine.geometry_of(tensor, local)
     own = subclass.take_apart(local)
     if (values := subclass.plain_values(own)) is not None:
         views = (values,) if len(boxes) == 1 else [values[index] for index in indexes]
@@ -47,7 +59,7 @@ def joined_record(local: torch.Tensor, shape: Shape, boxes: Boxes, indexes: Any)
         (box,) = boxes
         whole, offsets = _join(own, shape, box)
     except CANNOT as error:
-        raise UndescribedError.because(
+        raise UndescribedError(
             f"is sharded into pieces of `{type(local).__name__}` that cannot be joined exactly"
         ) from error
     held = dict(subclass.leaves(own))
@@ -95,7 +107,7 @@ def _repeat(tensor: torch.Tensor, count: int, dim: int) -> torch.Tensor:
     return torch.cat([tensor] * count, dim)
 
 
-def cut(record: Any, boxes: Boxes) -> tuple[Any, ...]:
+def _cut(record: Any, boxes: Boxes) -> tuple[Any, ...]:
     """The record, on the meta device, of the piece that has `boxes` of the tensor of `record`."""
     tensor = subclass.empty(record, META)
     try:

@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -24,22 +24,18 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from ...geometry.ranges import FlatTensor
-from ...geometry.shard import Shard
-from ..base import Partitioned, modules_of, swapped
+from ..base import Partitioned, swapped
 from ..dtensor import DTensorEngine
-from ..optimizer import LocalOptimizer, Member, Unit
+from ..flat import Member
+from ..optimizer import LocalOptimizer, Unit
 from . import adapter
 
 
 class FSDP1Engine(DTensorEngine):
     shows_slices = True
 
-    @staticmethod
-    def wraps_any(models: Sequence[nn.Module]) -> bool:
-        return any(isinstance(module, FSDP) for module in modules_of(models))
-
     @cached_property
-    def _wrappers(self) -> list[FSDP]:
+    def fsdp_modules(self) -> list[FSDP]:
         wrappers = list(dict.fromkeys(module for model in self.models for module in FSDP.fsdp_modules(model)))
         for wrapper in wrappers:
             adapter.initialize(wrapper)
@@ -47,7 +43,7 @@ class FSDP1Engine(DTensorEngine):
 
     @cached_property
     def _flats(self) -> list[adapter.FlatParameter]:
-        return list(filter(None, map(adapter.flat_parameter, self._wrappers)))
+        return list(filter(None, map(adapter.flat_parameter, self.fsdp_modules)))
 
     @cached_property
     def partitioned(self) -> dict[int, Partitioned]:
@@ -60,23 +56,15 @@ class FSDP1Engine(DTensorEngine):
 
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
-        swaps = [swap for wrapper in self._wrappers for swap in adapter.swaps_against_gathering(wrapper)]
+        swaps = [swap for wrapper in self.fsdp_modules for swap in adapter.swaps_against_gathering(wrapper)]
         # Without `use_orig_params` a module has a view of the flat parameter as an attribute, which hides a stand-in.
         for entry in self.partitioned.values():
             swaps += [(vars(module), name, entry.stand_in) for module, name in entry.holders if name in vars(module)]
         with swapped(swaps), super().exposed(model):
             yield
 
-    def exported(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
-        dtypes = {id(b): dtype for wrapper in self._wrappers for b, dtype in adapter.original_buffer_dtypes(wrapper)}
-        shards = {}
-        for key, value in self.own_tensors(model).items():
-            shard = self.partitioned[id(value)].shard if id(value) in self.partitioned else self.shard(value)
-            shards[key] = shard.astype(dtypes.get(id(value), shard.dtype))
-        return shards
-
     def before_load(self) -> None:
-        if any(map(adapter.is_summoned, self._wrappers)):
+        if any(map(adapter.is_summoned, self.fsdp_modules)):
             raise RuntimeError(
                 "The end of `summon_full_params` would write its copy of the weights over the load. Load outside it."
             )

@@ -27,7 +27,7 @@ from torch.distributed.utils import _replace_by_prefix
 
 from ... import torch_adapter
 from ..base import stand_in
-from ..optimizer import Member
+from ..flat import Member
 
 
 _INNER = "_fsdp_wrapped_module."

@@ -31,7 +31,8 @@ import torch
 
 from ...format.stored import LazyViews, StoredTensor
 from ...format.tree import ATOMS
-from ...geometry.boxes import Boxes, Shape, cached, flat_range, strides_of, volume
+from ...geometry.boxes import Boxes, Shape, cached, strides_of, volume
+from ...geometry.ranges import flat_range
 from ...objects.names import without_wrappers
 from ..training import steps_in
 from .ranks import RankFiles, inner_state, mixed

@@ -16,17 +16,64 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 
 from ....utils import compare_versions
 from ...errors import StateMismatchError
-from ...format.layout import HEADER, Path, at
+from ...format.layout import HEADER, Path, at, show
+from ...format.placements import header_of
 from ...format.stored import LIBRARY, PEFT, SCALING
+from ...format.tree import find
+from ...objects.base import LoadPlan, Target
 from ...objects.context import LoadContext
+from ...objects.model import ModelTarget
 from ...torch_adapter import module_versions, plain_entries, with_module_versions
+from ..base import BaseLoad
+from ..source import BaseSource, Outline
+
+
+class _Outline(Outline):
+    def __init__(self) -> None:
+        super().__init__()
+        # The keys of models that their library does not save.
+        self.unsaved: list[Path] = []
+
+
+class PretrainedSource(BaseSource):
+    outline: _Outline
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.outline = _Outline()
+
+    def state_for(self, target: Target, state: Any) -> Any:
+        if isinstance(target, ModelTarget) and find(module_versions(state), (HEADER, LIBRARY)):
+            state, unused, unsaved = convert(state, header_of(state), target.obj, target.path, self.ctx)
+            self.outline.skipped.update({(*target.path, key): None for key in unused})
+            self.outline.unsaved += [(*target.path, key) for key in unsaved]
+        return super().state_for(target, state)
+
+
+class PretrainedLoad(BaseLoad):
+    def check(self, outline: Outline) -> dict[Target, LoadPlan]:
+        plans = super().check(outline)
+        _excuse(cast(_Outline, outline).unsaved, self)
+        return plans
+
+
+def _excuse(unsaved: list[Path], ctx: LoadContext) -> None:
+    """Those of `unsaved` that no tied weight has stood in for are skipped, not missing."""
+    result, keys = ctx.report.result, set(map(show, unsaved))
+    if skipped := [key for key in result.missing_keys if key in keys]:
+        result.missing_keys = [key for key in result.missing_keys if key not in keys]
+        result.skipped_keys += skipped
+        ctx.warnings.append(
+            f"{len(skipped)} entries, such as {skipped[0]}, were skipped and stay as they are, since the model's "
+            "library does not save them."
+        )
 
 
 class Converted(NamedTuple):

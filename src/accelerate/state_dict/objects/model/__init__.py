@@ -18,49 +18,50 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...format.bound import BOUND
-from ...format.layout import HEADER, Path
-from ...format.subclass import plain_values
+from torch import nn
+
+from ...format.layout import HEADER
 from ...torch_adapter import module_versions
 from ..base import LoadPlan, Section, Target
 from ..context import GetContext, LoadContext
 from ..names import match_names
-from .bound import BoundModel, BoundModelPlan
 from .live import LiveModel
+from .masters import MasterWeights
+from .packed import PackedPlan, PackedWeights
 from .plan import ModelPlan
+from .subclasses import SubclassPlan, SubclassWeights
+
+
+class Live(
+    PackedWeights,
+    SubclassWeights,
+    MasterWeights,
+    LiveModel,
+):
+    """Each base adds a kind of weight to the last one."""
+
+
+class Plan(
+    PackedPlan,
+    SubclassPlan,
+    ModelPlan,
+):
+    """Likewise."""
 
 
 class ModelTarget(Target):
     kind = "model"
+    types = nn.Module
+    passed_as = "a model"
     has_header = False
     needs_refresh = True
 
     def describe(self, ctx: GetContext) -> dict[str, Any]:
-        live = LiveModel(self.obj, self.path, ctx)
-        shards = {**live.shards, **live.records}
-        if ctx.dtype is not None:
-            # Quantized weights and their scales keep their bytes.
-            kept = {name for weight, packed in live.packed.items() for name in (weight, *packed.entries)}
-            values = {**live.shards, **{name: plain_values(record) for name, record in live.records.items()}}
-            floats = {n: s for n, s in values.items() if s and s.dtype.is_floating_point and n not in kept}
-            cast = {shard: shard.astype(ctx.dtype) for shard in floats.values()}
-            shards.update({name: cast[shard] for name, shard in floats.items()})
-        return {
-            name: shards[name] if name in shards else ctx.describe(value, (*self.path, name), plain=False)
-            for name, value in live.entries.items()
-        }
+        return Live(self.obj, self.path, ctx).describe(ctx)
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
-        live = LiveModel(self.obj, self.path, ctx, ctx.device)
-        return ModelPlan(live, self._by_bare_name(section, live), _versions(section.state, live), ctx)
-
-    def describe_bound(self, ctx: GetContext) -> dict[str, Any]:
-        return BoundModel(self.obj, self.path, ctx).describe(ctx)
-
-    def check_bound(self, section: Section, ctx: LoadContext) -> LoadPlan:
-        own = self.own_bound(section, ctx, "weights", "scales", "others")
-        ctx.report.hint(f"The state was bound to its partitioning since: {section.state[BOUND]}")
-        return BoundModelPlan(BoundModel(self.obj, self.path, ctx, ctx.device), own, ctx)
+        live = Live(self.obj, self.path, ctx, ctx.device)
+        return Plan(live, self._by_bare_name(section, live), _versions(section.state, live), ctx)
 
     def _by_bare_name(self, section: Section, live: LiveModel) -> dict[Any, Any]:
         state = section.state

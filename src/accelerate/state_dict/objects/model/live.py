@@ -24,14 +24,12 @@ import torch
 from torch import nn
 
 from ... import torch_adapter
-from ...format import subclass
 from ...format.layout import Path, at
 from ...format.tree import is_dense
 from ...geometry.shard import SavedTensor, Shard
 from ...torch_adapter import EXTRA_STATE
-from ..context import Context
-from ..masters import unless_they_round
-from .packed import packed_weights
+from ...transport.deliver import ReadItem
+from ..context import Context, GetContext, LoadContext
 
 
 class LiveModel:
@@ -39,7 +37,7 @@ class LiveModel:
 
     def __init__(self, model: nn.Module, path: Path, ctx: Context, device: torch.device | None = None) -> None:
         """A load passes the `device` that meta tensors are to go to."""
-        self.path, self._engine = path, ctx.engine
+        self.path, self.engine, self.device = path, ctx.engine, device
         inner = ctx.engine.unwrapped(model)
         # A wrapper would drop what an overridden `state_dict` returns, and never call such a `load_state_dict`.
         self.module = inner if _overrides(inner, "state_dict") or _overrides(inner, "load_state_dict") else model
@@ -51,21 +49,30 @@ class LiveModel:
         self.keys = {index.bare(key): key for key in own}
         # The ids of its parameters and buffers. Any other tensor among the entries was made by a state-dict hook.
         self.own_tensors = set(map(id, [*index.parameters.values(), *index.buffers.values()]))
-        self.entries = {name: own[key] for name, key in self.keys.items()}
-        if ctx.trainable_only:
-            self.entries = {name: value for name, value in self.entries.items() if self._is_trained(name, value)}
-        # The scales of packed weights are entries of a get. A load has a plan of its own for them.
-        self.packed = packed_weights(index, self.entries, path)
-        for name, tensor in (item for packed in self.packed.values() for item in packed.entries.items()):
-            self.keys.setdefault(name, index.own(name))
-            self.entries[name] = tensor
-            if device:
-                del self.entries[name]
-        # A record for each tensor subclass. Tied names share one.
-        self.records: dict[str, Any] = {}
+        self.entries = self.chosen({name: own[key] for name, key in self.keys.items()}, ctx)
         # For the `id` of each meta tensor that a load is to materialize: that tensor, and the memory that it will get.
         self.materialized: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.shards = self._shards(ctx, device)
+        self.pieces = self.find_pieces(ctx)
+        self.shards: dict[str, Shard] = {name: each for name, each in self.pieces.items() if type(each) is Shard}
+
+    def chosen(self, entries: dict[str, Any], ctx: Context) -> dict[str, Any]:
+        """The entries that this call is about."""
+        return {n: v for n, v in entries.items() if self._is_trained(n, v)} if ctx.trainable_only else entries
+
+    def describe(self, ctx: GetContext) -> dict[str, Any]:
+        pieces = self.pieces
+        if ctx.dtype is not None:
+            floats = {name: shard for name, shard in self.castable().items() if shard.dtype.is_floating_point}
+            cast = {shard: shard.astype(ctx.dtype) for shard in floats.values()}
+            pieces = {**pieces, **{name: cast[shard] for name, shard in floats.items()}}
+        return {
+            name: pieces[name] if name in pieces else ctx.describe(value, (*self.path, name), plain=False)
+            for name, value in self.entries.items()
+        }
+
+    def castable(self) -> dict[str, Shard]:
+        """The shards whose elements are their entries' values, so that another dtype can hold them."""
+        return self.shards
 
     def _is_trained(self, name: str, value: Any) -> bool:
         if name.endswith(EXTRA_STATE):
@@ -74,12 +81,12 @@ class LiveModel:
             value = self.index.parameters.get(name, self.index.buffers.get(name))
         return value.requires_grad if isinstance(value, nn.Parameter) else value is not None
 
-    def _shards(self, ctx: Context, device: torch.device | None) -> dict[str, Shard]:
-        """A shard for each weight and buffer. Tied names share one."""
+    def find_pieces(self, ctx: Context) -> dict[str, Any]:
+        """What `Context.piece` gives for each weight and buffer. Tied names share one."""
         partitioned, is_distributed = ctx.engine.partitioned, ctx.engine.is_distributed
         ctx.engine.check_placed(self.entries.values())
         by_tensor: dict[int, Any] = {}
-        shards: dict[str, Shard] = {}
+        pieces = {}
         for name, value in self.entries.items():
             key = id(value)
             if key not in by_tensor:
@@ -96,24 +103,18 @@ class LiveModel:
                         )
                     )
                 else:
-                    tensor = self._writable(value, ctx, device) if device else value
-                    record = ctx.has_parts(tensor) and ctx.record(tensor, (*self.path, name))
-                    # A load writes plain values into a subclass that only wraps them.
-                    values = record and device and subclass.plain_values(record)
-                    by_tensor[key] = values or record or ctx.shard(tensor, self.path, name)
-            (self.records if type(by_tensor[key]) is tuple else shards)[name] = by_tensor[key]
-        return shards
+                    tensor = self._writable(value, ctx, self.device) if self.device else value
+                    by_tensor[key] = ctx.piece(tensor, self.path, name)
+            pieces[name] = by_tensor[key]
+        return pieces
 
-    def clear_caches(self) -> None:
-        for local in filter(subclass.is_subclass, map(self._engine.local, self.entries.values())):
-            subclass.clear_caches(local)
+    def new_memory(self, tensor: torch.Tensor, device: torch.device, ctx: Context) -> torch.Tensor:
+        """What a meta tensor is to become."""
+        return ctx.engine.empty_like(tensor, tensor.dtype, device)
 
     def _writable(self, tensor: torch.Tensor, ctx: Context, device: torch.device) -> torch.Tensor:
         if tensor.is_meta:
-            if ctx.has_parts(tensor):
-                new = ctx.engine.empty_subclass(tensor, device)
-            else:
-                new = ctx.engine.empty_like(tensor, tensor.dtype, device)
+            new = self.new_memory(tensor, device, ctx)
             self.materialized[id(tensor)] = tensor, new
             return new
         if tensor.is_inference() and not (ctx.engine.is_distributed(tensor) or ctx.has_parts(tensor)):
@@ -123,13 +124,16 @@ class LiveModel:
         return tensor
 
     def destination(self, saved: SavedTensor, shard: Shard) -> Shard:
-        """Where `saved` goes if it is for `shard`. Masters that were just loaded outrank their own rounded weights."""
-        return unless_they_round(shard, saved.dtype) if self._rounded.get(shard) == saved.dtype else shard
+        """Where `saved` goes if it is for `shard`."""
+        return shard
 
-    @cached_property
-    def _rounded(self) -> dict[Shard, torch.dtype]:
-        entries = self._engine.partitioned.values() if self._engine.keeps_masters(self.module) else ()
-        return {entry.shard: entry.rounded.dtype for entry in entries if entry.rounded}
+    def incoming(self, saved: Any, path: Path, reads: list[ReadItem], ctx: LoadContext) -> Any:
+        """What load code is given for a saved value that is no ordinary tensor."""
+        return saved
+
+    def spare(self, tensor: torch.Tensor, name: str, ctx: Context) -> torch.Tensor:
+        """What a rehearsal shows for a tensor that has no shard. The checks have made sure that nothing writes it."""
+        return tensor
 
     @cached_property
     def load_code(self) -> list[tuple[str, str]]:

@@ -30,7 +30,6 @@ from torch import nn
 from ... import torch_adapter
 from ...errors import ProcessLostError
 from ...format.layout import Path
-from ...format.subclass import is_record, leaves
 from ...format.tree import is_dense, rebuild
 from ...geometry.shard import CPU, SavedTensor
 from ...torch_adapter import load_post_hooks, load_pre_hooks, own_buffers, own_parameters
@@ -91,12 +90,8 @@ def _incoming(live: LiveModel, state: Mapping[str, Any], tensors: OnDemand) -> d
     ctx, made = tensors.ctx, {}
 
     def leaf(saved: Any, path: Path) -> Any:
-        if is_record(saved):
-            ctx.offered.update({("saved", live.path, path, where): part for where, part in leaves(saved)})
-            counterpart = live.entries.get(path[0])
-            return ctx.place(saved, live.materialized.get(id(counterpart), (None, counterpart))[1], tensors.eager)
         if not isinstance(saved, SavedTensor):
-            return saved
+            return live.incoming(saved, path, tensors.eager, ctx)
         if id(saved) not in made:
             like: Any = live.entries.get(path[0]) if len(path) == 1 and path[0] in live.shards else None
             if id(like) in live.materialized:
@@ -112,7 +107,8 @@ def _incoming(live: LiveModel, state: Mapping[str, Any], tensors: OnDemand) -> d
         return made[id(saved)]
 
     return {
-        live.keys.get(name) or live.index.own(name): rebuild(v, leaf, (name,), is_record) for name, v in state.items()
+        live.keys.get(name) or live.index.own(name): rebuild(value, leaf, (name,), ctx.stands_for_tensor)
+        for name, value in state.items()
     }
 
 
@@ -162,18 +158,12 @@ def _substitute(tensor: Any, name: str, live: LiveModel, tensors: OnDemand, rehe
         return nn.UninitializedBuffer(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[arg-type]
     elif not (engine.is_distributed(tensor) or is_dense(tensor)):
         return copy.deepcopy(tensor)
-    elif ctx.has_parts(tensor):
-        # One that is left out of the load is not written, and may be most of the model.
-        if name not in live.entries and ctx.trainable_only:
-            return tensor
-        new = engine.empty_subclass(live.materialized.get(id(tensor), (None, tensor))[1])
     else:
         values = live.materialized.get(id(tensor), (None, tensor))[1]
         try:
             source = engine.shard(values)
         except (TypeError, ValueError, NotImplementedError):
-            # Such as a frozen quantized weight. The checks have made sure that the state has nothing for it.
-            return tensor
+            return live.spare(tensor, name, ctx)
         new = tensors.make(engine.empty_like(values, values.dtype), source, True)
     return nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
 

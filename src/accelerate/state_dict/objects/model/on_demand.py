@@ -33,9 +33,10 @@ from torch.overrides import TorchFunctionMode
 from ...geometry.shard import SavedTensor, Shard, whole_shard
 from ...torch_adapter import users_of, version_of
 from ...transport.comm import BUCKET_BYTES
+from ...transport.deliver import ReadItem
 from ...transport.heap import trim_heap
 from ...transport.plan import nbytes
-from ..context import LoadContext, ReadItem
+from ..context import LoadContext
 
 
 # With more than this in memory, what can be fetched again is emptied.

@@ -27,8 +27,10 @@ from ...format.subclass import difference
 from ...geometry.boxes import Box
 from ...geometry.shard import CPU, SavedTensor, Shard, whole_shard
 from ...torch_adapter import own_parameters
-from ..context import LoadContext, ReadItem
+from ...transport.deliver import ReadItem
+from ..context import Context, LoadContext
 from ..names import ModelIndex
+from .subclasses import SubclassPlan, SubclassWeights
 
 
 class Packed(NamedTuple):
@@ -39,7 +41,51 @@ class Packed(NamedTuple):
     entries: dict[str, torch.Tensor]
 
 
-def packed_weights(index: ModelIndex, entries: Mapping[str, Any], path: Path) -> dict[str, Packed]:
+class PackedWeights(SubclassWeights):
+    def chosen(self, entries: dict[str, Any], ctx: Context) -> dict[str, Any]:
+        entries = super().chosen(entries, ctx)
+        self.packed = _packed_weights(self.index, entries, self.path)
+        # The scales are entries of a get. A load has a plan of its own for them.
+        for name, tensor in (item for packed in self.packed.values() for item in packed.entries.items()):
+            self.keys.setdefault(name, self.index.own(name))
+            entries[name] = tensor
+            if self.device:
+                del entries[name]
+        return entries
+
+    def castable(self) -> dict[str, Shard]:
+        kept = {name for weight, packed in self.packed.items() for name in (weight, *packed.entries)}
+        return {name: shard for name, shard in super().castable().items() if name not in kept}
+
+
+class PackedPlan(SubclassPlan):
+    live: PackedWeights
+
+    def __init__(self, live: PackedWeights, saved: dict[Any, Any], versions: list[Any], ctx: LoadContext) -> None:
+        super().__init__(live, saved, versions, ctx)
+        for name in (name for name in self._unsaved if name not in self.missing):
+            ctx.report.mismatch((*live.path, name), "is quantized, and load code would write it without its scales.")
+
+    def entries_of(self, saved: dict[Any, Any], ctx: LoadContext) -> dict[Any, Any]:
+        live, saved = self.live, super().entries_of(saved, ctx)
+        self.scales = ScalesPlan(live.packed, saved, live.path, ctx)
+        self.scales.check_weights(saved, live.shards, ctx)
+        self._unsaved = [name for name in live.packed if name not in saved]
+        return saved
+
+    def may_adapt(self, name: str, is_unfit: bool) -> bool:
+        # Load code would quantize or dequantize, and could do so for each process's piece on its own.
+        return name not in self.live.packed and super().may_adapt(name, is_unfit)
+
+    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
+        return self.scales.allocate(ctx) + super().allocate(ctx)
+
+    def after_write(self) -> None:
+        self.scales.commit()
+        super().after_write()
+
+
+def _packed_weights(index: ModelIndex, entries: Mapping[str, Any], path: Path) -> dict[str, Packed]:
     """By the name of the weight among `entries`."""
     if not bitsandbytes.is_among(chain((module for _, module in index.modules), index.parameters.values())):
         return {}

@@ -21,16 +21,14 @@ from typing import Any
 from torch import nn
 
 from ...format.layout import at
-from ...format.subclass import pair_parts
-from ...geometry.shard import SavedTensor
+from ...geometry.shard import SavedTensor, Shard
 from ...torch_adapter import EXTRA_STATE
+from ...transport.deliver import ReadItem
 from ..base import LoadPlan
-from ..context import LoadContext, ReadItem
+from ..context import LoadContext
 from ..report import Report, check_own_pieces, same_values
-from . import subclasses
 from .live import LiveModel
 from .load_code import Outcome, run_load_code
-from .packed import ScalesPlan
 
 
 class ModelPlan(LoadPlan):
@@ -42,14 +40,10 @@ class ModelPlan(LoadPlan):
     def __init__(self, live: LiveModel, saved: dict[Any, Any], versions: list[Any], ctx: LoadContext) -> None:
         """Reports what does not fit. `versions` are the module versions that the state may have, likeliest first."""
         self.live, self.versions = live, versions[0]
-        saved = subclasses.unwrapped(saved, live.shards, live.path)
-        saved = subclasses.with_ties(self._with_ties(saved, ctx.report), live.records, live.path, ctx.report)
-        ctx.report.names[live.path] = list(saved)
-        self.scales = ScalesPlan(live.packed, saved, live.path, ctx)
-        self.scales.check_weights(saved, live.shards, ctx)
+        saved = self.entries_of(saved, ctx)
         quiet = Report(strict=False)
         # What the model is to be given, by bare name.
-        self.state = {name: value for name, value in saved.items() if self._fits(name, value, quiet)}
+        self.state = {name: value for name, value in saved.items() if self.fits(name, value, quiet)}
         odd = [name for name in {**live.entries, **saved} if name not in self.state]
         self.missing = [name for name in odd if name not in saved]
         self.unexpected = [name for name in odd if name not in live.entries]
@@ -60,24 +54,30 @@ class ModelPlan(LoadPlan):
         adaptable = [
             n for n in odd if type(n) is str and n.startswith(prefixes) and (n in live.entries or n not in live.keys)
         ]
-        # Load code would quantize or dequantize, and could do so for each process's piece on its own.
-        adaptable = [n for n in adaptable if n not in live.packed and not (n in unfit and n in live.records)]
+        adaptable = [name for name in adaptable if self.may_adapt(name, name in unfit)]
         # The load code of torch's own layers only upgrades old or unfit states, so it need not run for one that fits.
         self.runs_load_code = any(not origin.startswith("torch.nn.modules.") for _, origin in live.load_code) or any(
-            (name not in live.shards and name not in live.records) or id(live.entries[name]) not in live.own_tensors
-            for name in self.state
+            name not in live.pieces or id(live.entries[name]) not in live.own_tensors for name in self.state
         )
         if adaptable:
             unfit = self._rehearse({name: saved[name] for name in adaptable if name in saved}, unfit, versions, ctx)
         for name in unfit:
-            self._fits(name, saved[name], ctx.report)
-        for name in (name for name in live.packed if name not in saved and name not in self.missing):
-            ctx.report.mismatch((*live.path, name), "is quantized, and load code would write it without its scales.")
+            self.fits(name, saved[name], ctx.report)
         self._check_destinations(ctx)
         self._warn_of_lost_ties(ctx)
         self._report_keys(ctx.report)
 
-    def _with_ties(self, saved: dict[Any, Any], report: Report) -> dict[Any, Any]:
+    def entries_of(self, saved: dict[Any, Any], ctx: LoadContext) -> dict[Any, Any]:
+        """What `saved` has for the model's entries."""
+        saved = self.with_ties(saved, ctx.report)
+        ctx.report.names[self.live.path] = list(saved)
+        return saved
+
+    def may_adapt(self, name: str, is_unfit: bool) -> bool:
+        """Whether load code may decide on an entry that is missing, unexpected or unfit."""
+        return True
+
+    def with_ties(self, saved: dict[Any, Any], report: Report) -> dict[Any, Any]:
         """A tied weight needs only one of its names, which is all that safetensors files have."""
         shards, first = self.live.shards, {}  # type: ignore[var-annotated]
         if len(set(shards.values())) == len(shards):
@@ -94,12 +94,10 @@ class ModelPlan(LoadPlan):
         tied = {name: saved[first[shard]] for name, shard in shards.items() if shard in first}
         return {**saved, **{n: v for n, v in tied.items() if getattr(saved.get(n, v), "shape", None) == v.shape}}
 
-    def _fits(self, name: Any, saved: Any, report: Report) -> bool:
+    def fits(self, name: Any, saved: Any, report: Report) -> bool:
         live = self.live
         if (shard := live.shards.get(name)) is not None:
             return report.fits(saved, shard.shape, shard.dtype, (*live.path, name))
-        if name in live.records:
-            return subclasses.fits(saved, live.records[name], (*live.path, name), report)
         if name in live.entries and nn.parameter.is_lazy(live.entries[name]):
             report.mismatch((*live.path, name), "is uninitialized, and its module did not give it a shape.")
             return False
@@ -190,14 +188,17 @@ class ModelPlan(LoadPlan):
             if any(name in live.index.parameters for name in self.missing):
                 report.hint("If the state was taken with `trainable_only=True`, load it with the same option.")
 
+    def pairs(self) -> dict[Shard, Any]:
+        """The saved tensor for each of the model's shards."""
+        shards = self.live.shards
+        return {shards[name]: saved for name, saved in self.state.items() if name in shards}
+
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         live, shards = self.live, self.live.shards
-        pairs = {shards[name]: saved for name, saved in self.state.items() if name in shards}
-        reads = self.scales.allocate(ctx)
+        pairs = self.pairs()
         if not self.runs_load_code:
-            for name in (name for name in live.records if name in self.state):
-                pairs.update({to: part for part, to in pair_parts(self.state[name], live.records[name])})
-            return reads + [(saved, live.destination(saved, shard)) for shard, saved in pairs.items()]
+            return [(saved, live.destination(saved, shard)) for shard, saved in pairs.items()]
+        reads: list[ReadItem] = []
         if not ctx.from_main:
             check_own_pieces([(s, to) for to, s in pairs.items() if getattr(s, "shape", None) == to.shape], live.path)
         for name, value in live.entries.items():
@@ -215,8 +216,7 @@ class ModelPlan(LoadPlan):
                 ctx.engine.local(new).fill_(math.nan if new.is_floating_point() or new.is_complex() else 0)
             ctx.engine.materialize(tensor, new)
         ctx.engine.offloaded.keep_loaded(live.module)
-        self.scales.commit()
-        live.clear_caches()
+        self.after_write()
         if not self.runs_load_code:
             return
         outcome = run_load_code(live, self.state, self.versions, ctx, rehearsal=False)
@@ -235,6 +235,9 @@ class ModelPlan(LoadPlan):
                         f"The model's load code has given no values to {name!r}, which was on the meta device. Build "
                         "its module outside `init_empty_weights()`, or add it to the state."
                     )
+
+    def after_write(self) -> None:
+        """Runs when the tensors that are written in place have their values, and before any load code."""
 
     def refresh(self, ctx: LoadContext) -> None:
         ctx.engine.after_model_load(self.live.module)

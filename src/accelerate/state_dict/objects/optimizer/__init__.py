@@ -18,48 +18,73 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ...engines.nesting import WRAPPER, find_entries, has_entries, unnest
 from ...errors import StateMismatchError
-from ...format.bound import refusal
-from ...format.layout import Path, at
+from ...format.layout import at
 from ...format.tree import find
 from ..base import LoadPlan, Section, Target
 from ..context import GetContext, LoadContext
-from ..pieces import first_difference
 from ..report import RETAKE
-from .bound import BoundOptimizer, BoundOptimizerPlan
+from .experts import ExpertGroups
+from .flat import FlatSlotLoader, FlatSlots
 from .live import MASTERS, SHARED, LiveOptimizer
+from .masters import LiveMasters, MastersPlan
 from .plan import OptimizerPlan
+from .slot_loader import SlotLoader
+from .subclasses import SubclassSlotLoader
 
 
 _RAW_DEEPSPEED_KEYS = {"base_optimizer_state", "optimizer_state_dict", "zero_stage", "fp32_groups_flat"}
 
 
+class Live(
+    LiveMasters,
+    FlatSlots,
+    LiveOptimizer,
+):
+    """Each base adds a way in which an optimizer's state is kept to the last one."""
+
+
+class Slots(
+    SubclassSlotLoader,
+    FlatSlotLoader,
+    SlotLoader,
+):
+    """Likewise."""
+
+
+class Plan(
+    ExpertGroups,
+    MastersPlan,
+    OptimizerPlan,
+):
+    """Likewise."""
+
+    slot_loader = Slots
+
+
 class OptimizerTarget(Target):
     kind = "optimizer"
+    passed_as = "an optimizer"
     # After the model, whose weights decide which master weights can be used.
     load_order = 1
 
+    @classmethod
+    def takes(cls, obj: Any) -> bool:
+        # DeepSpeed's wrappers are not torch optimizers. As custom objects they would give one process's partition.
+        modules = (base.__module__ for base in type(obj).__mro__)
+        return isinstance(obj, torch.optim.Optimizer) or "deepspeed.runtime.base_optimizer" in modules
+
     def describe(self, ctx: GetContext) -> dict[str, Any]:
-        return LiveOptimizer(self.obj, self.path, ctx).describe(ctx)
+        return Live(self.obj, self.path, ctx).describe(ctx)
 
     def scattered_dict(self, state: Any) -> Any:
         # FSDP1 keeps no slots for a parameter that lies on other processes, just as if it never had a gradient.
         return find(state, ("state",))
 
-    def describe_bound(self, ctx: GetContext) -> dict[str, Any]:
-        live = BoundOptimizer(self.obj, self.path, ctx)
-        return {"partitioning": live.partitioning(ctx), **live.describe(ctx)}
-
-    def check_bound(self, section: Section, ctx: LoadContext) -> LoadPlan:
-        own = self.own_bound(section, ctx, "partitioning", "groups", "extras", "slots", SHARED, "other", MASTERS)
-        live = BoundOptimizer(self.obj, self.path, ctx)
-        self._check_prepared(live, ctx)
-        if why := first_difference(own["partitioning"], live.partitioning(ctx)):
-            raise refusal(section.state, self.path, why)
-        return BoundOptimizerPlan(live, own, ctx)
-
-    def _check_prepared(self, live: LiveOptimizer, ctx: LoadContext) -> None:
+    def check_prepared(self, live: LiveOptimizer, ctx: LoadContext) -> None:
         if ctx.engine.discards_optimizer_state and not live.is_prepared:
             if not any(ctx.engine.is_distributed(unit.tensor) for unit in live.local.units):
                 raise ValueError(
@@ -71,11 +96,30 @@ class OptimizerTarget(Target):
                 )
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
-        live = LiveOptimizer(self.obj, self.path, ctx)
-        self._check_prepared(live, ctx)
+        live = Live(self.obj, self.path, ctx)
+        self.check_prepared(live, ctx)
         if live.state.nesting != () and find(section.state, (WRAPPER,)) is None:
             section = section._replace(state=self._unnested(section.state, live))
-        return OptimizerPlan(live, self._well_formed(section), ctx)
+        return Plan(live, self._well_formed(section), ctx)
+
+    def check_raw(self, state: Any) -> None:
+        """Recognize one process's own `optimizer.state_dict()` from an engine that shards it."""
+        by_key = find(state, ("state",))
+        entries = by_key.items() if isinstance(by_key, Mapping) else ()
+        numbered = [slots for key, slots in entries if type(key) is int and isinstance(slots, Mapping)]
+        if isinstance(state, Mapping) and _RAW_DEEPSPEED_KEYS & state.keys():
+            engine = "DeepSpeed"
+        elif any(hasattr(value, "device_mesh") for entry in numbered for value in entry.values()):
+            engine = "FSDP"
+        else:
+            return
+        raise StateMismatchError(
+            at(
+                self.path,
+                f"This is one process's own `optimizer.state_dict()` from {engine}, which has only that process's slices "
+                f"and no names. {RETAKE}",
+            )
+        )
 
     def _unnested(self, state: Any, live: LiveOptimizer) -> Any:
         """`state` in our layout, if it is what a wrapper's own `state_dict` returned."""
@@ -98,23 +142,3 @@ class OptimizerTarget(Target):
                 at(self.path, "The state is damaged: it needs a dict `state`, and `param_groups` that list `params`.")
             )
         return dict(saved)
-
-
-def refuse_raw_state(state: Any, path: Path) -> None:
-    """Recognize one process's own `optimizer.state_dict()` from an engine that shards it."""
-    by_key = find(state, ("state",))
-    entries = by_key.items() if isinstance(by_key, Mapping) else ()
-    numbered = [slots for key, slots in entries if type(key) is int and isinstance(slots, Mapping)]
-    if isinstance(state, Mapping) and _RAW_DEEPSPEED_KEYS & state.keys():
-        engine = "DeepSpeed"
-    elif any(hasattr(value, "device_mesh") for entry in numbered for value in entry.values()):
-        engine = "FSDP"
-    else:
-        return
-    raise StateMismatchError(
-        at(
-            path,
-            f"This is one process's own `optimizer.state_dict()` from {engine}, which has only that process's slices "
-            f"and no names. {RETAKE}",
-        )
-    )

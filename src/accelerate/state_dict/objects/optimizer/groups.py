@@ -24,7 +24,6 @@ from ...errors import StateMismatchError
 from ...format.layout import Path, at
 from ..names import LOOSE, match_names
 from ..report import Report
-from .slots import EXPERT_OPTIONS, EXPERTS
 
 
 def rename_saved(
@@ -104,31 +103,6 @@ def pair_groups(
             pairs[position] = last = min(found)
     if len(saved) == len(live):
         pairs.update({i: i for i, group in enumerate(live) if not group and not saved[i]})
-    return pairs
-
-
-def pair_with_experts(
-    saved: Sequence[Sequence[Any]],
-    live: Sequence[Sequence[str]],
-    saved_options: Sequence[Mapping[str, Any]],
-    live_options: Sequence[Mapping[str, Any]],
-) -> dict[int, int] | None:
-    """
-    DeepSpeed moves experts into groups of their own, and how many there are depends on `ep_size`. So if either side has
-    such groups, those with equal options may merge and split. Returns `None` where that does not give a pairing.
-    """
-    if not any(group.get(EXPERTS) for group in (*saved_options, *live_options)):
-        return None
-    options = [{k: v for k, v in group.items() if k not in ("params", *EXPERT_OPTIONS)} for group in saved_options]
-    group_of = {name: position for position, group in enumerate(saved) for name in group}
-    pairs = {}
-    for position, group in enumerate(live):
-        if found := sorted({group_of[name] for name in group if name in group_of}):
-            # With as many groups as before, a scheduler would apply its saved values by position.
-            others = [*found, position] if len(saved) == len(live) else found
-            if any(options[other] != options[found[0]] for other in others):
-                return None
-            pairs[position] = found[0]
     return pairs
 
 

@@ -18,19 +18,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from ....optimizer import AcceleratedOptimizer
-from ...engines.nesting import WRAPPER
 from ...engines.optimizer import Unit
 from ...errors import UndescribedError
 from ...format.layout import FORMAT_VERSION, HEADER, Path, at
-from ...format.tree import ATOMS, is_dense, rebuild
-from ...geometry.ranges import FlatTensor
-from ...geometry.shard import Shard, whole_shard
+from ...format.tree import ATOMS, is_dense
+from ...geometry.shard import Shard
 from ..context import Context, GetContext
 from ..names import name_parameters
-from .slots import COUNTERS, PER_ELEMENT, WHOLE_TENSOR_OPTIMIZERS
+from .slots import PER_ELEMENT
 
 
 MASTERS = "master_weights"
@@ -77,20 +73,9 @@ class LiveOptimizer:
 
     def refuse_undescribed(self, ctx: Context) -> None:
         ctx.engine.check_placed(self.known[name] for names in self.names for name in names)
-        if (self.name in WHOLE_TENSOR_OPTIMIZERS or self._has_unnamed_tensors()) and any(
-            unit.members is not None for unit in self.local.units
-        ):
-            raise self._unsplittable("its state")
 
-    def _has_unnamed_tensors(self) -> bool:
-        """Whether a wrapper keeps tensors outside the slots, where nothing tells which parameter they belong to."""
-        sizes: list[int] = []
-        if self.state.nesting:
-            rebuild(self.state.other[WRAPPER], lambda value, _: sizes.append(getattr(value, "ndim", 0)))
-        return self.state.nesting is None or any(sizes)
-
-    def _unsplittable(self, what: str) -> UndescribedError:
-        return UndescribedError.because(
+    def unsplittable(self, what: str) -> UndescribedError:
+        return UndescribedError(
             at(
                 self.path,
                 f"`{self.name}` keeps {what} for one process's partition and not for each element of a parameter, so "
@@ -110,12 +95,8 @@ class LiveOptimizer:
         # Slots that in other optimizers have their parameter's shape, and do not here. A load must not insist on it.
         irregular: set[str] = set()
         for unit, names, slots in zip(self.local.units, self.names, self.state.slots):
-            if not slots or unit.idle:
-                continue
-            if unit.members is None:
-                state[names[0]] = self._describe_slots(unit, names[0], slots, irregular, ctx)
-            else:
-                state.update(zip(names, self._split_slots(unit, slots)))
+            if slots and not unit.idle:
+                state.update(zip(names, self.describe_slots(unit, names[0], slots, irregular, ctx)))
         if self.local.scattered:
             ctx.scattered.append((*self.path, "state"))
 
@@ -128,14 +109,13 @@ class LiveOptimizer:
         result = {"state": state, **ctx.describe(rest, self.path, plain=True)}
         for group, names in zip(result["param_groups"], self.groups):
             group["params"] = names
-        if masters := self.describe_masters(ctx):
-            result[MASTERS] = masters
         self.warn_of_accumulation(ctx)
         return result
 
-    def _describe_slots(
+    def describe_slots(
         self, unit: Unit, name: str, slots: Mapping[str, Any], irregular: set[str], ctx: GetContext
-    ) -> dict[str, Any]:
+    ) -> list[dict[str, Any]]:
+        """The slots of each parameter in `unit`, the first of which has this `name`."""
         described: dict[str, Any] = {}
         engine = ctx.engine
         shape, distributed = unit.like.shape, engine.is_distributed(unit.tensor)
@@ -143,56 +123,20 @@ class LiveOptimizer:
             spans = engine.is_distributed(value)
             if spans or is_dense(value):
                 try:
-                    record = ctx.has_parts(value) and ctx.record(value, (*self.path, "state", name, slot))
-                    described[slot] = record or engine.shard(value)
+                    described[slot] = piece = ctx.piece(value, self.path, "state", name, slot)
                 except (TypeError, ValueError, NotImplementedError) as error:
-                    cause = str(error) if ctx.has_parts(value) else at((*self.path, "state", name, slot), str(error))
-                    raise type(error)(f"The state of `{self.name}` cannot be taken. {cause}") from None
-                own_shape = record[2] if record else described[slot].shape
+                    raise type(error)(f"The state of `{self.name}` cannot be taken. {error}") from None
+                # A distributed tensor is slow to tell its shape.
+                own_shape = piece.shape if type(piece) is Shard else value.shape
                 regular = own_shape == shape
                 if distributed and own_shape and not (regular and spans):
-                    raise self._unsplittable(repr(slot))
+                    raise self.unsplittable(repr(slot))
             elif distributed and type(value) not in ATOMS:
-                raise self._unsplittable(repr(slot))
+                raise self.unsplittable(repr(slot))
             else:
                 regular = value is None
                 path = (*self.path, "state", name, slot)
                 described[slot] = value if type(value) in ATOMS else ctx.describe(value, path, plain=True)
             if not regular and slot in PER_ELEMENT:
                 irregular.add(slot)
-        return described
-
-    def _split_slots(self, unit: Unit, slots: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """The slots of each parameter in a flat partition."""
-        members = unit.members or ()
-        described: list[dict[str, Any]] = [{} for _ in members]
-        for slot, value in slots.items():
-            if value is None or (slot == "step" and type(value) in (int, float)):
-                column: list[Any] = [value] * len(members)
-            elif type(value) is torch.Tensor and value.is_floating_point() and value.shape == unit.like.shape:
-                flat = FlatTensor(value.view(-1))
-                column = [member.shard(flat) for member in members]
-            elif slot in COUNTERS and isinstance(value, torch.Tensor):
-                # A shard for each, or they would share one tensor and count each step many times over.
-                counter = whole_shard(value.reshape(()))
-                column = [counter.astype(counter.dtype) for _ in members]
-            else:
-                raise self._unsplittable(repr(slot))
-            for entry, item in zip(described, column):
-                entry[slot] = item
-        return described
-
-    def describe_masters(self, ctx: GetContext) -> dict[str, Shard]:
-        partitioned = ctx.engine.partitioned
-        masters = {
-            name: entry
-            for group in (self.groups if partitioned else ())
-            for name in group
-            if (entry := partitioned.get(id(self.known[name]))) and entry.rounded
-        }
-        in_call = {id(p) for model in (ctx.models if masters else ()) for p in ctx.index(model).parameters.values()}
-        return {
-            name: entry.shard.astype(entry.shard.dtype)
-            for name, entry in masters.items()
-            if id(entry.stand_in) not in in_call or (ctx.dtype and ctx.dtype.itemsize < entry.shard.dtype.itemsize)
-        }
+        return [described]

@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,20 +25,23 @@ from ...engines.optimizer import OptimizerState
 from ...errors import StateMismatchError
 from ...format.layout import HEADER, Path, at
 from ...format.tree import find
-from ...geometry.shard import CPU, SavedTensor, Shard
+from ...geometry.shard import CPU
+from ...transport.deliver import ReadItem
 from ..base import LoadPlan
-from ..context import LoadContext, ReadItem
-from ..held import counterparts
-from ..masters import where_they_round
+from ..context import LoadContext
 from ..names import LOOSE
 from ..report import RETAKE
-from .groups import merge_option, pair_groups, pair_with_experts, rename_saved
-from .live import MASTERS, SHARED, LiveOptimizer
+from .groups import merge_option, pair_groups, rename_saved
+from .live import SHARED, LiveOptimizer
 from .slot_loader import SlotLoader
-from .slots import EXPERT_OPTIONS, EXPERTS, LOCAL_OPTIONS, SCHEDULER_OPTIONS, is_builtin, recipe_for
+from .slots import LOCAL_OPTIONS, SCHEDULER_OPTIONS, is_builtin, recipe_for
 
 
 class OptimizerPlan(LoadPlan):
+    slot_loader: type[SlotLoader]
+    # Whether the state had master weights, and all were used.
+    masters_loaded = False
+
     def __init__(self, live: LiveOptimizer, saved: dict[str, Any], ctx: LoadContext) -> None:
         """Reports or raises what does not fit. `saved` is a well-formed state."""
         self.live, self.path = live, live.path
@@ -47,7 +50,7 @@ class OptimizerPlan(LoadPlan):
         self.header = dict(self.other.pop(HEADER, {}))
         live.local.check_extras(self.header)
         state, groups = dict(self.other.pop("state")), self.other.pop("param_groups")
-        self.shared, masters = dict(self.other.pop(SHARED, {})), self.other.pop(MASTERS, {})
+        self.shared = dict(self.other.pop(SHARED, {}))
         if live.state.nesting != () or WRAPPER in self.other:
             self._check_wrapper(ctx)
         if any(type(key) is int for group in groups for key in group["params"]):
@@ -58,35 +61,33 @@ class OptimizerPlan(LoadPlan):
             # torch keeps entries that belong to no parameter beside the numbered ones.
             self.shared.update({key: state.pop(key) for key in list(state) if type(key) is str})
 
-        rename = rename_saved(groups, state, live.groups, live.known, live.local.drops_frozen, self.path)
+        self.rename = rename = rename_saved(groups, state, live.groups, live.known, live.local.drops_frozen, self.path)
         saved_groups = [[rename[key] for key in group["params"] if key in rename] for group in groups]
-        state, masters = ({rename.get(key, key): value for key, value in part.items()} for part in (state, masters))
-        pairs = pair_with_experts(saved_groups, live.groups, groups, live.state.groups)
-        pairs = pairs or pair_groups(saved_groups, live.groups, self.path, ctx.report)
+        state = {rename.get(key, key): slots for key, slots in state.items()}
+        pairs = self.pair_groups(saved_groups, groups, ctx)
         # The saved options for each live group.
-        self.options = {i: _loaded_options(groups[position], live.state.groups[i]) for i, position in pairs.items()}
-        # Unlike `self.masters`, this is the same on every pipeline stage.
-        self.has_masters = bool(masters)
-        ctx.report.names[(*self.path, MASTERS)] = masters
+        self.options = {i: self.options_of(groups[position], live.state.groups[i]) for i, position in pairs.items()}
         recipe = recipe_for(live.local.optimizer)
         if recipe and any(recipe.option not in options for options in self.options.values()):
             raise StateMismatchError(
                 at(self.path, f"The state is another kind of optimizer's: `{live.name}` has `{recipe.option}`.")
             )
         for i, position in pairs.items():
-            self._check_options(self.options[i], live.state.groups[i], (*self.path, "param_groups", position), ctx)
-        if live.local.drops_frozen:
-            state, masters = self._without_dropped(state, "state", ctx), self._without_dropped(masters, MASTERS, ctx)
-        names = self._check_names(saved_groups, state, ctx)
-        self.slots = SlotLoader(
-            live, [{**group, **self.options.get(i, {})} for i, group in enumerate(live.state.groups)], ctx
-        )
-        self.slots.check(state, names, set(self.header.get("irregular_slots", ())))
+            self.check_options(self.options[i], live.state.groups[i], (*self.path, "param_groups", position), ctx)
+        state = self.without_dropped(state, "state", ctx)
+        # The parameters that both sides have.
+        self.names = self._check_names(saved_groups, state, ctx)
+        options = [{**group, **self.options.get(i, {})} for i, group in enumerate(live.state.groups)]
+        self.slots = self.slot_loader(live, options, ctx)
+        self.slots.check(state, self.names, set(self.header.get("irregular_slots", ())))
 
-        self.masters: list[tuple[SavedTensor, Shard, Shard]] = []
-        self.has_unusable_masters = self.has_stale_masters = False
-        for name, master in masters.items():
-            self._check_master(name, master, names, ctx)
+    def pair_groups(self, names: list[list[Any]], saved: Sequence[Any], ctx: LoadContext) -> dict[int, int]:
+        """For each live group that has one, the position of its `saved` group. `names` are their parameters."""
+        return pair_groups(names, self.live.groups, self.path, ctx.report)
+
+    def options_of(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+        """What the `live` group takes from the `saved` one."""
+        return {key: value for key, value in saved.items() if key != "params" and key not in LOCAL_OPTIONS}
 
     def _check_wrapper(self, ctx: LoadContext) -> None:
         live, path, saved = self.live.state, (*self.path, WRAPPER), self.other.get(WRAPPER)
@@ -103,11 +104,11 @@ class OptimizerPlan(LoadPlan):
             )
         else:
             if live.nesting is None:
-                live.other[WRAPPER] = counterparts(self.live.local.optimizer, saved, ctx.engine, ctx.future)
+                live.other[WRAPPER] = ctx.counterparts(self.live.local.optimizer, saved)
             ctx.report.compare(self.other, live.other, self.path, builtin=False)
             ctx.check_counterparts(saved, live.other[WRAPPER], path)
 
-    def _check_options(self, saved: dict[str, Any], group: dict[str, Any], path: Path, ctx: LoadContext) -> None:
+    def check_options(self, saved: dict[str, Any], group: dict[str, Any], path: Path, ctx: LoadContext) -> None:
         optimizer = self.live.local.optimizer
         builtin, defaults = is_builtin(optimizer), getattr(optimizer, "defaults", {})
         # Any other key is the user's, and may hold anything.
@@ -121,8 +122,10 @@ class OptimizerPlan(LoadPlan):
             if is_required and key not in saved:
                 ctx.report.missing((*path, key))
 
-    def _without_dropped(self, by_name: dict[Any, Any], part: str, ctx: LoadContext) -> dict[Any, Any]:
+    def without_dropped(self, by_name: dict[Any, Any], part: str, ctx: LoadContext) -> dict[Any, Any]:
         """Skip what was saved for parameters that the engine has taken out of the optimizer."""
+        if not self.live.local.drops_frozen:
+            return by_name
         known, stepped = self.live.known, set().union(*self.live.groups)
         kept = dict(by_name)
         for name in by_name:
@@ -155,16 +158,6 @@ class OptimizerPlan(LoadPlan):
             )
         return live.keys() & saved.keys()
 
-    def _check_master(self, name: Any, saved: Any, names: set[str], ctx: LoadContext) -> None:
-        path = (*self.path, MASTERS, name)
-        entry = ctx.engine.partitioned.get(id(self.live.known.get(name)))
-        if name not in names:
-            ctx.report.unexpected(path)
-        elif entry is None or entry.rounded is None:
-            self.has_unusable_masters = True
-        elif ctx.report.fits(saved, entry.shard.shape, entry.shard.dtype, path):
-            self.masters.append((saved, entry.shard, entry.rounded))
-
     def allocate_state(self, ctx: LoadContext) -> list[ReadItem]:
         reads, live = self.slots.allocate(), self.live.state
         self.shared = ctx.place(self.shared, live.shared, reads, owner=self.live.local.optimizer)
@@ -178,14 +171,9 @@ class OptimizerPlan(LoadPlan):
         reads = self.allocate_state(ctx)
         self.options = ctx.place(self.options, dict(enumerate(self.live.state.groups)), reads, CPU)
         self.header = ctx.place(self.header, None, reads, CPU)
-
-        def on_skip() -> None:
-            self.has_stale_masters = True
-
-        return reads + [(saved, where_they_round(master, weights, on_skip)) for saved, master, weights in self.masters]
+        return reads
 
     def commit(self, ctx: LoadContext) -> None:
-        stale = self.has_masters and ctx.call.comm.maximum([self.has_stale_masters])[0]
         claimed: set[int] = set()
         groups = [
             {**live, **{k: merge_option(live.get(k), v, claimed) for k, v in self.options.get(i, {}).items()}}
@@ -194,27 +182,12 @@ class OptimizerPlan(LoadPlan):
         self.live.local.write(
             OptimizerState(groups, self.new_slots(), self.shared, self.other, self.live.state.nesting)
         )
-        self.live.local.load_extras(self.header, masters_loaded=bool(self.masters) and not stale)
-
-        if stale or self.has_unusable_masters:
-            ctx.report.skipped((*self.path, MASTERS))
-            ctx.warnings.append(
-                "The optimizer's master weights were skipped where they do not round to the model's current weights. "
-                "For an exact resume, load the model first and the optimizer second."
-                if stale
-                else "The optimizer's master weights were skipped, since this job keeps none. The model has only the "
-                "precision of the weights that it was given."
-            )
+        self.live.local.load_extras(self.header, self.masters_loaded)
         if not ctx.accelerator.sync_gradients:
             ctx.warnings.append(
                 "An optimizer was loaded in the middle of gradient accumulation. The gradients accumulated so far stay "
                 "where they are. Load where `accelerator.sync_gradients` is true, or clear them."
             )
-
-
-def _loaded_options(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-    kept = LOCAL_OPTIONS | EXPERT_OPTIONS if saved.get(EXPERTS) or live.get(EXPERTS) else LOCAL_OPTIONS
-    return {key: value for key, value in saved.items() if key != "params" and key not in kept}
 
 
 def _is_trained(parameter: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Fits saved per-parameter slots into the tensors that an optimizer steps, flat partitions included."""
+"""Fits saved per-parameter slots into the tensors that an optimizer steps."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from typing import Any
 import torch
 
 from ...engines.optimizer import Unit
-from ...format.subclass import is_record, pair_parts
 from ...format.tree import ATOMS, can_hold
-from ...geometry.ranges import FlatTensor
+from ...geometry.boxes import Shape
 from ...geometry.shard import CPU, SavedTensor
-from ..context import LoadContext, ReadItem
+from ...transport.deliver import ReadItem
+from ..context import LoadContext
 from ..report import describe
 from .live import LiveOptimizer
 from .slots import COUNTERS, PER_ELEMENT, factored_shape, recipe_for
@@ -49,16 +49,12 @@ class SlotLoader:
         self.fills: list[tuple[torch.Tensor, Any]] = []
 
     def check(self, state: Mapping[Any, Any], listed: set[str], irregular: set[str]) -> None:
-        per_element = PER_ELEMENT if self.recipe else PER_ELEMENT - irregular
-        # SGD's momentum is sparse for sparse gradients, and older releases leave it at `None`.
-        always_dense = self.recipe and self.optimizer_name != "SGD"
+        self.per_element = PER_ELEMENT if self.recipe else PER_ELEMENT - irregular
         is_factored = self.recipe and self.optimizer_name == "Adafactor"
         required = [self.recipe.required(group) if self.recipe else frozenset() for group in self.options]
         allowed = self.recipe and self.recipe.allowed()
         for unit, names, live in zip(self.units, self.names, self.live):
             shapes = [unit.like.shape] if unit.members is None else [member.shape for member in unit.members]
-            sliced = unit.members is not None or self.ctx.engine.is_distributed(unit.tensor)
-            own_dtype = unit.like.dtype
             for name, shape in zip(names, shapes):
                 if name not in listed:
                     continue
@@ -66,25 +62,25 @@ class SlotLoader:
                 if is_factored:
                     needed |= {"row_var", "col_var"} if len(shape) > 1 else {"variance"}
                 slots = self._known_slots(name, state.get(name, {}), needed, allowed)
-                if slots is None:
-                    continue
-                self.saved[name] = slots
-                for slot, value in slots.items():
-                    if not (sliced or always_dense) and isinstance(value, torch.Tensor) and value.shape == shape:
-                        # It is sparse, since a dense one would be a `SavedTensor`.
-                        continue
-                    if type(value) is tuple and is_record(value) and not self.recipe and unit.members is None:
-                        if (sliced or slot in per_element) and value[2] != shape:
-                            why = f"has shape {value[2]} in the state, and {tuple(shape)} here."
-                            self.ctx.report.mismatch((*self.path, name, slot), why)
-                    elif slot in per_element and (value is not None or always_dense):
-                        # Third-party optimizers also keep low-bit state under the usual names.
-                        dtype = own_dtype if self.recipe or sliced else getattr(value, "dtype", own_dtype)
-                        self.ctx.report.fits(value, shape, dtype, (*self.path, name, slot))
-                    else:
-                        self._check_other(value, shape, sliced, live.get(slot), name, slot)
-            if unit.members is not None and len(names) > 1:
-                self._check_shared_counters(names)
+                if slots is not None:
+                    self.saved[name] = slots
+                    self.check_slots(unit, name, shape, slots, live)
+
+    def check_slots(self, unit: Unit, name: str, shape: Shape, slots: Mapping[str, Any], live: Any) -> None:
+        """For the parameter in `unit` that has this `name` and `shape`."""
+        sliced, own_dtype = unit.members is not None or self.ctx.engine.is_distributed(unit.tensor), unit.like.dtype
+        # SGD's momentum is sparse for sparse gradients, and older releases leave it at `None`.
+        always_dense = self.recipe and self.optimizer_name != "SGD"
+        for slot, value in slots.items():
+            if not (sliced or always_dense) and isinstance(value, torch.Tensor) and value.shape == shape:
+                # It is sparse, since a dense one would be a `SavedTensor`.
+                continue
+            if slot in self.per_element and (value is not None or always_dense):
+                # Third-party optimizers also keep low-bit state under the usual names.
+                dtype = own_dtype if self.recipe or sliced else getattr(value, "dtype", own_dtype)
+                self.ctx.report.fits(value, shape, dtype, (*self.path, name, slot))
+            else:
+                self._check_other(value, shape, sliced, live.get(slot), name, slot)
 
     def _known_slots(
         self, name: str, slots: Any, required: frozenset[str], allowed: frozenset[str] | None
@@ -104,7 +100,7 @@ class SlotLoader:
     def _check_other(self, value: Any, shape: Sequence[int], sliced: bool, live: Any, name: str, slot: str) -> None:
         report, path = self.ctx.report, (*self.path, name, slot)
         if slot == "step" or (slot in COUNTERS and self.recipe):
-            number = _number(value)
+            number = number_in(value)
             if number is None or type(number) is complex:
                 report.mismatch(path, f"should be one number, and is {describe(value)}.")
             elif self.recipe and slot == "step" and not 0 <= number < 2**63:
@@ -119,53 +115,25 @@ class SlotLoader:
         else:
             report.compare({slot: value}, {slot: live}, path[:-1], builtin=False)
 
-    def _check_shared_counters(self, names: Sequence[str]) -> None:
-        """A flat partition has one step count for all of its parameters."""
-        present = [name for name in names if self.saved.get(name)]
-        if not present:
-            return
-        first = self.saved[present[0]]
-        counters = {slot: _number(value) for slot, value in first.items() if not _is_per_element(slot, value)}
-        for name in present[1:]:
-            slots = self.saved[name]
-            if slots.keys() != first.keys() or any(_number(slots[k]) != v for k, v in counters.items()):
-                self.ctx.report.mismatch(
-                    (*self.path, name),
-                    f"has other slots or counts than {present[0]!r} ({counters}), but this engine steps the two as one "
-                    "flat tensor. Load it under DDP or FSDP2, which keep parameters apart, or make the counts equal.",
-                )
-                return
-        blank = [name for name in names if name in self.saved and not self.saved[name]]
-        if blank:
-            self.ctx.warnings.append(
-                f"{len(blank)} parameters, such as {blank[0]!r}, have no saved optimizer state, but this engine steps "
-                "them in one flat tensor with others that have. Their slots start at zero, with the others' step count."
-            )
-
     def allocate(self) -> list[ReadItem]:
         reads: list[ReadItem] = []
         for unit, names, live in zip(self.units, self.names, self.live):
             if unit.idle or self.saved.keys().isdisjoint(names):
                 self.slots.append(dict(live))
-            elif unit.members is None:
-                self.slots.append(self._allocate_own(unit, names[0], live, reads))
             else:
-                self.slots.append(self._allocate_flat(unit, names, live, reads))
+                self.slots.append(self.allocate_unit(unit, names, live, reads))
         return reads
 
-    def _allocate_own(self, unit: Unit, name: str, live: Mapping[str, Any], reads: list[ReadItem]) -> dict[str, Any]:
+    def allocate_unit(self, unit: Unit, names: Sequence[str], live: Any, reads: list[ReadItem]) -> dict[str, Any]:
+        return self.allocate_slots(unit, names[0], self.saved[names[0]], live, reads)
+
+    def allocate_slots(self, unit: Unit, name: str, saved: Any, live: Any, reads: list[ReadItem]) -> dict[str, Any]:
+        """For a unit that is itself a parameter."""
         engine, shape = self.ctx.engine, unit.like.shape
         slots = {}
-        for slot, value in self.saved[name].items():
+        for slot, value in saved.items():
             current: Any = live.get(slot)
-            if type(value) is tuple and is_record(value):
-                path = (*self.path, name, slot)
-                if self.ctx.is_alike(value, current):
-                    reads += pair_parts(value, self.ctx.record(current, path))
-                else:
-                    current = self.ctx.place_record(value, unit.like, unit.like.device, path, reads)
-                slots[slot] = current
-            elif type(value) is SavedTensor and value.shape == shape and (shape or slot not in COUNTERS):
+            if type(value) is SavedTensor and value.shape == shape and (shape or slot not in COUNTERS):
                 # Plain values take the place of quantized ones, as in torch's own load.
                 current = None if self.ctx.has_parts(current) else current
                 # A distributed tensor is slow to tell its shape and dtype, and its shard has them.
@@ -178,37 +146,14 @@ class SlotLoader:
                     shard = engine.shard(current)
                 slots[slot] = current
                 reads.append((value, shard))
-            elif slot in COUNTERS and _number(value) is not None:
-                slots[slot] = self._counter(unit, slot, value, current)
+            elif slot in COUNTERS and number_in(value) is not None:
+                slots[slot] = self.counter(unit, slot, value, current)
             else:
                 slots[slot] = self.ctx.place(value, current, reads, unit.like.device)
         return slots
 
-    def _allocate_flat(
-        self, unit: Unit, names: Sequence[str], live: Mapping[str, Any], reads: list[ReadItem]
-    ) -> dict[str, Any]:
-        loaded = [(self.saved[name], member) for name, member in zip(names, unit.members or ()) if name in self.saved]
-        first = next((saved for saved, _ in loaded if saved), {})
-        slots = {}
-        for slot, value in first.items():
-            current = live.get(slot)
-            if not _is_per_element(slot, value):
-                slots[slot] = value if _number(value) is None else self._counter(unit, slot, value, current)
-                continue
-            reused = isinstance(current, torch.Tensor) and current.shape == unit.like.shape
-            # Zeros, because the optimizer also steps the padding.
-            slots[slot] = current if reused else self.ctx.engine.empty_like(unit.like, unit.like.dtype).zero_()
-            flat = FlatTensor(slots[slot].view(-1))
-            for saved, member in loaded:
-                if saved:
-                    reads.append((saved[slot], member.shard(flat)))
-                elif reused:
-                    self.fills += [(view, 0) for view in member.shard(flat).views]
-        # With nothing saved for the parameters that are loaded, the others still need their state.
-        return slots if first or len(loaded) == len(names) else dict(live)
-
-    def _counter(self, unit: Unit, slot: str, saved: Any, live: Any) -> Any:
-        number = _number(saved)
+    def counter(self, unit: Unit, slot: str, saved: Any, live: Any) -> Any:
+        number = number_in(saved)
         if isinstance(live, torch.Tensor) and live.numel() == 1:
             self.fills.append((live, number))
             return live
@@ -232,9 +177,5 @@ class SlotLoader:
         return self.slots
 
 
-def _number(value: Any) -> Any:
+def number_in(value: Any) -> Any:
     return value.number if type(value) is SavedTensor else value if type(value) in (int, float) else None
-
-
-def _is_per_element(slot: str, value: Any) -> bool:
-    return type(value) is SavedTensor and slot not in COUNTERS and (bool(value.shape) or slot in PER_ELEMENT)

@@ -57,13 +57,8 @@ _RECIPES = {
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 # One number for each element, in any optimizer that has not been seen to do otherwise.
 PER_ELEMENT = frozenset().union(*(r.allowed() for r in _RECIPES.values())) - COUNTERS - {"row_var", "col_var"}
-# Their updates mix the elements of a tensor, so on a flat partition their state belongs to no parameter.
-WHOLE_TENSOR_OPTIMIZERS = ("Adafactor", "LBFGS", "Muon")
 # These choose an implementation for the hardware at hand, so a load leaves them as they are.
 LOCAL_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "param_names"})
-# DeepSpeed marks a group of experts with this option, and finds the group's processes by its `name`. A load keeps both.
-EXPERTS = "moe"
-EXPERT_OPTIONS = frozenset({EXPERTS, "name"})
 # What torch's schedulers add to a group.
 SCHEDULER_OPTIONS = frozenset({"initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"})
 

@@ -31,8 +31,9 @@ from .mover import XLAMover
 class XLARuntime(Runtime):
     is_lazy = True
 
-    def __init__(self, device: torch.device, rank: int, size: int) -> None:
-        super().__init__(device, (XLAComm if size > 1 else Comm)(device, rank, size))
+    @classmethod
+    def of_process(cls, device: torch.device, rank: int, size: int) -> Runtime:
+        return cls(device, (XLAComm if size > 1 else Comm)(device, rank, size))
 
     def mover(self, sends: bool = True) -> Mover:
         return XLAMover(self.comm)

@@ -17,21 +17,20 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from ...format import subclass
 from ...format.layout import at
 from ...format.tree import is_dense
 from ...geometry.shard import Shard
+from ...transport.deliver import ReadItem
 from ..base import LoadPlan
-from ..context import Context, GetContext, LoadContext, ReadItem
-from ..pieces import describe_pieces, own_blocks, place_pieces
-from .live import LiveModel, if_accepted
-from .packed import ScalesPlan
+from ..context import Context, GetContext, LoadContext
+from ..model.live import if_accepted
+from ..model.packed import PackedWeights, ScalesPlan
+from .pieces import describe_pieces, own_blocks, place_pieces
 
 
-class BoundModel(LiveModel):
-    def _shards(self, ctx: Context, device: torch.device | None) -> dict[str, Shard]:
+class BoundModel(PackedWeights):
+    def find_pieces(self, ctx: Context) -> dict[str, Any]:
         # For each weight and buffer: the shards or records of this process's part, and what part that is.
         self.blocks: dict[str, list[Any]] = {}
         self.places: dict[str, str] = {}
@@ -47,7 +46,7 @@ class BoundModel(LiveModel):
             elif id(value) in self.own_tensors and is_dense(value):
                 local = engine.local(value)
                 try:
-                    self.blocks[name] = [ctx.record(local, ()) or engine.own_shard(local)]
+                    self.blocks[name] = [ctx.piece(local, ()) if ctx.has_parts(local) else engine.own_shard(local)]
                 except (TypeError, ValueError, NotImplementedError) as error:
                     raise type(error)(at((*self.path, name), str(error))) from None
                 self.places[name] = f"{tuple(local.shape)} of {engine.sharding_note(value) or 'its own'}"

@@ -23,7 +23,7 @@ import torch
 from ..format.layout import Path
 from ..format.tree import find, is_reusable, rebuild
 from ..geometry.shard import Shard, new_tensor
-from ..transport.stacks import unstack
+from .stacks import unstack
 
 
 class Result:

@@ -20,13 +20,14 @@ from typing import Any
 
 import torch
 
-from ..format import subclass
-from ..format.layout import HEADER, Path, at
-from ..format.tree import find, is_dense, rebuild
-from ..geometry.shard import CPU, Shard, whole_shard
-from .base import LoadPlan
-from .context import GetContext, LoadContext, ReadItem
-from .held import held_by
+from ...format import subclass
+from ...format.layout import HEADER, Path, at
+from ...format.tree import find, is_dense, rebuild
+from ...geometry.shard import CPU, Shard, whole_shard
+from ...transport.deliver import ReadItem
+from ..base import LoadPlan
+from ..context import GetContext, LoadContext
+from ..held import held_by
 
 
 # A piece is `(PIECE, whether it was on the host, the engine's note of its sharding, its shard or record)`.
@@ -45,7 +46,7 @@ def describe_pieces(state: Any, path: Path, ctx: GetContext) -> Any:
             return ctx.describe(value, where, plain=True)
         if id(value) not in pieces:
             local = engine.local(value)
-            data = ctx.record(local, where) or ctx.shard(local, where)
+            data = ctx.piece(local, where)
             pieces[id(value)] = (PIECE, local.is_cpu, engine.sharding_note(value), data), value
         return pieces[id(value)][0]
 

@@ -20,19 +20,20 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..geometry.boxes import Boxes, alike
 from ..geometry.shard import SavedTensor, Shard
-from ..objects.context import ReadItem
-from ..transport import stacks
-from ..transport.call import Call
-from ..transport.mover import Mover, Part, run_rounds
-from ..transport.plan import Run, nbytes, only_stacks
+from . import stacks
+from .call import Call
+from .mover import Mover, Part, run_rounds
+from .plan import Run, nbytes, only_stacks
 
 
+# A saved tensor, and the live shard that is to get its part of it.
+ReadItem = tuple[Any, Shard]
 # What one process needs of a saved tensor: some boxes, in the dtype that they travel as.
 _Need = tuple[Boxes, torch.dtype]
 _NOTHING: _Need = ((), torch.uint8)

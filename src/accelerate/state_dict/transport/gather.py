@@ -14,8 +14,7 @@
 """
 Turns what each process described into the full form: whole tensors on the main process, or on all.
 
-`plan_transfers` settles who sends which box, and a `Transfer` then moves them. A get is one transfer, and a stream is
-one for each batch.
+`plan_transfers` settles who sends which box, and a `Transfer` then moves them.
 """
 
 from __future__ import annotations
@@ -28,14 +27,16 @@ from typing import Any
 import torch
 
 from ..format.layout import Path, at
+from ..format.tree import join
 from ..geometry.boxes import Boxes, alike
 from ..geometry.shard import CPU, Shard, whole_shard
-from ..transport import stacks
-from ..transport.call import Call
-from ..transport.comm import BUCKET_BYTES
-from ..transport.mover import Copy, Mover, Part, run_rounds
-from ..transport.plan import Run, Uncovered, nbytes, only_stacks, orders_for, plan_gather
+from . import stacks
+from .call import Call
+from .comm import BUCKET_BYTES
+from .mover import Copy, Mover, Part, run_rounds
+from .plan import Run, nbytes, only_stacks
 from .result import Result, shards_of
+from .senders import Uncovered, orders_for, plan_gather
 
 
 # For tensors that are alike: the boxes that each process sends. One that receives nothing is told only its own.
@@ -48,6 +49,33 @@ def gather(described: Any, call: Call, all_processes: bool, out: Any) -> Any:
         transfer.allocate()
     with call.step():
         return transfer.run()
+
+
+def union(call: Call, dicts: Sequence[Any], to_all: bool) -> None:
+    """
+    Add to each of `dicts` the entries that only other processes have in theirs, on the main process or on all. A
+    shard among them arrives as a description, without its data. A list counts as a dict with only keys.
+    """
+    differ = call.which_differ([repr(list(entries)) for entries in dicts]) if dicts else ()
+    uneven = list(itertools.compress(dicts, differ))
+    if not uneven:
+        return
+
+    def add(blob: bytes) -> None:
+        for ours, theirs in zip(uneven, pickle.loads(blob)):
+            join(ours, theirs)
+
+    with call.step():
+        blob = pickle.dumps(uneven if call.comm.rank else [])
+    blobs = call.comm.gather(blob)
+    with call.step():
+        for blob in blobs:
+            add(blob)
+        blob = pickle.dumps(uneven if to_all and not call.comm.rank else [])
+    if to_all:
+        blob = call.comm.broadcast(blob)
+        with call.step():
+            add(blob)
 
 
 def plan_transfers(

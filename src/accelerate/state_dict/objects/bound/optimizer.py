@@ -20,14 +20,15 @@ from typing import Any
 import torch
 
 from ...format.layout import Path
-from ..context import Context, GetContext, LoadContext, ReadItem
-from ..pieces import describe_pieces, own_blocks, place_pieces
-from .live import MASTERS, SHARED, LiveOptimizer
-from .plan import OptimizerPlan
-from .slots import LOCAL_OPTIONS
+from ...transport.deliver import ReadItem
+from ..context import Context, GetContext, LoadContext
+from ..optimizer.live import MASTERS, SHARED
+from ..optimizer.masters import LiveMasters, MastersPlan
+from ..optimizer.slots import LOCAL_OPTIONS
+from .pieces import describe_pieces, own_blocks, place_pieces
 
 
-class BoundOptimizer(LiveOptimizer):
+class BoundOptimizer(LiveMasters):
     def refuse_undescribed(self, ctx: Context) -> None:
         pass
 
@@ -57,7 +58,7 @@ class BoundOptimizer(LiveOptimizer):
         }
 
 
-class BoundOptimizerPlan(OptimizerPlan):
+class BoundOptimizerPlan(MastersPlan):
     def __init__(self, live: BoundOptimizer, saved: dict[str, Any], ctx: LoadContext) -> None:
         """`saved` is this process's, and is from the same partitioning."""
         self.live, self.path, self.header = live, live.path, saved["extras"]
@@ -65,12 +66,11 @@ class BoundOptimizerPlan(OptimizerPlan):
         self.options = {}
         for i, (options, group) in enumerate(zip(saved["groups"], live.state.groups, strict=True)):
             self.options[i] = {key: value for key, value in options.items() if key not in LOCAL_OPTIONS}
-            self._check_options(self.options[i], group, (*self.path, "param_groups", i), ctx)
+            self.check_options(self.options[i], group, (*self.path, "param_groups", i), ctx)
         self.pieces = {key: saved[key] for key in ("slots", SHARED, "other")}
         if len(saved["slots"]) != len(live.local.units):
             ctx.report.mismatch(self.path, "The state is damaged: it lacks the slots of some tensors.")
         self.masters, self.has_masters = [], bool(saved[MASTERS])
-        self.has_unusable_masters = self.has_stale_masters = False
         for name, blocks in saved[MASTERS].items():
             self._check_blocks(
                 blocks, ctx.engine.partitioned.get(id(live.known[name])), (*self.path, MASTERS, name), ctx
