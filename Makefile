@@ -68,10 +68,9 @@ test-upstream: $(call needs,test)
 test-upstream-quick: $(call needs,test)
 	$(RUN) -m tools compare -- $(QUICK_UPSTREAM_TESTS) $(ARGS)
 
-# Run our tests in Accelerate's source tree with the series applied.
+# Apply the patches to the release one at a time, and run the quick tests of each. FIRST=12 starts testing at that patch.
 test-series: $(call needs,test deepspeed) series
-	cd build/series/tree && RUN_SLOW=1 PYTHONPATH="$$PWD/src" \
-		$(RUN) -m pytest -c pyproject.toml tests/state_dict $(ARGS)
+	$(RUN) -m tools test-series --first $(or $(FIRST),1) -- $(ARGS)
 
 benchmark: $(call needs,test deepspeed benchmark)
 	$(RUN) benchmarks/state_dict/run.py $(ARGS)
@@ -102,9 +101,9 @@ pin:
 	@$(TOOLS) pin $(VERSION)
 
 # Write patches for `git am` and a cover letter to build/series. UPSTREAM=<a clone of Accelerate> adds our pages to
-# the docs' table of contents, which is not in the release.
+# the docs' table of contents, which is not in the release. LEAVE="streams files" leaves out those follow-ups.
 series:
-	@$(TOOLS) series $(UPSTREAM)
+	@$(TOOLS) series $(UPSTREAM) --leave $(LEAVE)
 
 # Fetch the release into .upstream. With that folder, PYTHON=... works on a machine without a package index.
 download:

@@ -13,15 +13,17 @@
 # limitations under the License.
 """Turns the fork into ordinary patches for `git am`, one for each step of `patches/series.toml`."""
 
+import os
 import re
-from dataclasses import dataclass
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatch
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-import tomllib
-
-from . import ROOT, ForkError, pages, prune
+from . import ROOT, ForkError, pages
 from .release import Release
+from .steps import Step, files_after, read_steps, taken
 from .tree import PATCHES
 from .workspace import BUILD, emptied, fork_files, git, scratch_git, write_files
 
@@ -30,38 +32,49 @@ OUTPUT = BUILD / "series"
 # The release with one commit for each step on top of the tag `release`.
 TREE = OUTPUT / "tree"
 TOCTREE = "docs/source/_toctree.yml"
+# The columns of the cover letter's table, with the folders that each counts.
+_SIZES = {"Source": ("src/",), "Tests": ("tests/",), "Docs and scripts": ("docs/", "examples/", "benchmarks/")}
 
 
-@dataclass
-class Step:
-    message: str
-    paths: list[str]
-
-
-def write_patches(release: Release, checkout: Path | None = None) -> None:
+def write_patches(release: Release, checkout: Path | None = None, leave: Collection[str] = ()) -> list[Step]:
     """`checkout` is a clone of Accelerate, for the docs' table of contents, which the sdist lacks."""
     base, files = release.source_tree(), fork_files(release)
     if replaced := [name for name in files if name in {*base, TOCTREE} and not name.startswith("src/")]:
         raise ForkError(f"These would replace files of Accelerate's: {', '.join(replaced)}.")
     if checkout:
         base[TOCTREE] = (checkout / TOCTREE).read_bytes()
-        files[TOCTREE] = pages.add_to_toctree(base[TOCTREE].decode()).encode()
-    steps = [Step(**step) for step in tomllib.loads((PATCHES / "series.toml").read_text())["step"]]
-    step_of = _assign(list(files), steps)
+    steps = read_steps(files)
+    chosen = taken(steps, leave)
 
     emptied(OUTPUT)
-    write_files(TREE, base)
-    scratch_git(TREE, "init", "--quiet")
-    for key, field in (("user.name", "%an"), ("user.email", "%ae")):
-        last_author = git(ROOT, "log", "-1", f"--format={field}").strip()
-        scratch_git(TREE, "config", key, git(ROOT, "config", f"--default={last_author}", key).strip())
-    _commit(f"Accelerate {release.version}")
-    scratch_git(TREE, "tag", "release")
-    for index in sorted(set(step_of.values())):
-        absent = {_module(name) for name in files if step_of[name] > index and name not in base}
-        write_files(TREE, {name: _pruned(name, files[name], absent) for name in files if step_of[name] <= index})
-        _commit(steps[index].message)
+    _start(TREE, base, release)
+    for count, step in enumerate(chosen, 1):
+        present = dict(files_after(chosen[:count], steps))
+        if checkout:
+            present[TOCTREE] = pages.add_to_toctree(base[TOCTREE].decode(), present).encode()
+        write_files(TREE, present)
+        _commit(TREE, step.message)
     scratch_git(TREE, "format-patch", "--quiet", "--numbered", "--no-signature", f"-o{OUTPUT}", "release")
+    return chosen
+
+
+def run_tests(release: Release, pytest_arguments: Sequence[str], first: int = 1) -> None:
+    """Applies the patches to the release in turn. After each, runs the test files that it has added or changed."""
+    folder, failed = emptied(OUTPUT / "applied"), []
+    _start(folder, release.source_tree(), release)
+    for number, patch in enumerate(sorted(OUTPUT.glob("*.patch")), 1):
+        scratch_git(folder, "am", "--quiet", "--whitespace=error", str(patch))
+        if number < first:
+            continue
+        changed = scratch_git(folder, "diff", "--name-only", "HEAD~").split()
+        tests = [name for name in changed if fnmatch(name, "tests/*/test_*.py")]
+        print(f"\n{patch.name}", flush=True)
+        command = [sys.executable, "-m", "pytest", "-c", "pyproject.toml", "-q", *tests, *pytest_arguments]
+        environment = {**os.environ, "PYTHONPATH": str(folder / "src")}
+        if not tests or subprocess.run(command, cwd=folder, env=environment).returncode:
+            failed.append(patch.name)
+    if failed:
+        raise ForkError(f"These patches have no tests, or fail them: {', '.join(failed)}.")
 
 
 def edits() -> str:
@@ -69,10 +82,10 @@ def edits() -> str:
     return scratch_git(TREE, "diff", "--stat=100", "--diff-filter=M", "release", "HEAD").rstrip()
 
 
-def write_cover_letter(release: Release) -> None:
+def write_cover_letter(release: Release, steps: list[Step]) -> None:
     values = {
         "version": release.version,
-        "patches": scratch_git(TREE, "log", "--reverse", "--format=1. %s", "release..").strip(),
+        "patches": _table(steps),
         "edits": edits(),
     }
 
@@ -84,29 +97,34 @@ def write_cover_letter(release: Release) -> None:
     (OUTPUT / "cover-letter.md").write_text(letter, encoding="utf-8")
 
 
-def _assign(names: list[str], steps: list[Step]) -> dict[str, int]:
-    """Each file goes to the last step that has a pattern for it."""
-    step_of = {
-        name: index
-        for index, step in enumerate(steps)
-        for name in names
-        if any(fnmatch(name, pattern) for pattern in step.paths)
-    }
-    if unassigned := [name for name in names if name not in step_of]:
-        raise ForkError(f"No step of patches/series.toml takes {', '.join(unassigned)}. Add each to a step's `paths`.")
-    return step_of
+def _table(steps: list[Step]) -> str:
+    """Each patch, with the lines that it adds and the follow-ups that it builds on."""
+    numbers = {step.name: str(number) for number, step in enumerate(steps, 1)}
+    rows = [["", "Patch", *_SIZES, "Follow-up"], ["---"] * (len(_SIZES) + 3)]
+    for step, commit in zip(steps, scratch_git(TREE, "rev-list", "--reverse", "release..").split()):
+        changes = [
+            line.split("\t") for line in scratch_git(TREE, "show", "--numstat", "--format=", commit).splitlines()
+        ]
+        sizes = [
+            sum(int(added) for added, _, name in changes if added.isdigit() and name.startswith(folders))
+            for folders in _SIZES.values()
+        ]
+        needs = ", ".join(numbers[name] for name in step.needs or ())
+        follow_up = "" if step.needs is None else f"`{step.name}`" + f", on {needs}" * bool(needs)
+        rows.append([numbers[step.name], step.message.splitlines()[0], *(f"{n:,}" for n in sizes), follow_up])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _module(name: str) -> str:
-    return name.removeprefix("src/").removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+def _start(folder: Path, files: dict[str, bytes], release: Release) -> None:
+    write_files(folder, files)
+    scratch_git(folder, "init", "--quiet")
+    for key, field in (("user.name", "%an"), ("user.email", "%ae")):
+        last_author = git(ROOT, "log", "-1", f"--format={field}").strip()
+        scratch_git(folder, "config", key, git(ROOT, "config", f"--default={last_author}", key).strip())
+    _commit(folder, f"Accelerate {release.version}")
+    scratch_git(folder, "tag", "release")
 
 
-def _pruned(name: str, content: bytes, absent: set[str]) -> bytes:
-    if not fnmatch(name, "src/*.py"):
-        return content
-    return prune.without(content.decode(), _module(str(PurePosixPath(name).parent)), absent).encode()
-
-
-def _commit(message: str) -> None:
-    scratch_git(TREE, "add", "--all")
-    scratch_git(TREE, "commit", "--quiet", "--message", message)
+def _commit(folder: Path, message: str) -> None:
+    scratch_git(folder, "add", "--all")
+    scratch_git(folder, "commit", "--quiet", "--message", message)

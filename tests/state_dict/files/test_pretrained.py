@@ -23,7 +23,8 @@ from safetensors.torch import load_file, save_file
 
 from accelerate import init_empty_weights
 from accelerate.test_utils.testing import slow
-from accelerate.utils import is_bnb_available, read_state_dict
+from accelerate.utils import read_state_dict
+from accelerate.utils.imports import is_bnb_available
 
 from ..harness import (
     ROUNDING,
