@@ -69,8 +69,8 @@ test-upstream-quick: $(call needs,test)
 	$(RUN) -m tools compare -- $(QUICK_UPSTREAM_TESTS) $(ARGS)
 
 # Apply the patches to the release one at a time, and run the quick tests of each. FIRST=12 starts testing at that patch.
-test-series: $(call needs,test deepspeed) series
-	$(RUN) -m tools test-series --first $(or $(FIRST),1) -- $(ARGS)
+test-series: $(call needs,test deepspeed) $(XLA_VENV)/.has-xla series
+	$(RUN) -m tools test-series --first $(or $(FIRST),1) --xla-python $(abspath $(XLA_VENV))/bin/python -- $(ARGS)
 
 benchmark: $(call needs,test deepspeed benchmark)
 	$(RUN) benchmarks/state_dict/run.py $(ARGS)

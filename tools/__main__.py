@@ -34,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     series.add_argument("--leave", nargs="*", default=[])
     test_series = commands.add_parser("test-series")
     test_series.add_argument("--first", type=int, default=1)
+    test_series.add_argument("--xla-python", default=sys.executable)
     test_series.add_argument("pytest_arguments", nargs="*")
     commands.add_parser("compare").add_argument("pytest_arguments", nargs="*")
     commands.add_parser("stage-docs").add_argument("folder", type=Path)
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
             if not args.checkout:
                 print("\nThe docs' table of contents is left out. For it, pass UPSTREAM=<a clone of Accelerate>.")
         case "test-series":
-            series.run_tests(release, args.pytest_arguments, args.first)
+            series.run_tests(release, args.pytest_arguments, args.first, args.xla_python)
         case "compare":
             compare.compare(release, args.pytest_arguments)
         case "stage-docs":

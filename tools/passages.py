@@ -88,7 +88,7 @@ def _rows(lines: list[str], text: str) -> Iterator[range]:
 def _functions(text: str, selector: str) -> Iterator[range]:
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.FunctionDef) and f"def {node.name}" == selector:
-            start = min(each.lineno for each in (node, *node.decorator_list)) - 1
+            start = min((each.lineno for each in node.decorator_list), default=node.lineno) - 1
             yield _with_blanks_above(text.splitlines(), start, node.end_lineno or 0)
 
 

@@ -17,6 +17,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
@@ -58,7 +59,7 @@ def write_patches(release: Release, checkout: Path | None = None, leave: Collect
     return chosen
 
 
-def run_tests(release: Release, pytest_arguments: Sequence[str], first: int = 1) -> None:
+def run_tests(release: Release, pytest_arguments: Sequence[str], first: int, xla_python: str) -> None:
     """Applies the patches to the release in turn. After each, runs the test files that it has added or changed."""
     folder, failed = emptied(OUTPUT / "applied"), []
     _start(folder, release.source_tree(), release)
@@ -69,9 +70,16 @@ def run_tests(release: Release, pytest_arguments: Sequence[str], first: int = 1)
         changed = scratch_git(folder, "diff", "--name-only", "HEAD~").split()
         tests = [name for name in changed if fnmatch(name, "tests/*/test_*.py")]
         print(f"\n{patch.name}", flush=True)
-        command = [sys.executable, "-m", "pytest", "-c", "pyproject.toml", "-q", *tests, *pytest_arguments]
+        by_python = defaultdict(list)
+        for name in tests:
+            by_python[xla_python if "xla" in name else sys.executable].append(name)
         environment = {**os.environ, "PYTHONPATH": str(folder / "src")}
-        if not tests or subprocess.run(command, cwd=folder, env=environment).returncode:
+        pytest = ["-m", "pytest", "-c", "pyproject.toml", "-q", *pytest_arguments]
+        runs = [
+            subprocess.run([python, *pytest, *names], cwd=folder, env=environment)
+            for python, names in by_python.items()
+        ]
+        if not runs or any(run.returncode for run in runs):
             failed.append(patch.name)
     if failed:
         raise ForkError(f"These patches have no tests, or fail them: {', '.join(failed)}.")

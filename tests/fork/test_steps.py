@@ -34,7 +34,7 @@ MOST_SOURCE_LINES = 1650
 # What nothing may speak of before the step that brings it.
 WORDS = {
     "tracking": "batches_yielded|restart_epoch",
-    "sharded": "form=.sharded",
+    "sharded": "form=.sharded|sharded (form|dict)",
     "streams": "iter_state_dict",
     "flatten": "flatten_state_dict",
     "files": "(read|write)_state_dict",

@@ -11,26 +11,24 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""The tracking does no harm to a program that never saves."""
+"""Odd batches, datasets and loops harm neither the tracking nor a save."""
 
 import random
 import sys
-import threading
 import unittest
-import weakref
 from collections.abc import Mapping
 
-import numpy as np
 import pytest
 import torch
 from parameterized import parameterized
-from torch.utils.data import DataLoader, Sampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, Sampler, Subset
 
 from accelerate.data_loader_state.structure import MAX_SEARCHED
 from accelerate.utils import DataLoaderConfiguration
 
 from ..harness import launch, make_accelerator
-from .dataloader_cases import CASES, LENGTH, SHUFFLE, Case, Custom, Numbers, load, no_warnings, run, run_and_save, save
+from .dataloader_cases import CASES, LENGTH, SHUFFLE, Case, load, run, run_and_save, save
+from .test_tracking import strictly
 
 
 def compiled_loops():
@@ -87,18 +85,6 @@ def odd_batches():
     assert (Lazy.touched, errors) == (0, [])
 
 
-def a_break_frees_the_batch_that_was_read_ahead():
-    made = []
-
-    def collate(samples):
-        made.append(weakref.ref(batch := torch.stack(samples)))
-        return batch
-
-    _, dataloader = Case({"collate_fn": collate}).prepare(seed=0)
-    next(iter(dataloader))
-    assert [reference() for reference in made] == [None, None]
-
-
 class Proxy:
     __slots__ = ("fields",)
 
@@ -132,25 +118,6 @@ def objects_that_refuse_to_be_searched():
     assert run(dataloader) == expected[2:]
 
 
-def a_thread_that_changes_the_attributes():
-    dataset, stop = Numbers(2), threading.Event()
-    vars(dataset).update((f"cached_{index}", index) for index in range(2000))
-
-    def churn():
-        while not stop.is_set():
-            if vars(dataset).pop("latest", None) is None:
-                dataset.latest = 1
-
-    _, dataloader = Case(dataset=lambda: dataset).prepare(seed=0)
-    sys.setswitchinterval(1e-5)
-    (thread := threading.Thread(target=churn)).start()
-    try:
-        assert all(len(list(dataloader)) == 1 for _ in range(50))
-    finally:
-        stop.set()
-        thread.join()
-
-
 class Part(Sampler):
     visited = set()
 
@@ -178,60 +145,13 @@ def the_search_for_samplers_is_bounded():
         save(accelerator, dataloader)
 
 
-class Uncopied(Numbers):
-    copies = 0
-
-    def __deepcopy__(self, memo):
-        Uncopied.copies += 1
-        return self
-
-
-class AllAttributes(Custom):
-    def __init__(self, dataset):
-        self.dataset = dataset
-
-    def __iter__(self):
-        return iter(range(LENGTH))
-
-    def state_dict(self):
-        return vars(self)
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
-
-
-def a_samplers_state_dict_does_not_copy_the_data():
-    dataset = Uncopied()
-    _, dataloader = Case({"sampler": AllAttributes(dataset)}, lambda: dataset).prepare(seed=0)
-    assert (len(list(dataloader)), Uncopied.copies) == (7, 0)
-
-
-def generators_are_read_once_an_epoch_where_no_read_can_draw():
-    calls, get_state = [], np.random.get_state
-    np.random.get_state = lambda **options: calls.append(1) or get_state(**options)
-    tensors = TensorDataset(torch.arange(LENGTH))
-    for dataset, expected in ((tensors, 1), (Subset(tensors, range(9)), 1), (Subset(Numbers(), range(LENGTH)), 8)):
-        calls.clear()
-        list(Case(SHUFFLE, lambda dataset=dataset: dataset).prepare(seed=0)[1])
-        assert len(calls) == expected
-
-
-def strictly(function):
-    with no_warnings():
-        function()
-
-
 class BystanderTest(unittest.TestCase):
     @parameterized.expand(
         [
             (compiled_loops,),
             (odd_batches,),
-            (a_break_frees_the_batch_that_was_read_ahead,),
             (objects_that_refuse_to_be_searched,),
-            (a_thread_that_changes_the_attributes,),
             (the_search_for_samplers_is_bounded,),
-            (a_samplers_state_dict_does_not_copy_the_data,),
-            (generators_are_read_once_an_epoch_where_no_read_can_draw,),
         ],
         name_func=lambda _, __, case: f"test_{case.args[0].__name__}",
     )

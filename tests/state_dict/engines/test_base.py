@@ -54,7 +54,10 @@ def wrapped_by_hand():
     models = {
         "FSDP1": FullyShardedDataParallel(nn.Linear(2, 2), device_id=device),
         "FSDP": fully_shard(nn.Linear(2, 2)),
+        "tensor parallelism": nn.Linear(2, 2),
     }
+    # As transformers marks a model that it has split.
+    models["tensor parallelism"].tp_size = 2
     with only_the_base:
         assert engines.engine_class(accelerator, [accelerator.prepare(nn.Linear(2, 2))]) is Engine
         for name, model in models.items():

@@ -15,8 +15,10 @@
 
 import collections
 import copy
+import gc
 import types
 import unittest
+import weakref
 
 import pytest
 import torch
@@ -24,7 +26,7 @@ import torch
 from accelerate.state_dict.load.base import default_device
 from accelerate.utils import LoadResult
 
-from ..checks import Box, assert_refused, on_main, snapshot, trained, warnings_of
+from ..checks import Box, assert_refused, on_main, snapshot, tensors_of, trained, warnings_of
 from ..harness import Job, assert_same, launch
 
 
@@ -47,6 +49,17 @@ def identities():
     box.state["tensor"] += 1
     box.state["items"].append(2)
     assert_same(state, pristine)
+
+
+def frees_the_dict():
+    job = trained("ddp")
+    state = snapshot(job)
+    tensors = list(map(weakref.ref, tensors_of(state)))
+    gc.collect()
+    gc.disable()
+    job.accelerator.load_from_state_dict(state, job.targets)
+    del state
+    assert not any(tensor() is not None for tensor in tensors)
 
 
 def not_strict():
@@ -83,6 +96,9 @@ def each_reads_its_own():
 class LoadTest(unittest.TestCase):
     def test_load_keeps_identities_and_no_reference(self):
         launch(identities, 2)
+
+    def test_the_dict_is_freed_without_a_garbage_collection(self):
+        launch(frees_the_dict, 2)
 
     def test_strict(self):
         launch(not_strict, 2)

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from ...utils import DistributedType
+from ...utils import DistributedType, get_model_tp_size, model_has_dtensor
 from ..transport.runtime import Runtime
 from .base import Engine, modules_of
 
@@ -37,7 +37,7 @@ _ENGINES = [
     (["DeepSpeed"], ".deepspeed", "DeepSpeedEngine"),
     (["FSDP1"], ".fsdp1", "FSDP1Engine"),
     # Users also make DTensors by hand, whatever the launch configuration.
-    (["FSDP", "DDP"], ".dtensor", "DTensorEngine"),
+    (["FSDP", "tensor parallelism", "DDP"], ".dtensor", "DTensorEngine"),
     (["one process", "DDP"], ".base", "Engine"),
 ]
 _LIBRARIES = {
@@ -74,5 +74,11 @@ def _job_name(accelerator: Accelerator, models: Sequence[nn.Module]) -> str:
     kinds = set(map(type, modules_of(models)))
     if any(issubclass(kind, FullyShardedDataParallel) for kind in kinds):
         return "FSDP1"
-    is_wrapped = any(issubclass(kind, FSDPModule) for kind in kinds)
-    return "FSDP" if is_wrapped or accelerator.distributed_type == DistributedType.FSDP else "DDP"
+    if accelerator.distributed_type == DistributedType.FSDP or any(issubclass(kind, FSDPModule) for kind in kinds):
+        return "FSDP"
+    return "tensor parallelism" if any(map(_is_tensor_parallel, models)) else "DDP"
+
+
+def _is_tensor_parallel(model: nn.Module) -> bool:
+    size = get_model_tp_size(getattr(model, "module", model))
+    return (isinstance(size, int) and size > 1) or model_has_dtensor(model)

@@ -11,4 +11,4 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""What a state looks like once it is out of the job: the full form, the sharded form, and safetensors."""
+"""What a state looks like once it is out of the job."""

@@ -14,8 +14,8 @@
 """
 Tensor subclasses that hold other tensors, such as quantized weights. torch's `__tensor_flatten__` takes one apart.
 
-Between the live tensor and the result, and in the sharded form, a subclass is a record: a plain tuple with the fields of
-`Record`. Its parts are tensors like any other, so nothing that moves or stores them has to know of subclasses.
+Wherever its parts are not whole tensors yet, a subclass is a record: a plain tuple with the fields of `Record`.
+Its parts are tensors like any other, so nothing that moves or stores them has to know of subclasses.
 """
 
 from __future__ import annotations

@@ -131,10 +131,15 @@ class BaseGet(GetContext):
 
     def summary(self) -> str:
         """What is usually the same on every process. Comparing it costs no collective."""
-        return ""
+        return repr([list(find(self.state, target.path)) for target in self.targets.all if target.kind == "model"])
 
     def settle(self, differs: bool) -> None:
         """Runs on every process, and may communicate. `differs` says whether their summaries did."""
+        if differs:
+            raise NotImplementedError(
+                "The processes' models have different keys, as pipeline stages do, and the state would have only the "
+                "main process's. Wrap each in `PerProcess`."
+            )
 
     def unite(self) -> None:
         """Give the main process the entries that only others have."""

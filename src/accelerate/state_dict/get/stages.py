@@ -50,14 +50,14 @@ class StagesGet(BaseGet):
         return self.targets.all
 
     def summary(self) -> str:
-        return super().summary() + Holdings(self).summary
+        return Holdings(self).summary
 
     def settle(self, differs: bool) -> None:
+        """Takes the place of the refusal in `BaseGet`."""
         if differs:
             with self.call.step():
                 holdings = Holdings(self)
             holdings.compare()
-        super().settle(differs)
 
 
 class Holdings:

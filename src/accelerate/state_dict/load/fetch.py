@@ -16,6 +16,7 @@
 from __future__ import annotations
 
 import pickle
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,9 @@ from .base import BaseLoad
 class Fetching(BaseLoad):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.call.when_summoned = lambda: _fetch((), self.tensors, self)
+        # Weakly, since a cycle would keep the user's tensors alive until the next garbage collection.
+        load = weakref.proxy(self)
+        self.call.when_summoned = lambda: _fetch((), load.tensors, load)
 
     def fetch(self, reads: Sequence[ReadItem]) -> None:
         # Also where this process has all that it needs. If the load code runs collectives, all must stay in step.

@@ -120,14 +120,12 @@ _IN_WORDS: list[Callable[[Any], str | None]] = [
 
 
 def wrong_slice(saved: Shard, path: Path) -> StateMismatchError:
-    return StateMismatchError(
-        at(
-            path,
-            f"This process was given only a slice of a tensor of shape {saved.shape}, and not the one that it needs. "
-            "For sharded dicts, pass the list of all processes' dicts. A raw `state_dict()` with DTensors fits only "
-            "the process that saved it: take the state with `accelerator.get_state_dict`.",
-        )
-    )
+    sentences = [
+        f"This process was given only a slice of a tensor of shape {saved.shape}, and not the one that it needs.",
+        "For sharded dicts, pass the list of all processes' dicts.",
+        "A raw `state_dict()` with DTensors fits only the process that saved it: use `accelerator.get_state_dict`.",
+    ]
+    return StateMismatchError(at(path, " ".join(sentences)))
 
 
 def check_own_pieces(reads: Iterable[tuple[SavedTensor, Shard]], path: Path) -> None:

@@ -57,7 +57,7 @@ class _Parameters(NamedTuple):
     slices: dict[int, Slice]
     # The experts and AutoTP's parameters whose place in the unsplit model is known, and those that are bound.
     placed: set[int]
-    # Why only the sharded form can hold it, and which slice this process has. By the `id` of what is shown.
+    # Why its place in the whole is not known, and which slice this process has. By the `id` of what is shown.
     bound: dict[int, tuple[str, str | None]]
     # The wrapper that has its master.
     owners: dict[int, Wrapper]

@@ -57,7 +57,19 @@ class LiveModel:
 
     def chosen(self, entries: dict[str, Any], ctx: Context) -> dict[str, Any]:
         """The entries that this call is about."""
-        return {n: v for n, v in entries.items() if self._is_trained(n, v)} if ctx.trainable_only else entries
+        if ctx.trainable_only:
+            entries = {name: value for name, value in entries.items() if self._is_trained(name, value)}
+        self.refuse_packed(entries)
+        return entries
+
+    def refuse_packed(self, entries: dict[str, Any]) -> None:
+        """Once an engine has sharded the weight, these layers leave its scales out of their `state_dict`."""
+        kinds = {type(module) for _, module in self.index.modules}
+        packing = {kind for kind in kinds if any(origin_of(base).startswith("bitsandbytes.") for base in kind.__mro__)}
+        for prefix, module in self.index.modules if packing else ():
+            if type(module) in packing and f"{prefix}weight" in entries:
+                why = "is a weight of bitsandbytes, which has no meaning without its scales."
+                raise TypeError(at((*self.path, f"{prefix}weight"), f"{why} Leave it out with `trainable_only=True`."))
 
     def describe(self, ctx: GetContext) -> dict[str, Any]:
         pieces = self.pieces

@@ -53,6 +53,9 @@ class PackedWeights(SubclassWeights):
                 del entries[name]
         return entries
 
+    def refuse_packed(self, entries: dict[str, Any]) -> None:
+        pass
+
     def castable(self) -> dict[str, Shard]:
         kept = {name for weight, packed in self.packed.items() for name in (weight, *packed.entries)}
         return {name: shard for name, shard in super().castable().items() if name not in kept}
