@@ -81,8 +81,8 @@ class QuantizedJob:
         return self.accelerator.load_from_state_dict(state, self.targets, **options)
 
     def plain_state(self):
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
-        slots = {names[parameter]: slots for parameter, slots in self.optimizer.state.items()}
+        names = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+        slots = {names[position]: slots for position, slots in self.optimizer.state_dict()["state"].items()}
         return copy.deepcopy(opened({"model": dict(self.model.state_dict()), "slots": slots}))
 
 
