@@ -96,7 +96,7 @@ def _go_on(files, options):
     job = xla_job(1, **options)
     outcomes = []
     # The first load makes the optimizer's slots, and the second overwrites them.
-    for file in files.values():
+    for file in (files[FORMS[0]], files[FORMS[-1]]):
         state = from_bytes(file)
         assert job.accelerator.load_from_state_dict(state) == LoadResult()
         outcomes.append((job.train(2), job.accelerator.get_state_dict()))
