@@ -48,7 +48,7 @@ def compare(release: Release, pytest_arguments: list[str]) -> None:
 
 def _run(side: str, files: dict[str, bytes], pytest_arguments: list[str]) -> dict[str, str]:
     folder = emptied(BUILD / "test-upstream" / side)
-    write_files(folder, files)
+    write_files(folder, files | {"seeded.py": Path(__file__).with_name("seeded.py").read_bytes()})
     environment = {
         **os.environ,
         "PYTHONPATH": str(folder / "src"),
@@ -61,7 +61,7 @@ def _run(side: str, files: dict[str, bytes], pytest_arguments: list[str]) -> dic
     options = ["-v", "--config-file=pyproject.toml", "--continue-on-collection-errors", "--junit-xml=report.xml"]
     print(f"{side}: running, with the log in {folder / 'pytest.log'}", flush=True)
     with open(folder / "pytest.log", "w") as log:
-        command = [sys.executable, "-m", "pytest", *options, *pytest_arguments]
+        command = [sys.executable, "-m", "pytest", "-p", "seeded", *options, *pytest_arguments]
         status = subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=subprocess.STDOUT).returncode
     # 1 means that tests failed, as some do on stock: the sdist lacks their data files.
     if status not in (0, 1) or not (folder / "report.xml").exists():
