@@ -68,9 +68,9 @@ test-upstream: $(call needs,test)
 test-upstream-quick: $(call needs,test)
 	$(RUN) -m tools compare -- $(QUICK_UPSTREAM_TESTS) $(ARGS)
 
-# Apply the patches to the release one at a time, and run the quick tests of each. FIRST=12 starts testing at that patch.
-test-series: $(call needs,test deepspeed) $(XLA_VENV)/.has-xla series
-	$(RUN) -m tools test-series --first $(or $(FIRST),1) --xla-python $(abspath $(XLA_VENV))/bin/python -- $(ARGS)
+# Apply the series to the release, and run the quick tier there.
+test-series: $(call needs,test deepspeed) series
+	$(RUN) -m tools test-series -- $(ARGS)
 
 benchmark: $(call needs,test deepspeed benchmark)
 	$(RUN) benchmarks/state_dict/run.py $(ARGS)
@@ -101,9 +101,9 @@ pin:
 	@$(TOOLS) pin $(VERSION)
 
 # Write patches for `git am` and a cover letter to build/series. UPSTREAM=<a clone of Accelerate> adds our pages to
-# the docs' table of contents, which is not in the release. LEAVE="streams files" leaves out those follow-ups.
+# the docs' table of contents, which is not in the release.
 series:
-	@$(TOOLS) series $(UPSTREAM) --leave $(LEAVE)
+	@$(TOOLS) series $(UPSTREAM)
 
 # Fetch the release into .upstream. With that folder, PYTHON=... works on a machine without a package index.
 download:

@@ -29,13 +29,8 @@ def parse_arguments() -> argparse.Namespace:
     commands.add_parser("download")
     commands.add_parser("refresh").add_argument("files", nargs="*")
     commands.add_parser("pin").add_argument("version")
-    series = commands.add_parser("series")
-    series.add_argument("checkout", nargs="?", type=Path)
-    series.add_argument("--leave", nargs="*", default=[])
-    test_series = commands.add_parser("test-series")
-    test_series.add_argument("--first", type=int, default=1)
-    test_series.add_argument("--xla-python", default=sys.executable)
-    test_series.add_argument("pytest_arguments", nargs="*")
+    commands.add_parser("series").add_argument("checkout", nargs="?", type=Path)
+    commands.add_parser("test-series").add_argument("pytest_arguments", nargs="*")
     commands.add_parser("compare").add_argument("pytest_arguments", nargs="*")
     commands.add_parser("stage-docs").add_argument("folder", type=Path)
     return parser.parse_args()
@@ -59,15 +54,15 @@ def run(args: argparse.Namespace) -> None:
             rebase.move_pin(release, Release.published(args.version))
             print(f"Moved the pin from {release.version} to {args.version}.")
         case "series":
-            steps = series.write_patches(release, args.checkout, args.leave)
+            series.write_patches(release, args.checkout)
             print(
                 *sorted(series.OUTPUT.glob("*.patch")), "\nEdits to Accelerate's own files:", series.edits(), sep="\n"
             )
-            series.write_cover_letter(release, steps)
+            series.write_cover_letter(release)
             if not args.checkout:
                 print("\nThe docs' table of contents is left out. For it, pass UPSTREAM=<a clone of Accelerate>.")
         case "test-series":
-            series.run_tests(release, args.pytest_arguments, args.first, args.xla_python)
+            series.run_tests(release, args.pytest_arguments)
         case "compare":
             compare.compare(release, args.pytest_arguments)
         case "stage-docs":

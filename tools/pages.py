@@ -17,7 +17,6 @@ import json
 import re
 import shutil
 import textwrap
-from collections.abc import Collection
 from pathlib import Path
 
 from . import ROOT, ForkError
@@ -48,11 +47,9 @@ def toctree_entries() -> dict[str, str]:
     return entries
 
 
-def add_to_toctree(toctree: str, names: Collection[str]) -> str:
-    """Accelerate's `_toctree.yml` with those of our pages in it whose files are among `names`."""
+def add_to_toctree(toctree: str) -> str:
+    """Accelerate's `_toctree.yml` with our pages in it."""
     for page, entry in toctree_entries().items():
-        if f"docs/source/{page}.md" not in names:
-            continue
         neighbour = NEIGHBOURS.get(page.partition("/")[0])
         match = re.search(rf"^( *)- local: {neighbour}\n.*title: .*\n", toctree, re.MULTILINE)
         if not match:
@@ -72,18 +69,12 @@ def section(page: str, title: str) -> str:
     """The text under a heading, up to the next heading of its level or above."""
     path = SOURCE / page
     text = path.read_text(encoding="utf-8") if path.exists() else ""
-    if not (found := span(text, title)):
-        raise ForkError(f'docs/source/{page} has no section "{title}", which patches/cover-letter.md includes.')
-    return text[found[0] : found[1]].partition("\n")[2].strip()
-
-
-def span(text: str, title: str) -> tuple[int, int] | None:
-    """Where the section with this `title` starts and ends."""
     headings = iter(_headings(text))
     start = next((heading for heading in headings if heading[2] == title), None)
     if not start:
-        return None
-    return start.start(), next((each.start() for each in headings if len(each[1]) <= len(start[1])), len(text))
+        raise ForkError(f'docs/source/{page} has no section "{title}", which patches/cover-letter.md includes.')
+    end = next((heading.start() for heading in headings if len(heading[1]) <= len(start[1])), len(text))
+    return text[start.end() : end].strip()
 
 
 def _headings(text: str) -> list[re.Match[str]]:

@@ -11,78 +11,74 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Turns the fork into ordinary patches for `git am`, one for each step of `patches/series.toml`."""
+"""Cuts the fork's final code, by folder, into ordinary patches for `git am`, and writes their cover letter."""
 
 import os
 import re
 import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from fnmatch import fnmatch
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import ROOT, ForkError, pages
 from .release import Release
-from .steps import Step, files_after, read_steps, taken
 from .tree import PATCHES
 from .workspace import BUILD, emptied, fork_files, git, scratch_git, write_files
 
 
 OUTPUT = BUILD / "series"
-# The release with one commit for each step on top of the tag `release`.
+# The release with one commit for each patch on top of the tag `release`.
 TREE = OUTPUT / "tree"
 TOCTREE = "docs/source/_toctree.yml"
 # The columns of the cover letter's table, with the folders that each counts.
 _SIZES = {"Source": ("src/",), "Tests": ("tests/",), "Docs and scripts": ("docs/", "examples/", "benchmarks/")}
 
 
-def write_patches(release: Release, checkout: Path | None = None, leave: Collection[str] = ()) -> list[Step]:
+def _with_tests(folder: str) -> tuple[str, ...]:
+    return f"src/accelerate/state_dict/{folder}/", f"tests/state_dict/{folder}/"
+
+
+# The subject of each patch, and the folders that it brings. A file goes to the first patch that has its folder.
+_FOLDERS = {
+    "Add a harness that tests engines in real processes": ("tests/state_dict/harness/",),
+    "Describe which part of a tensor a process holds": _with_tests("geometry"),
+    "Define the formats of a state": _with_tests("format"),
+    "Move state between processes": _with_tests("transport"),
+    "Say where each engine keeps its state": _with_tests("engines"),
+    "Describe the state of each kind of object": _with_tests("objects"),
+    "Write and read state on disk": _with_tests("files"),
+    "Track a dataloader's position": ("src/accelerate/data_loader_state/", "tests/state_dict/data_loader_state/"),
+    "Get and load training state in memory": ("src/", "tests/"),
+    "Add the docs, examples and benchmark": ("docs/", "examples/", "benchmarks/"),
+}
+
+
+def write_patches(release: Release, checkout: Path | None = None) -> None:
     """`checkout` is a clone of Accelerate, for the docs' table of contents, which the sdist lacks."""
     base, files = release.source_tree(), fork_files(release)
     if replaced := [name for name in files if name in {*base, TOCTREE} and not name.startswith("src/")]:
         raise ForkError(f"These would replace files of Accelerate's: {', '.join(replaced)}.")
     if checkout:
         base[TOCTREE] = (checkout / TOCTREE).read_bytes()
-    steps = read_steps(files)
-    chosen = taken(steps, leave)
+        files[TOCTREE] = pages.add_to_toctree(base[TOCTREE].decode()).encode()
 
     emptied(OUTPUT)
     _start(TREE, base, release)
-    for count, step in enumerate(chosen, 1):
-        present = dict(files_after(chosen[:count], steps))
-        if checkout:
-            present[TOCTREE] = pages.add_to_toctree(base[TOCTREE].decode(), present).encode()
-        write_files(TREE, present)
-        _commit(TREE, step.message)
+    for subject, folders in _FOLDERS.items():
+        if names := [name for name in files if name.startswith(folders)]:
+            write_files(TREE, {name: files.pop(name) for name in names})
+            _commit(TREE, subject)
     scratch_git(TREE, "format-patch", "--quiet", "--numbered", "--no-signature", f"-o{OUTPUT}", "release")
-    return chosen
 
 
-def run_tests(release: Release, pytest_arguments: Sequence[str], first: int, xla_python: str) -> None:
-    """Applies the patches to the release in turn. After each, runs the test files that it has added or changed."""
-    folder, failed = emptied(OUTPUT / "applied"), []
+def run_tests(release: Release, pytest_arguments: Sequence[str]) -> None:
+    """Applies all the patches to the release, and runs our tests there with Accelerate's own pytest settings."""
+    folder = emptied(OUTPUT / "applied")
     _start(folder, release.source_tree(), release)
-    for number, patch in enumerate(sorted(OUTPUT.glob("*.patch")), 1):
-        scratch_git(folder, "am", "--quiet", "--whitespace=error", str(patch))
-        if number < first:
-            continue
-        changed = scratch_git(folder, "diff", "--name-only", "HEAD~").split()
-        tests = [name for name in changed if fnmatch(name, "tests/*/test_*.py")]
-        print(f"\n{patch.name}", flush=True)
-        by_python = defaultdict(list)
-        for name in tests:
-            by_python[xla_python if "xla" in name else sys.executable].append(name)
-        environment = {**os.environ, "PYTHONPATH": str(folder / "src")}
-        pytest = ["-m", "pytest", "-c", "pyproject.toml", "-q", *pytest_arguments]
-        runs = [
-            subprocess.run([python, *pytest, *names], cwd=folder, env=environment)
-            for python, names in by_python.items()
-        ]
-        if not runs or any(run.returncode for run in runs):
-            failed.append(patch.name)
-    if failed:
-        raise ForkError(f"These patches have no tests, or fail them: {', '.join(failed)}.")
+    scratch_git(folder, "am", "--quiet", "--whitespace=error", *map(str, sorted(OUTPUT.glob("*.patch"))))
+    command = [sys.executable, "-m", "pytest", "-c", "pyproject.toml", "tests/state_dict", *pytest_arguments]
+    if subprocess.run(command, cwd=folder, env={**os.environ, "PYTHONPATH": str(folder / "src")}).returncode:
+        raise ForkError(f"The tests fail in {folder}, which is the release with the patches applied.")
 
 
 def edits() -> str:
@@ -90,12 +86,8 @@ def edits() -> str:
     return scratch_git(TREE, "diff", "--stat=100", "--diff-filter=M", "release", "HEAD").rstrip()
 
 
-def write_cover_letter(release: Release, steps: list[Step]) -> None:
-    values = {
-        "version": release.version,
-        "patches": _table(steps),
-        "edits": edits(),
-    }
+def write_cover_letter(release: Release) -> None:
+    values = {"version": release.version, "patches": _table(), "edits": edits()}
 
     def fill(match: re.Match[str]) -> str:
         page, _, title = match[1].partition("#")
@@ -105,11 +97,11 @@ def write_cover_letter(release: Release, steps: list[Step]) -> None:
     (OUTPUT / "cover-letter.md").write_text(letter, encoding="utf-8")
 
 
-def _table(steps: list[Step]) -> str:
-    """Each patch, with the lines that it adds and the follow-ups that it builds on."""
-    numbers = {step.name: str(number) for number, step in enumerate(steps, 1)}
-    rows = [["", "Patch", *_SIZES, "Follow-up"], ["---"] * (len(_SIZES) + 3)]
-    for step, commit in zip(steps, scratch_git(TREE, "rev-list", "--reverse", "release..").split()):
+def _table() -> str:
+    """Each patch, with the lines that it adds."""
+    rows = [["", "Patch", *_SIZES], ["---"] * (len(_SIZES) + 2)]
+    for number, entry in enumerate(scratch_git(TREE, "log", "--reverse", "--format=%H %s", "release..").splitlines()):
+        commit, _, subject = entry.partition(" ")
         changes = [
             line.split("\t") for line in scratch_git(TREE, "show", "--numstat", "--format=", commit).splitlines()
         ]
@@ -117,9 +109,7 @@ def _table(steps: list[Step]) -> str:
             sum(int(added) for added, _, name in changes if added.isdigit() and name.startswith(folders))
             for folders in _SIZES.values()
         ]
-        needs = ", ".join(numbers[name] for name in step.needs or ())
-        follow_up = "" if step.needs is None else f"`{step.name}`" + f", on {needs}" * bool(needs)
-        rows.append([numbers[step.name], step.message.splitlines()[0], *(f"{n:,}" for n in sizes), follow_up])
+        rows.append([str(number + 1), subject, *(f"{size:,}" for size in sizes)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -16,18 +16,15 @@
 import contextlib
 import gc
 import importlib
+from pathlib import Path
 
+from accelerate import state_dict
 from accelerate.utils import is_deepspeed_available
 
 from .processes import NUM_GPUS
 
 
 MODULES = [
-    # The first get or load imports these. The examples and the series run them in interpreters that have not.
-    "accelerate.state_dict.get",
-    "accelerate.state_dict.load",
-    "accelerate.state_dict.engines.dtensor",
-    "accelerate.state_dict.engines.fsdp1",
     "parameterized",
     "pytest",
     "torch._dynamo.backends.debugging",
@@ -45,8 +42,12 @@ if not NUM_GPUS:
         "deepspeed",
         "deepspeed.module_inject.auto_ep_layer",
         "deepspeed.runtime.zero.muon.muon_optimizer",
-        "accelerate.state_dict.engines.deepspeed.engine",
     ]
+    # The first get or load imports these. The examples run them in interpreters that have not.
+    package = Path(state_dict.__file__).parent
+    ours = [".".join(path.relative_to(package.parents[1]).with_suffix("").parts) for path in package.rglob("[!_]*.py")]
+    # Importing torch_xla patches torch, which would reach the tests of the other engines.
+    MODULES += sorted(name for name in ours if "xla" not in name)
 
 for name in MODULES:
     with contextlib.suppress(ImportError):
