@@ -14,7 +14,6 @@
 """Runs each script in `examples/state_dict`, stops it, and checks that it goes on as if it had not stopped."""
 
 import contextlib
-import io
 import os
 import re
 import runpy
@@ -23,11 +22,9 @@ import socket
 import subprocess
 import sys
 import unittest
-from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from parameterized import parameterized
 
 from accelerate.test_utils.testing import slow
@@ -36,32 +33,20 @@ from accelerate.utils import read_state_dict
 from .harness import (
     ROUNDING,
     assert_same,
-    configure_process,
     launch,
     launcher_environment,
     require_peft,
     require_transformers,
     tiered,
 )
+from .scripts import EXAMPLES, run_script
 
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "state_dict"
 ON_CPU = {"ACCELERATE_USE_CPU": "true", "USE_TORCH_XLA": "0", "OMP_NUM_THREADS": "1"}
 
 
 def losses_in(output):
     return {int(step): float(loss) for step, loss in re.findall(r"^step (\d+)/\d+ loss (\S+)", output, re.MULTILINE)}
-
-
-def run_script(script, engine, environment, args):
-    configure_process(engine)
-    os.environ.update(environment)
-    torch.use_deterministic_algorithms(True)
-    sys.path.insert(0, str(EXAMPLES))
-    sys.argv = [script, *args]
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
-    return output.getvalue()
 
 
 def run_commands(*commands):

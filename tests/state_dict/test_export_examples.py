@@ -23,7 +23,7 @@ import torch
 from accelerate import Accelerator
 
 from .harness import launch, launcher_environment, require_transformers, tiered
-from .test_examples import run_script
+from .scripts import run_script
 
 
 MODEL = "openai-community/gpt2"

@@ -432,3 +432,8 @@ def no_warnings():
         warnings.filterwarnings("error", module=r"accelerate\.state_dict")
         warnings.filterwarnings("error", message=r".*dataloader.*", category=UserWarning)
         yield
+
+
+def strictly(function):
+    with no_warnings():
+        function()

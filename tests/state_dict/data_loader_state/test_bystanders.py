@@ -27,8 +27,7 @@ from accelerate.data_loader_state.structure import MAX_SEARCHED
 from accelerate.utils import DataLoaderConfiguration
 
 from ..harness import launch, make_accelerator
-from .dataloader_cases import CASES, LENGTH, SHUFFLE, Case, load, run, run_and_save, save
-from .test_tracking import strictly
+from .dataloader_cases import CASES, LENGTH, SHUFFLE, Case, load, run, run_and_save, save, strictly
 
 
 def compiled_loops():

@@ -13,6 +13,7 @@
 # limitations under the License.
 """XLA's wrapper reads batches in a thread, far ahead of the loop."""
 
+import importlib.util
 import itertools
 import unittest
 
@@ -24,11 +25,13 @@ from torch.utils.data import DataLoader
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import set_seed
 
-# Without torch_xla, this import skips the module.
-from ..engines.test_xla import on_xla, xla_accelerator
-from ..harness.xla import launch_xla
+from ..harness.xla import launch_xla, on_xla, xla_accelerator
 from ..resuming import from_bytes, to_bytes
 from .dataloader_cases import Numbers, load, no_warnings, observe, run, run_and_save, save
+
+
+if importlib.util.find_spec("torch_xla") is None:
+    pytest.skip("test requires torch_xla", allow_module_level=True)
 
 
 def prepare(seed, length):

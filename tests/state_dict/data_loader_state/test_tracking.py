@@ -24,7 +24,7 @@ from parameterized import parameterized
 from torch.utils.data import Subset, TensorDataset
 
 from ..harness import launch
-from .dataloader_cases import CASES, LENGTH, SHUFFLE, Case, Custom, Numbers, no_warnings
+from .dataloader_cases import CASES, LENGTH, SHUFFLE, Case, Custom, Numbers, strictly
 
 
 def the_position_follows_the_loop():
@@ -104,11 +104,6 @@ def generators_are_read_once_an_epoch_where_no_read_can_draw():
         calls.clear()
         list(Case(SHUFFLE, lambda dataset=dataset: dataset).prepare(seed=0)[1])
         assert len(calls) == expected
-
-
-def strictly(function):
-    with no_warnings():
-        function()
 
 
 class TrackingTest(unittest.TestCase):

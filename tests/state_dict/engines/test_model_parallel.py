@@ -15,7 +15,6 @@
 
 import tempfile
 import unittest
-from collections import OrderedDict
 from functools import partial
 
 import torch
@@ -27,6 +26,7 @@ from accelerate.utils import gather_object
 
 from ..checks import assert_raises_everywhere
 from ..harness import configure_process, launch, make_accelerator, require_transformers
+from .parallel_jobs import Stage, perceptron, zero_redundancy
 from .splitting import (
     Layout,
     Run,
@@ -35,27 +35,7 @@ from .splitting import (
     language_loss,
     language_model,
     parameter_groups,
-    regression_batch,
-    regression_loss,
 )
-
-
-def perceptron(seed):
-    torch.manual_seed(seed)
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4)))
-    return Run(model, adamw(parameter_groups(model)), regression_loss)
-
-
-def zero_redundancy(plain, as_buckets=False):
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    accelerator = make_accelerator("ddp")
-    model = accelerator.prepare(plain.model)
-    options = {key: plain.optimizer.defaults[key] for key in ("lr", "eps", "weight_decay")}
-    optimizer = ZeroRedundancyOptimizer(
-        parameter_groups(model), type(plain.optimizer), parameters_as_bucket_view=as_buckets, **options
-    )
-    return Run(model, accelerator.prepare_optimizer(optimizer, device_placement=False), plain.loss, accelerator)
 
 
 def overlapped_zero_redundancy():
@@ -64,30 +44,6 @@ def overlapped_zero_redundancy():
     accelerator = make_accelerator("ddp")
     optimizer = ZeroRedundancyOptimizer(nn.Linear(2, 2).parameters(), torch.optim.AdamW, overlap_with_ddp=True)
     assert_raises_everywhere(NotImplementedError, "overlap_with_ddp", accelerator.get_state_dict, optimizer)
-
-
-class Stage(Run):
-    def __init__(self, plain):
-        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-
-        accelerator = make_accelerator("ddp")
-        rank, count = accelerator.process_index, accelerator.num_processes
-        own = torch.arange(4).tensor_split(count)[rank].tolist()
-        model = nn.Sequential(OrderedDict((str(i), plain.model[i]) for i in own))
-        model = accelerator.prepare_model(model, evaluation_mode=True)
-        super().__init__(model, accelerator.prepare(plain.make_optimizer(parameter_groups(model))), None, accelerator)
-        self.schedule = ScheduleGPipe(PipelineStage(model, rank, count, accelerator.device), 4, loss_fn=nn.MSELoss())
-
-    def step(self, index):
-        accelerator, losses = self.accelerator, []
-        inputs, targets = regression_batch(index, accelerator.device)
-        if accelerator.is_last_process:
-            self.schedule.step(target=targets, losses=losses)
-        else:
-            self.schedule.step(*[inputs] * accelerator.is_main_process)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return sum(gather_object([loss.item() for loss in losses])) / 4
 
 
 def from_pretrained(plain, sizes):

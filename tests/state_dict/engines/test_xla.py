@@ -24,12 +24,12 @@ import torch
 from parameterized import parameterized
 from torch import nn
 
-from accelerate import Accelerator, DistributedType, PartialState
+from accelerate import PartialState
 from accelerate.utils import LoadResult, PerProcess, RNGState, set_seed
 
 from ..checks import Box
 from ..harness import FORMS, ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
-from ..harness.xla import launch_xla
+from ..harness.xla import launch_xla, on_xla, xla_accelerator
 from ..resuming import from_bytes, to_bytes
 
 
@@ -46,16 +46,6 @@ import torch_xla.runtime as xr
 FOUR_DEVICES = {"CPU_NUM_DEVICES": "4"}
 # More than one bucket, in fp32.
 LARGE = (1500, 1501)
-
-
-def on_xla(fn, *args, **kwargs):
-    return launch_xla(fn, *args, **kwargs)[0]
-
-
-def xla_accelerator(**options):
-    accelerator = Accelerator(**options)
-    assert accelerator.distributed_type == DistributedType.XLA and accelerator.device.type == "xla"
-    return accelerator
 
 
 def xla_job(seed, tie=True, dropout=0.1, **options):

@@ -13,8 +13,12 @@
 # limitations under the License.
 """Real states of a few steps, which a test can write in any order from one process."""
 
+import os
+import re
 from functools import cache
 from typing import Any, NamedTuple
+
+import pytest
 
 from accelerate.utils import read_state_dict, write_state_dict
 
@@ -61,3 +65,15 @@ def step_in(folder):
 
 def files_in(folder):
     return sorted(folder.glob("state-*.safetensors*"))
+
+
+def refused(path, *parts):
+    return pytest.raises(ValueError, read_state_dict, path).match("(?s:.*)".join(map(re.escape, map(str, parts))))
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)

@@ -34,9 +34,9 @@ from torch.utils.data import DataLoader
 from accelerate.test_utils.testing import slow
 from accelerate.utils import read_state_dict, write_state_dict
 
-from ..engines.deepspeed import test_model_parallel as split
+from ..engines.deepspeed import parallel_jobs as split
 from ..engines.deepspeed.setups import ALL_SETUPS, build_op, engine_counters
-from ..engines.splitting import language_model
+from ..engines.splitting import Run, language_model
 from ..harness import (
     ROUNDING,
     HostPeak,
@@ -51,7 +51,7 @@ from ..harness import (
     tiered,
 )
 from .other_tools import STEPS, Case, assert_opens, resume, save_state, write
-from .test_read import MakesAFolder, refused
+from .saves import MakesAFolder, refused
 
 
 def cases(*pairs):
@@ -180,7 +180,7 @@ def save_split_models(folder):
         options = {"enabled": True, "autoep_size": 2, "preset_model": "mixtral", "use_grouped_mm": False}
         plain = language_model("experts", 0)
         accelerator = make_accelerator("zero3", deepspeed={"expert_parallel": options})
-        return split.Run(*accelerator.prepare(plain.model, plain.optimizer), plain.loss, accelerator)
+        return Run(*accelerator.prepare(plain.model, plain.optimizer), plain.loss, accelerator)
 
     for name, make in {
         "auto_ep": auto_ep,

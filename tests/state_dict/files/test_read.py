@@ -39,15 +39,11 @@ from ..harness import (
     require_transformers,
     tiered,
 )
-from .saves import files_in, steps, write_all
+from .saves import MakesAFolder, files_in, refused, steps, write_all
 
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = {"a": torch.arange(6.0).view(2, 3), "b": torch.ones(3, dtype=torch.bfloat16), "c": torch.tensor(4)}
-
-
-def refused(path, *parts):
-    return pytest.raises(ValueError, read_state_dict, path).match("(?s:.*)".join(map(re.escape, map(str, parts))))
 
 
 def write_index(folder, files):
@@ -133,14 +129,6 @@ def test_a_newer_version_of_our_files(tmp_path):
     (file,) = files_in(tmp_path)
     file.write_bytes(file.read_bytes().replace(b'"accelerate_file":"1"', b'"accelerate_file":"2"'))
     refused(tmp_path, file, "format version 2")
-
-
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 def test_no_code_runs(tmp_path):

@@ -25,7 +25,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from ..checks import trained
 from ..harness import HostPeak, assert_same, launch, make_accelerator, require_peak_memory, tiered
-from .test_stream import Large
+from .models import Large
 
 
 GATHERS = {"zero_optimization": {"stage3_gather_16bit_weights_on_model_save": True}}

@@ -38,6 +38,7 @@ from ..harness import (
     require_peak_memory,
     tiered,
 )
+from .models import Large
 
 
 def small_batches():
@@ -149,13 +150,6 @@ def stages():
     with warnings.catch_warnings(action="error"), accelerator.iter_state_dict(own, all_processes=True) as weights:
         assert list(weights.metadata) == list(whole.state_dict())[:-1]
         assert_same(dict(weights), dict(whole.state_dict()))
-
-
-class Large(nn.Sequential):
-    _no_split_modules = ["Linear"]
-
-    def __init__(self):
-        super().__init__(*(nn.Linear(1024, 1024) for _ in range(80)))
 
 
 def peak(engine):

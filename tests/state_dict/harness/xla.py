@@ -22,6 +22,7 @@ import functools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+from accelerate import Accelerator, DistributedType
 from accelerate.utils import patch_environment
 
 from .processes import launch
@@ -41,3 +42,13 @@ def _launcher():
 def _launch(variables, fn, processes, args, kwargs):
     with patch_environment(**variables):
         return launch(fn, processes, *args, timeout=120, **kwargs)
+
+
+def on_xla(fn, *args, **kwargs):
+    return launch_xla(fn, *args, **kwargs)[0]
+
+
+def xla_accelerator(**options):
+    accelerator = Accelerator(**options)
+    assert accelerator.distributed_type == DistributedType.XLA and accelerator.device.type == "xla"
+    return accelerator

@@ -21,28 +21,15 @@ import pytest
 import torch
 from torch import nn
 from torch.ao import quantization
-from torch.nn.utils import parametrizations
 
 from accelerate.test_utils.testing import slow
-from accelerate.utils import gather_object
 
-from ..checks import assert_raises_everywhere, on_main
-from ..harness import NUM_GPUS, HostPeak, assert_same, launch, make_accelerator, require_peak_memory, tiered
+from ..harness import HostPeak, assert_same, launch, make_accelerator, require_peak_memory, tiered
 from ..resuming import from_bytes, to_bytes
+from .adapting import adapts, prepared, seeded, unusual_hooks, whole
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", "fsdp1_flat", "zero2", "zero3"]
-
-
-def seeded(seed, build, *args):
-    torch.manual_seed(seed)
-    return build(*args)
-
-
-def prepared(accelerator, model):
-    if accelerator.state.distributed_type == "DEEPSPEED":
-        return accelerator.prepare(model, torch.optim.SGD(model.parameters()))[0]
-    return accelerator.prepare(model)
 
 
 def qat():
@@ -131,105 +118,6 @@ def refusal_undoes_the_rehearsal():
         assert model.log == [] and not hasattr(model, "touched")
         accelerator.load_from_state_dict(state, model)
         assert len(model.log) == 1
-
-
-class Fused(nn.Linear):
-    """Once had two weights and no bias, and keeps things that it works out while loading."""
-
-    def _load_from_state_dict(self, state, prefix, *args):
-        if f"{prefix}top" in state:
-            state[f"{prefix}weight"] = torch.cat([state.pop(f"{prefix}top"), state.pop(f"{prefix}bottom")])
-            state[f"{prefix}bias"] = torch.full((self.out_features,), 0.5)
-        self.kept = state.pop(f"{prefix}note", None)
-        super()._load_from_state_dict(state, prefix, *args)
-        self.total = whole(self.weight).sum().item()
-
-
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-class Net(nn.Sequential):
-    _no_split_modules = ["Fused"]
-
-    def __init__(self):
-        super().__init__(parametrizations.weight_norm(nn.Linear(3, 7)), Fused(7, 5), nn.Linear(5, 2))
-        self.register_load_state_dict_post_hook(Net.halve)
-
-    @staticmethod
-    def halve(module, keys):
-        module[2].bias.data.mul_(0.5)
-
-
-def old_file():
-    torch.manual_seed(5)
-    shapes = {"0.weight_g": (7, 1), "0.weight_v": (7, 3), "0.bias": (7,), "1.top": (2, 7), "1.bottom": (3, 7)}
-    return {
-        name: torch.randn(shape)
-        for name, shape in {**shapes, "1.note": (3,), "2.weight": (2, 5), "2.bias": (2,)}.items()
-    }
-
-
-def adapts(engine):
-    accelerator = make_accelerator(engine)
-    oracle, x = Net(), torch.ones(2, 3)
-    oracle.load_state_dict(old_file())
-    for state in (old_file(), on_main(accelerator, old_file())):
-        net = seeded(1, Net)
-        fused, model = net[1], prepared(accelerator, net)
-        before = accelerator.get_state_dict(model, all_processes=True)
-        bad = state and {**state, "1.top": torch.ones(4, 7)}
-        assert_raises_everywhere(
-            ValueError, "size mismatch for .*weight", accelerator.load_from_state_dict, bad, model
-        )
-        assert_same(accelerator.get_state_dict(model, all_processes=True), before)
-
-        result = accelerator.load_from_state_dict(state, model)
-        assert result.missing_keys == result.unexpected_keys == []
-        assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.state_dict())
-        assert_same((fused.kept, fused.total), (oracle[1].kept, oracle[1].total), rtol=1e-6 * bool(NUM_GPUS))
-        with torch.no_grad():
-            torch.testing.assert_close(model(x.to(accelerator.device)).cpu(), oracle(x))
-
-    # Its own pieces, although the load code reads whole tensors.
-    own = accelerator.get_state_dict(model, form="sharded")
-    oracle.load_state_dict(copy.deepcopy(oracle.state_dict()))
-    for state in (own, on_main(accelerator, gather_object([own]))):
-        net = seeded(2, Net)
-        fused, model = net[1], prepared(accelerator, net)
-        accelerator.load_from_state_dict(state, model)
-        assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.state_dict())
-        assert_same(fused.total, oracle[1].total, rtol=1e-6 * bool(NUM_GPUS))
-
-
-def unusual_hooks(engine):
-    accelerator = make_accelerator(engine)
-    state, seen = seeded(0, nn.Linear, 3, 5).state_dict(), []
-
-    def reads_on_one_process(module, state, prefix, *args):
-        if accelerator.process_index == 1:
-            seen.append(state[f"{prefix}bias"].tolist())
-
-    def writes_through_numpy(module, state, prefix, *args):
-        state[f"{prefix}bias"].numpy()[0] = 7
-
-    def replaces(module, keys):
-        module.bias = nn.Parameter(torch.ones(5))
-
-    def assigns_data(module, keys):
-        module.bias.data = module.bias * 3
-
-    for hook in (reads_on_one_process, writes_through_numpy, replaces, assigns_data):
-        oracle, linear = nn.Linear(3, 5), nn.Linear(3, 5)
-        for each in (oracle, linear):
-            is_post = hook in (replaces, assigns_data)
-            (each.register_load_state_dict_post_hook if is_post else each.register_load_state_dict_pre_hook)(hook)
-        model = prepared(accelerator, linear)
-        own = accelerator.get_state_dict(prepared(accelerator, seeded(0, nn.Linear, 3, 5)), form="sharded")
-        accelerator.load_from_state_dict(own, model)
-        oracle.load_state_dict(copy.deepcopy(state))
-        assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.state_dict())
-    assert seen == [state["bias"].tolist()] * 2 * accelerator.process_index
 
 
 class Large(nn.Sequential):

@@ -14,6 +14,7 @@
 """Small jobs with quantized weights or optimizer state."""
 
 import copy
+from functools import partial
 
 import torch
 from torch import nn
@@ -107,3 +108,37 @@ def check_follows_plain_torch(engine, make_model, make_optimizer):
     job = QuantizedJob(engine, make_model, make_optimizer, seed=1)
     job.load(on_main(job.accelerator, state))
     assert_same(job.train(range(2, 4), same_data=True), plain.train(range(2, 4)))
+
+
+def four_bit(storage=torch.uint8, **options):
+    from bitsandbytes.nn import Linear4bit
+
+    # Moving a layer is what quantizes it.
+    return Net(partial(Linear4bit, **{"quant_type": "nf4", "quant_storage": storage, **options})).to("cpu")
+
+
+def eight_bit():
+    from bitsandbytes.nn import Linear8bitLt
+
+    return Net(partial(Linear8bitLt, has_fp16_weights=False)).to("cpu")
+
+
+def adamw_8bit(parameters, lr):
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(parameters, lr)
+
+
+def low_bit(name="AdamW8bit"):
+    import torchao.optim
+
+    return getattr(torchao.optim, name)
+
+
+def int8_frozen():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    model = Net()
+    model.first.requires_grad_(False)
+    quantize_(model.base, Int8WeightOnlyConfig())
+    return model

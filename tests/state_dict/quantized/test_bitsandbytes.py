@@ -25,9 +25,8 @@ from accelerate.utils import is_bnb_available
 
 from ..checks import assert_raises_everywhere, on_main
 from ..harness import assert_same, launch, processes_for, require_deepspeed, require_peft, tiered
-from .jobs import Net, QuantizedJob
+from .jobs import Net, QuantizedJob, adamw_8bit, eight_bit, four_bit
 from .resuming import check_resume
-from .test_packed import adamw_8bit, eight_bit, four_bit
 
 
 # An engine can only shard bytes that look like the other weights.

@@ -35,10 +35,8 @@ from ..harness import (
     require_transformers,
     tiered,
 )
-from .jobs import Net, QuantizedJob
+from .jobs import Net, QuantizedJob, adamw_8bit, low_bit
 from .resuming import check_resume
-from .test_bitsandbytes import adamw_8bit
-from .test_torchao import low_bit
 
 
 BOUND = "bound to the partitioning that saved it"

@@ -24,11 +24,11 @@ import torch
 from accelerate.test_utils.testing import require_torchao, slow
 from accelerate.utils import gather_object, is_bnb_available, read_state_dict
 
-from ..engines.deepspeed.test_model_parallel import FUSED, Pipeline, auto_tp, fused_plan, layers, mixture, moe
+from ..engines.deepspeed.parallel_jobs import FUSED, Pipeline, auto_tp, fused_plan, layers, mixture, moe
+from ..engines.parallel_jobs import Stage, perceptron, zero_redundancy
 from ..engines.splitting import check_same_setup
-from ..engines.test_model_parallel import Stage, perceptron, zero_redundancy
 from ..harness import assert_same, launch, require_deepspeed, require_transformers
-from .test_torchao import low_bit
+from .jobs import low_bit
 
 
 FLAT = "for one process's partition"

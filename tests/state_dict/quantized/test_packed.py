@@ -14,33 +14,11 @@
 """The packed weights of bitsandbytes load together with their scales."""
 
 import unittest
-from functools import partial
-
-import torch
 
 from accelerate.utils import is_bnb_available
 
 from ..harness import launch
-from .jobs import Net, check_follows_plain_torch
-
-
-def four_bit(storage=torch.uint8, **options):
-    from bitsandbytes.nn import Linear4bit
-
-    # Moving a layer is what quantizes it.
-    return Net(partial(Linear4bit, **{"quant_type": "nf4", "quant_storage": storage, **options})).to("cpu")
-
-
-def eight_bit():
-    from bitsandbytes.nn import Linear8bitLt
-
-    return Net(partial(Linear8bitLt, has_fp16_weights=False)).to("cpu")
-
-
-def adamw_8bit(parameters, lr):
-    from bitsandbytes.optim import AdamW8bit
-
-    return AdamW8bit(parameters, lr)
+from .jobs import adamw_8bit, check_follows_plain_torch, four_bit
 
 
 @unittest.skipUnless(is_bnb_available(), "test requires bitsandbytes")

@@ -18,22 +18,7 @@ import unittest
 from accelerate.test_utils.testing import require_torchao
 
 from ..harness import launch, tiered
-from .jobs import Net, check_follows_plain_torch
-
-
-def low_bit(name="AdamW8bit"):
-    import torchao.optim
-
-    return getattr(torchao.optim, name)
-
-
-def int8_frozen():
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
-    model = Net()
-    model.first.requires_grad_(False)
-    quantize_(model.base, Int8WeightOnlyConfig())
-    return model
+from .jobs import Net, check_follows_plain_torch, int8_frozen, low_bit
 
 
 def follows_plain_torch(engine):

@@ -35,9 +35,8 @@ from accelerate.utils import (
 from ..checks import Box, assert_raises_everywhere, on_main
 from ..harness import assert_same, launch, on_accelerator, processes_for, tiered
 from ..resuming import from_bytes, to_bytes
-from .jobs import Net, QuantizedJob, opened
+from .jobs import Net, QuantizedJob, int8_frozen, low_bit, opened
 from .resuming import check_resume
-from .test_subclasses import int8_frozen, low_bit
 
 
 def int8_training():

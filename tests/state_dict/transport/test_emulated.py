@@ -26,7 +26,7 @@ from accelerate.utils import PerProcess
 
 from ..checks import Box, assert_raises_everywhere, on_main, snapshot, trained
 from ..harness import assert_same, emulated, launch, make_accelerator, on_emulated_device, tiered
-from .test_gpu import resume_from_each_source
+from .device_jobs import resume_from_each_source
 
 
 def pairs():

@@ -17,34 +17,24 @@ GPU, these run on the emulated device.
 """
 
 import dataclasses
-import functools
 import unittest
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from accelerate.state_dict.transport import comm, group, mover, plan
 from accelerate.utils import RNGState, set_seed
 
 from ..checks import Box, comparable, on_main, snapshot, tensors_of, trained
 from ..harness import NUM_GPUS, ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, on_accelerator, tiered
-from ..objects.test_adapting import adapts, unusual_hooks
+from ..objects.adapting import adapts, unusual_hooks
 from ..resuming import check_resumes
+from .device_jobs import resume_from_each_source, shrink_transfers
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", "zero2", "zero3"]
 MIB = 1 << 20
 
-_TO_CPU = {"device": "cpu"}
-OFFLOAD = {
-    "fsdp": {"cpu_offload": True},
-    "deepspeed": {
-        "zero_optimization": {"offload_optimizer": _TO_CPU, "offload_param": _TO_CPU},
-        # CPUAdam would have to be compiled.
-        "zero_force_ds_cpu_optimizer": False,
-    },
-}
 VARIANTS = [
     *((engine, "plain") for engine in ["single", "ddp", "fsdp1_flat", "zero0", "zero1"]),
     *((engine, "offload") for engine in ["fsdp2", "fsdp1", "zero2", "zero3"]),
@@ -63,46 +53,12 @@ def follows_plain_torch(engine):
     assert_same([state["model"], state["optimizer"]], [oracle.model_state(), oracle.optimizer_state()], **ROUNDING)
 
 
-def shrink_transfers(bucket_bytes, buckets_per_round):
-    """A small job then takes many buckets, stacks and rounds, as a large one does."""
-    comm.BUCKET_BYTES = mover.BUCKET_BYTES = plan.BUCKET_BYTES = bucket_bytes
-    mover.FEW_BYTES, plan._TENSORS_IN_A_ROUND = bucket_bytes // 8, 8
-    group.buckets_per_round = lambda timeout: buckets_per_round
-
-
 def load_code_fetches(engine):
     # A process that reads a tensor by itself then checks in while the others wait for it.
     shrink_transfers(16, 1)
     adapts(engine)
     if engine in ("fsdp1", "zero3"):
         unusual_hooks(engine)
-
-
-def resume_from_each_source(engine, variant="plain"):
-    shrink_transfers(512, 10)
-    options = OFFLOAD if variant == "offload" else {}
-    optimizer = functools.partial(torch.optim.AdamW, **{variant: True} if variant in ("fused", "capturable") else {})
-
-    def build(seed):
-        precision = "bf16" if engine.startswith("zero") else "no"
-        return Job(make_accelerator(engine, precision, **options), seed, optimizer)
-
-    def slot_devices(job):
-        return sorted(str(tensor.device) for tensor in tensors_of(list(job.optimizer.state.values())))
-
-    job = build(0)
-    job.train(2)
-    full, sharded = snapshot(job), job.accelerator.get_state_dict(job.targets, form="sharded")
-    expected = slot_devices(job), job.train(2), snapshot(job)
-    pinned = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, full)
-    on_device = tree_map_only(torch.Tensor, lambda tensor: tensor.to(job.accelerator.device), full)
-    from_main = [on_main(job.accelerator, state) for state in (full, pinned, on_device)]
-    for i, state in enumerate([*from_main, pinned, sharded]):
-        # Some go into a new job, and the others into one that has trained further.
-        job = job if i % 3 else build(1)
-        job.accelerator.load_from_state_dict(state, job.targets, map_location=["cpu", "on_device"][i % 2])
-        assert_same((slot_devices(job), job.train(2)), expected[:2])
-    assert_same(snapshot(job), expected[2])
 
 
 @dataclasses.dataclass(slots=True)

@@ -18,6 +18,7 @@ import dataclasses
 import functools
 import signal
 
+import pytest
 import torch
 
 from accelerate.test_utils.testing import parse_flag_from_env
@@ -273,3 +274,17 @@ def job_with_reference(seed, **zero):
     accelerator.state.select_deepspeed_plugin("trained")
     assert type(reference.optimizer).__name__ == "DeepSpeedZeRoOffload"
     return job, reference
+
+
+def assert_refused(accelerator, target, message, state=None):
+    with pytest.raises(NotImplementedError, match=message):
+        accelerator.get_state_dict(target, form="full")
+    with pytest.raises(NotImplementedError, match=message):
+        accelerator.load_from_state_dict(state or {"state": {}, "param_groups": []}, target)
+
+
+def assert_engine_refused(accelerator, model, optimizer, message):
+    before = copy.deepcopy(model.module.state_dict())
+    assert_refused(accelerator, model, message, {name: tensor + 1 for name, tensor in before.items()})
+    assert_refused(accelerator, optimizer, message)
+    assert_same(model.module.state_dict(), before)

@@ -38,25 +38,13 @@ from .setups import (
     SETUPS,
     ZERO12,
     Setup,
+    assert_engine_refused,
+    assert_refused,
     job_with_reference,
     plugin,
     seeded_model,
     visible_weights,
 )
-
-
-def assert_refused(accelerator, target, message, state=None):
-    with pytest.raises(NotImplementedError, match=message):
-        accelerator.get_state_dict(target, form="full")
-    with pytest.raises(NotImplementedError, match=message):
-        accelerator.load_from_state_dict(state or {"state": {}, "param_groups": []}, target)
-
-
-def assert_engine_refused(accelerator, model, optimizer, message):
-    before = copy.deepcopy(model.module.state_dict())
-    assert_refused(accelerator, model, message, {name: tensor + 1 for name, tensor in before.items()})
-    assert_refused(accelerator, optimizer, message)
-    assert_same(model.module.state_dict(), before)
 
 
 def nvme():

@@ -23,8 +23,7 @@ from accelerate.test_utils.testing import slow
 from ...files.other_tools import Case, assert_opens, resume, write
 from ...harness import launch, require_deepspeed
 from ...resuming import assert_resumes
-from .setups import SETUPS, compare_in_fp32
-from .test_refusals import assert_engine_refused
+from .setups import SETUPS, assert_engine_refused, compare_in_fp32
 
 
 def resume_on_each_wrapper():
