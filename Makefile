@@ -8,6 +8,7 @@
 
 VENV ?= .venv
 XLA_VENV ?= .venv-xla
+NEWEST_VENV ?= .venv-newest
 TORCH ?= torch==2.13.0
 OLDEST_DEEPSPEED = build/deepspeed-oldest
 SYSTEM_PYTHON ?= python3
@@ -61,6 +62,15 @@ test-oldest-deepspeed: $(call needs,test deepspeed) $(OLDEST_DEEPSPEED)/.install
 	RUN_SLOW=1 PYTHONPATH="$(abspath $(OLDEST_DEEPSPEED))$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(RUN) -m pytest tests/state_dict/engines/deepspeed/test_releases.py $(ARGS)
 
+# The quick tier on the newest release of everything, as a new user gets it. Each run upgrades, which uv does quickly.
+test-newest: NEWEST = $(abspath $(NEWEST_VENV))/bin/python
+test-newest: assemble $(NEWEST_VENV)/pyvenv.cfg
+	$(NEWEST) -m pip install --upgrade uv
+	sed -e '/^-r/d' -e 's/==.*//' requirements/example.txt requirements/test.txt > $(NEWEST_VENV)/unpinned.txt
+	$(NEWEST) -m uv pip install --upgrade --editable . -r $(NEWEST_VENV)/unpinned.txt
+	DS_ACCELERATOR=cpu $(NEWEST) -m uv pip install --upgrade-package deepspeed --no-build-isolation deepspeed
+	$(MAKE) test PYTHON=$(NEWEST)
+
 # Run Accelerate's own tests on stock and on the fork, and fail on any difference.
 test-upstream: $(call needs,test)
 	$(RUN) -m tools compare -- tests $(ARGS)
@@ -109,7 +119,7 @@ series:
 download:
 	@$(TOOLS) download
 
-$(VENV)/pyvenv.cfg $(XLA_VENV)/pyvenv.cfg:
+$(VENV)/pyvenv.cfg $(XLA_VENV)/pyvenv.cfg $(NEWEST_VENV)/pyvenv.cfg:
 	$(SYSTEM_PYTHON) -m venv $(@D)
 
 # Named after TORCH, so that another value installs again.
