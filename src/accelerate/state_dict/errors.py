@@ -22,7 +22,7 @@ class ProcessCountError(StateMismatchError):
     """The saved state belongs to another number of processes. `strict=False` skips it."""
 
 
-class UndescribedError(NotImplementedError):
+class NotReshardableError(NotImplementedError):
     """The place of a process's state in the whole is not known."""
 
 

@@ -78,7 +78,7 @@ def _join(targets: Targets, call: Call, options: str) -> bool:
         models = [*targets.accelerator._models, *targets.models]
         engine = engine_class(targets.accelerator, models)(targets.accelerator, models)
         # Loading a replica or a shard on only some of its processes would go wrong in silence.
-        may_differ = isinstance(targets.tree, dict) and all(map(engine.is_bare, models))
+        may_differ = isinstance(targets.tree, dict) and all(map(engine.is_unmanaged, models))
         words = targets.words()
         own = pickle.dumps((may_differ, options, {t.path: (type(t), words[t.path]) for t in targets.all}))
     allowed, all_options, kinds = zip(*map(pickle.loads, call.comm.all_gather(own)))

@@ -23,14 +23,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
+from ..format import subclass
 from ..format.tree import ATOMS, is_subclass
 from ..geometry.boxes import Shape, cached
+from ..geometry.composite import Composite
 from ..geometry.shard import Placement, SavedTensor, Shard, whole_shard
 from ..torch_adapter import WRAPPED, children, own_parameters, swap_data
 from ..transport.runtime import Runtime
 from .bitsandbytes import is_packed
 from .offload import Offloaded
-from .optimizer import LocalOptimizer, Unit
+from .optimizer import LocalOptimizer, SteppedTensor
 from .zero_redundancy import RedundancyFreeOptimizer
 
 
@@ -79,6 +81,7 @@ class Engine:
         self.accelerator = accelerator
         # The prepared models, then the others in the call.
         self.models = models
+        self.tensors = self.traits = self
 
     @classmethod
     def prepared_optimizers(cls, accelerator: Accelerator) -> list[Any]:
@@ -90,7 +93,7 @@ class Engine:
         inner = next((children(model)[name] for name in names if name in children(model)), None)
         return model if inner is None else self.unwrapped(inner)
 
-    def is_bare(self, model: nn.Module) -> bool:
+    def is_unmanaged(self, model: nn.Module) -> bool:
         """Whether no engine spreads `model` over processes or keeps its copies equal, as with a pipeline stage."""
         if self.partitioned or isinstance(model, self.wrappers) or any(map(self.is_distributed, model.parameters())):
             return False
@@ -128,13 +131,13 @@ class Engine:
         return tensor
 
     def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Raise `UndescribedError` if some of these are pieces whose places in the whole model are not known."""
+        """Raise `NotReshardableError` if some of these are pieces whose places in the whole model are not known."""
 
-    def sharding_note(self, tensor: torch.Tensor) -> Any:
+    def sharding_spec(self, tensor: torch.Tensor) -> Any:
         """Plain values that say which piece of a distributed tensor this process has."""
         return None
 
-    def from_sharding_note(self, near: Iterable[Any]) -> Callable[[torch.Tensor, Any], torch.Tensor | None]:
+    def from_sharding_spec(self, near: Iterable[Any]) -> Callable[[torch.Tensor, Any], torch.Tensor | None]:
         """What makes a distributed tensor from its piece and its note, or gives `None` if no mesh is like its own."""
         return lambda local, note: None
 
@@ -155,6 +158,24 @@ class Engine:
         if is_subclass(tensor):
             return torch.empty(tensor.shape, dtype=dtype, device=device or tensor.device)
         return torch.empty_like(tensor, dtype=dtype, device=device)
+
+    def has_parts(self, value: Any) -> bool:
+        """Whether this process's part of `value` is a tensor subclass that holds other tensors."""
+        local = value if type(value) is torch.Tensor else self.local(value)
+        return type(local) is not torch.Tensor and is_subclass(local)
+
+    def composite(self, tensor: torch.Tensor) -> Composite[Shard]:
+        """Like `shard`, for a tensor that `has_parts`."""
+        return subclass.take_apart(self.local(tensor)).map(self.shard)
+
+    def empty_subclass_like(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+        """Like `empty_like`, for a tensor that `has_parts`. The new tensor is of the same class."""
+        parts = subclass.take_apart(self.local(tensor))
+        return subclass.put_together(parts.map(lambda part: self.empty_like(part, part.dtype, device)))
+
+    def empty_subclass(self, saved: Composite[Any], like: Any, device: torch.device) -> torch.Tensor:
+        """A new tensor of the `saved` subclass, which is sharded as `like` is if that is a distributed tensor."""
+        return subclass.empty(saved, device)
 
     def materialize(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
         """Give the meta `tensor` the memory of `new`, from `empty_like`. Optimizers and ties go by its identity."""
@@ -209,7 +230,7 @@ class Engine:
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         """What `optimizer` steps on this process. It is the one that an `AcceleratedOptimizer` wraps."""
-        units = [Unit(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
+        units = [SteppedTensor(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
         return next(kind for kind in _OPTIMIZERS if kind.takes(optimizer))(optimizer, units)
 
     def own_loader(self, obj: Any) -> Callable[[Any], object] | None:

@@ -26,7 +26,7 @@ from ..torch_adapter import optimizer_load_hooks
 from .nesting import find_entries, nest, unnest
 
 
-class Unit(NamedTuple):
+class SteppedTensor(NamedTuple):
     """A tensor that the optimizer steps, and keeps one set of slots for, such as `exp_avg` and `step`."""
 
     # Its key in `optimizer.state`.
@@ -58,7 +58,7 @@ class LocalOptimizer:
     """An optimizer whose own `state_dict` lists `units`, in their order."""
 
     # Whether some units are idle on some processes, so that no process has the slots of all.
-    scattered = False
+    keys_differ = False
     # Whether each group has its parameters in the order that the user gave. If not, the model's order is taken.
     ordered = True
     # Whether the engine has taken frozen and empty parameters out of the groups.
@@ -68,7 +68,7 @@ class LocalOptimizer:
     def takes(optimizer: torch.optim.Optimizer) -> bool:
         return True
 
-    def __init__(self, optimizer: torch.optim.Optimizer, units: Sequence[Unit]) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, units: Sequence[SteppedTensor]) -> None:
         # The one that holds `state` and `param_groups`, inside any wrapper of the engine's.
         self.optimizer = optimizer
         self.units = units

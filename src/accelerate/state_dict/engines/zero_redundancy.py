@@ -20,13 +20,13 @@ from typing import Any
 
 import torch
 
-from .optimizer import LocalOptimizer, OptimizerState, Unit, adopt_options
+from .optimizer import LocalOptimizer, OptimizerState, SteppedTensor, adopt_options
 
 
 class RedundancyFreeOptimizer(LocalOptimizer):
     """The outer optimizer has every parameter and the current options. The one inside it steps this process's share."""
 
-    scattered = True
+    keys_differ = True
 
     @staticmethod
     def takes(optimizer: torch.optim.Optimizer) -> bool:
@@ -34,14 +34,14 @@ class RedundancyFreeOptimizer(LocalOptimizer):
         modules = (cls.__module__ for cls in type(optimizer).__mro__)
         return "torch.distributed.optim.zero_redundancy_optimizer" in modules
 
-    def __init__(self, outer: Any, units: Sequence[Unit]) -> None:
+    def __init__(self, outer: Any, units: Sequence[SteppedTensor]) -> None:
         inner = getattr(outer, "optim", None)
         if not isinstance(inner, torch.optim.Optimizer):
             raise NotImplementedError(
                 "With `overlap_with_ddp=True`, `ZeroRedundancyOptimizer` spreads its state over the processes only "
                 "once training has begun, and keeps it in an optimizer that has no `state_dict`. Turn that option off."
             )
-        own = [Unit(p, i, p) for i, group in enumerate(inner.param_groups) for p in group["params"]]
+        own = [SteppedTensor(p, i, p) for i, group in enumerate(inner.param_groups) for p in group["params"]]
         self._outer, self._own = outer, LocalOptimizer(inner, own)
         stepped = {id(unit.tensor) for unit in own}
         super().__init__(inner, [unit._replace(idle=id(unit.tensor) not in stepped) for unit in units])

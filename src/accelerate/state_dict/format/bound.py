@@ -34,7 +34,7 @@ def bind(own: Any, reason: str, rank: int, size: int) -> dict[str, Any]:
 
 
 def with_advice(reason: object) -> str:
-    """For the message of an `UndescribedError`."""
+    """For the message of an `NotReshardableError`."""
     return f"{reason}. Only a state taken with `form='sharded'` resumes it, on the same set-up."
 
 

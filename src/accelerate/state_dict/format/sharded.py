@@ -31,7 +31,9 @@ import torch
 
 from ..errors import StateMismatchError, name_processes
 from ..geometry.boxes import Boxes, Shape, cached, covers, index_of, unique_parts, whole
+from ..geometry.composite import Composite
 from ..geometry.shard import Shard
+from . import subclass
 from .layout import HEADER, Path, at, read_header
 from .tree import can_hold, find, is_dense, join, rebuild
 
@@ -159,6 +161,8 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
         return shape, boxes, stacks, min((len(stack) for stack in stacks), default=math.inf)
 
     def leaf(value: Any, where: Path) -> Any:
+        if subclass.is_stored(value):
+            return rebuild(subclass.from_stored(value), leaf, where, stop=is_reference)
         if not is_reference(value):
             return value
         try:
@@ -174,7 +178,7 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
             raise _damaged(where, "this tensor's data is missing, or has another shape or type") from None
         return shard
 
-    return rebuild(tree[0], leaf, path, stop=is_reference), [tuple(where) for where in tree[1]]
+    return rebuild(tree[0], leaf, path, stop=_stands_for_tensor), [tuple(where) for where in tree[1]]
 
 
 @cached
@@ -195,6 +199,10 @@ def is_reference(value: Any) -> bool:
     return type(value) is tuple and len(value) in (5, 6) and type(value[0]) is str and value[0] == TENSOR
 
 
+def _stands_for_tensor(value: Any) -> bool:
+    return is_reference(value) or subclass.is_stored(value)
+
+
 def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: set[tuple[int, int]]) -> None:
     """Add another process's boxes to the first one's state. Where both have a whole value, the first one's stands."""
     if type(ours) is Shard:
@@ -203,6 +211,8 @@ def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: se
                 joined.add((id(ours), id(theirs)))
                 ours.boxes += theirs.boxes
                 ours.views.pairs += theirs.views.pairs  # type: ignore[attr-defined]
+    elif isinstance(ours, Composite) and isinstance(theirs, Composite):
+        _merge(ours.parts, theirs.parts, path, scattered, joined)
     elif isinstance(ours, dict) and isinstance(theirs, dict):
         for key, value in theirs.items():
             if key in ours:

@@ -12,10 +12,10 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Tensor subclasses that hold other tensors, such as quantized weights. torch's `__tensor_flatten__` takes one apart.
+Takes apart a tensor subclass that holds other tensors, such as a quantized weight, and puts it together again.
 
-Wherever its parts are not whole tensors yet, a subclass is a record: a plain tuple with the fields of `Record`.
-Its parts are tensors like any other, so nothing that moves or stores them has to know of subclasses.
+torch's `__tensor_flatten__` and `__tensor_unflatten__` do the work. This module turns what they exchange into plain
+values, so that a checkpoint needs no pickled class, and it rebuilds only classes that the program has already imported.
 """
 
 from __future__ import annotations
@@ -24,56 +24,57 @@ import copy
 import dataclasses
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 
 from ..errors import StateMismatchError
 from ..geometry.boxes import Shape
-from ..geometry.shard import CPU
+from ..geometry.composite import Composite
+from ..geometry.shard import CPU, Shard
 from .layout import HEADER, Path, at
-from .tree import is_subclass, is_subclass_type, rebuild
+from .tree import is_composite, is_subclass, is_subclass_type, rebuild
 
 
+# A stored subclass is the tuple `(SUBCLASS, kind, shape, stride, dtype, context, parts)`, with the fields of `Composite`.
 SUBCLASS = f"{HEADER}.subclass"
 # In a context: `(_OBJECT, class, contents)` is a dataclass, a named tuple or a member of an enum.
 _OBJECT = f"{HEADER}.object"
-# In a context: wherever the parts are.
+# In a context: stands for the device that the parts are on, which may be another after a load.
 _DEVICE = f"{HEADER}.device"
 META = torch.device("meta")
 
-
-class Record(NamedTuple):
-    tag: str
-    # The class, as `module:name`.
-    kind: str
-    shape: Shape
-    stride: Shape
-    dtype: torch.dtype
-    # What `__tensor_flatten__` gives beside the names of the parts, in plain values.
-    context: Any
-    # A tensor, a shard or another record for each name.
-    parts: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        return self.kind.rpartition(":")[2]
+Part = TypeVar("Part")
+Other = TypeVar("Other")
 
 
-def is_record(value: Any) -> bool:
+def to_stored(composite: Composite[Any]) -> tuple[Any, ...]:
+    """The plain tuple that a checkpoint has for `composite`."""
+    parts = {name: to_stored(part) if is_composite(part) else part for name, part in composite.parts.items()}
+    return SUBCLASS, composite.kind, composite.shape, composite.stride, composite.dtype, composite.context, parts
+
+
+def is_stored(value: object) -> bool:
     return type(value) is tuple and len(value) == 7 and type(value[0]) is str and value[0] == SUBCLASS
 
 
-def take_apart(tensor: Any, leaf: Callable[[torch.Tensor], Any] = lambda part: part) -> tuple[Any, ...]:
-    """The record of `tensor`, with `leaf(part)` for each part."""
+def from_stored(stored: tuple[Any, ...]) -> Composite[Any]:
+    """The reverse of `to_stored`."""
+    _, kind, shape, stride, dtype, context, parts = stored
+    parts = {name: from_stored(part) if is_stored(part) else part for name, part in parts.items()}
+    return Composite(kind, shape, stride, dtype, context, parts)
+
+
+def take_apart(tensor: Any) -> Composite[torch.Tensor]:
     names, context = tensor.__tensor_flatten__()
     caches = _caches(tensor)
     parts = {name: getattr(tensor, name) for name in names if name not in caches}
-    parts = {name: take_apart(part, leaf) if is_subclass(part) else leaf(part) for name, part in parts.items()}
-    kind = _name_of(type(tensor))
-    return SUBCLASS, kind, tuple(tensor.shape), tensor.stride(), tensor.dtype, _plain(context), parts
+    parts = {name: take_apart(part) if is_subclass(part) else part for name, part in parts.items()}
+    return Composite(
+        _name_of(type(tensor)), tuple(tensor.shape), tensor.stride(), tensor.dtype, _plain(context), parts
+    )
 
 
 def _caches(tensor: Any) -> set[str]:
@@ -87,110 +88,104 @@ def clear_caches(tensor: Any) -> None:
         setattr(tensor, name, getattr(tensor.detach(), name))
 
 
-def put_together(value: Any, leaf: Callable[[Any], torch.Tensor] = lambda part: part) -> torch.Tensor:
-    """The tensor of a record, with `leaf(part)` for each part."""
-    record = Record(*value)
-    kind: Any = _tensor_class(record.kind)
-    parts = {name: put_together(part, leaf) if is_record(part) else leaf(part) for name, part in record.parts.items()}
-    context = _restored(record.context, kind, next((part.device for part in parts.values()), CPU))
-    return kind.__tensor_unflatten__(parts, context, torch.Size(record.shape), record.stride)
+def put_together(composite: Composite[torch.Tensor]) -> torch.Tensor:
+    """The reverse of `take_apart`."""
+    kind: Any = _tensor_class(composite.kind)
+    parts = {name: put_together(p) if isinstance(p, Composite) else p for name, p in composite.parts.items()}
+    context = _restored(composite.context, kind, next((part.device for part in parts.values()), CPU))
+    return kind.__tensor_unflatten__(parts, context, torch.Size(composite.shape), composite.stride)
 
 
-def empty(value: Any, device: torch.device) -> torch.Tensor:
-    """A new tensor for a record."""
-    return put_together(value, lambda part: torch.empty(part.shape, dtype=part.dtype, device=device))
+def empty(composite: Composite[Any], device: torch.device) -> torch.Tensor:
+    """A new tensor of the subclass, with uninitialized parts."""
+    return put_together(composite.map(lambda part: torch.empty(part.shape, dtype=part.dtype, device=device)))
 
 
-def with_tensors(state: Any, path: Path = ()) -> Any:
-    """`state` with a tensor for each record. Records with the same parts are tied, and get one."""
-    made: dict[Any, torch.Tensor] = {}
+def with_tensors(state: Any, path: Path = (), tensor_for: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """
+    `state` with `tensor_for(shard)` in place of each shard, and with each composite put together. Composites that have
+    the same parts are a tied weight, and become one tensor.
+    """
+    made: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def leaf(value: Any, where: Path) -> Any:
-        if not is_record(value):
-            return value
-        key = (*value[1:5], *(id(part) for _, part in leaves(value)))
+        if type(value) is not Composite:
+            return tensor_for(value) if type(value) is Shard else value
+        key = (value.kind, value.shape, value.stride, value.dtype, *map(id, value.leaves().values()))
         if key not in made:
             try:
-                made[key] = put_together(value)
+                made[key] = put_together(value.map(tensor_for))
             except StateMismatchError as error:
                 raise StateMismatchError(at(where, str(error))) from None
         return made[key]
 
-    return rebuild(state, leaf, path, stop=is_record)
+    return rebuild(state, leaf, path, stop=is_composite)
 
 
-def with_records(state: Any) -> Any:
-    return rebuild(state, lambda value, _: take_apart(value) if is_subclass(value) else value)
+def leaves(value: Part | Composite[Part]) -> dict[Path, Part]:
+    """Like `Composite.leaves`, where an ordinary tensor or shard is its own only part."""
+    return value.leaves() if isinstance(value, Composite) else {(): value}
 
 
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The parts of a record and of the records in it. Anything else is its own only part."""
-    if is_record(value):
-        for name, part in Record(*value).parts.items():
-            yield from leaves(part, (*path, name))
-    else:
-        yield path, value
+def pair_parts(saved: Part | Composite[Part], live: Other | Composite[Other]) -> list[tuple[Part, Other]]:
+    """Each part of `saved` with the part of `live` that has its name. The two must have no `difference`."""
+    saved_parts = leaves(saved)
+    return [(saved_parts[path], part) for path, part in leaves(live).items()]
 
 
-def pair_parts(saved: Any, live: Any) -> list[tuple[Any, Any]]:
-    theirs = dict(leaves(saved))
-    return [(theirs[path], part) for path, part in leaves(live)]
-
-
-def layout(value: Any) -> dict[Path, Any]:
+def layout(composite: Composite[Any]) -> dict[Path, tuple[Shape, torch.dtype]]:
     """The shape and dtype of each part."""
-    return {path: (tuple(part.shape), part.dtype) for path, part in leaves(value)}
+    return {path: (tuple(part.shape), part.dtype) for path, part in composite.leaves().items()}
 
 
 def difference(saved: Any, live: Any) -> str | None:
-    """Why the bytes of one record or tensor would mean something else in the other."""
-    if not (is_record(saved) and is_record(live)):
-        if is_record(saved) or is_record(live) or not hasattr(saved, "shape"):
+    """Why the bytes of `saved` would mean something else in `live`, or `None`. Each is a composite or a tensor."""
+    if not (is_composite(saved) and is_composite(live)):
+        if is_composite(saved) or is_composite(live) or not hasattr(saved, "shape"):
             return f"is {_in_words(saved)} in the state, and {_in_words(live)} here."
         was, now = ((tuple(part.shape), part.dtype) for part in (saved, live))
         return None if was == now else f"has shape {was[0]} and {was[1]} in the state, and {now[0]} and {now[1]} here."
-    a, b = Record(*saved), Record(*live)
-    if a.kind != b.kind:
-        return f"is a `{a.kind}` in the state, and a `{b.kind}` here."
-    if a.shape != b.shape:
-        return f"has shape {a.shape} in the state, and {b.shape} here."
-    if a.parts.keys() != b.parts.keys():
-        return f"has the parts {list(a.parts)} in the state, and {list(b.parts)} here."
-    for name in b.parts:
-        if why := difference(a.parts[name], b.parts[name]):
+    if saved.kind != live.kind:
+        return f"is a `{saved.kind}` in the state, and a `{live.kind}` here."
+    if saved.shape != live.shape:
+        return f"has shape {saved.shape} in the state, and {live.shape} here."
+    if saved.parts.keys() != live.parts.keys():
+        return f"has the parts {list(saved.parts)} in the state, and {list(live.parts)} here."
+    for name in live.parts:
+        if why := difference(saved.parts[name], live.parts[name]):
             return f"has a part {name!r} that {why}"
-    # Not every object in a context can be compared.
-    if a.context != b.context and pickle.dumps(a.context) != pickle.dumps(b.context):
-        return f"has the settings {a.context} in the state, and {b.context} here."
+    # Some objects in a context have no `__eq__`, so contexts also count as equal if their pickles are.
+    if saved.context != live.context and pickle.dumps(saved.context) != pickle.dumps(live.context):
+        return f"has the settings {saved.context} in the state, and {live.context} here."
     return None
 
 
-def record_in_words(value: Any) -> str | None:
-    return f"a `{Record(*value).name}`" if is_record(value) else None
+def _in_words(value: object) -> str:
+    if isinstance(value, Composite):
+        return f"a `{value.name}`"
+    return "a plain tensor" if hasattr(value, "shape") else f"a `{type(value).__name__}`"
 
 
-def _in_words(value: Any) -> str:
-    return record_in_words(value) or ("a plain tensor" if hasattr(value, "shape") else f"a `{type(value).__name__}`")
-
-
-def plain_values(value: Any) -> Any:
-    """The one part of a record that is the tensor's values as they are, as in float8 training. Otherwise `None`."""
-    record = Record(*value)
-    part, *others = record.parts.values()
-    if others or is_record(part) or (tuple(part.shape), part.dtype) != (record.shape, record.dtype):
+def plain_values(composite: Composite[Any]) -> Any:
+    """
+    The only part of a subclass that merely wraps the tensor's values, as a weight in float8 training does. For any
+    other subclass, `None`.
+    """
+    (name, part), *others = composite.parts.items()
+    if others or is_composite(part) or (tuple(part.shape), part.dtype) != (composite.shape, composite.dtype):
         return None
-    # Its context could still scale or shift them, so ask the class what a few numbers stand for.
-    shape = (1,) * (len(record.shape) - 1) + (3,)
-    numbers = torch.tensor([1.0, 3.0, 0.25], device=CPU).to(record.dtype).view(shape)
-    probe = put_together(record._replace(shape=shape, stride=numbers.stride()), lambda _: numbers)
+    # The context could still scale or shift the values, so ask the class what a few numbers stand for.
+    shape = (1,) * (len(composite.shape) - 1) + (3,)
+    numbers = torch.tensor([1.0, 3.0, 0.25], device=CPU).to(composite.dtype).view(shape)
+    probe = put_together(dataclasses.replace(composite, shape=shape, stride=numbers.stride(), parts={name: numbers}))
     try:
         return part if torch.equal(torch.empty_like(numbers).copy_(probe), numbers) else None
-    except CANNOT:
+    except UNSUPPORTED:
         return None
 
 
 # What subclasses raise for an operation that they lack, or that their blocks do not allow.
-CANNOT = (RuntimeError, AssertionError, TypeError, ValueError, ArithmeticError, AttributeError, LookupError)
+UNSUPPORTED = (RuntimeError, AssertionError, TypeError, ValueError, ArithmeticError, AttributeError, LookupError)
 
 
 def _name_of(kind: type) -> str:
@@ -198,7 +193,7 @@ def _name_of(kind: type) -> str:
 
 
 def _tensor_class(name: str) -> type:
-    """Only among those that the program has imported, since no code may run from a checkpoint."""
+    """Looks only among the classes that the program has imported, since no code may run from a checkpoint."""
     kinds: list[type] = [torch.Tensor]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -216,6 +211,7 @@ def _not_imported(name: str) -> StateMismatchError:
 
 
 def _plain(value: Any) -> Any:
+    """A subclass's context in values that `torch.load(weights_only=True)` accepts."""
     kind = type(value)
     if kind is torch.device:
         return _DEVICE
@@ -235,6 +231,7 @@ def _plain(value: Any) -> Any:
 
 
 def _restored(value: Any, owner: type, device: torch.device) -> Any:
+    """The reverse of `_plain`, for a tensor of the class `owner` whose parts are on `device`."""
     if type(value) is str:
         return device if value == _DEVICE else value
     if type(value) is dict:

@@ -22,7 +22,7 @@ import torch
 from ..errors import StateMismatchError
 from .layout import Path
 from .nodes import BaseDecoder, BaseEncoder, damaged, named
-from .subclass import CANNOT, SUBCLASS, put_together, take_apart
+from .subclass import SUBCLASS, UNSUPPORTED, from_stored, put_together, take_apart, to_stored
 from .tree import is_subclass
 
 
@@ -30,7 +30,7 @@ class SubclassEncoder(BaseEncoder):
     def encode_other(self, value: Any, path: Path, hashed: bool) -> Any:
         if hashed or not is_subclass(value):
             return super().encode_other(value, path, hashed)
-        *fields, parts = take_apart(value)[1:]
+        *fields, parts = to_stored(take_apart(value))[1:]
         return ["subclass", self.encode(fields, path), self.encode(parts, path)]
 
 
@@ -44,8 +44,8 @@ class SubclassDecoder(BaseDecoder):
 
 def _decode_subclass(record: tuple[Any, ...], path: Path) -> torch.Tensor:
     try:
-        return put_together(record)
+        return put_together(from_stored(record))
     except StateMismatchError as error:
         raise ValueError(f"The tensor at {named(path)} {error}") from None
-    except CANNOT as error:
+    except UNSUPPORTED as error:
         raise damaged(path, record[1:-1]) from error

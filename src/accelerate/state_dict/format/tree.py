@@ -11,26 +11,31 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Walking nested state."""
+
+"""Walks nested state: the dicts, lists and tuples that `state_dict` methods return, and the values in them."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from ..errors import StateMismatchError
+from ..geometry.composite import Composite
 from ..geometry.shard import CPU, SavedTensor, Shard
 from .layout import MAX_DEPTH, Path, at, show
 
 
+# The immutable values, which need no copy.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 _UNINITIALIZED = (UninitializedParameter, UninitializedBuffer)
+# Nearly every value of a large state has one of these types, so `rebuild` tests for them first.
 _LEAVES = frozenset({Shard, SavedTensor, torch.Tensor})
 
 
@@ -39,10 +44,10 @@ def rebuild(
 ) -> Any:
     """
     Copy the containers of `value`, with `leaf(x, path)` in place of each `x` that is neither a container nor immutable.
-    A tuple for which `stop` is true counts as such an `x`.
+    A tuple or a `Composite` is a container, unless `stop` is true for it.
     """
     kind = type(value)
-    if kind in _LEAVES or (stop and kind is tuple and stop(value)):
+    if kind in _LEAVES or (stop and kind in (tuple, Composite) and stop(value)):
         return leaf(value, path)
     if kind in ATOMS:
         return value
@@ -65,11 +70,17 @@ def rebuild(
     if kind in (list, tuple, deque) or (isinstance(value, tuple) and hasattr(value, "_make")):
         members = [v if type(v) in ATOMS else rebuild(v, leaf, (*path, i), stop) for i, v in enumerate(value)]
         return deque(members, value.maxlen) if kind is deque else getattr(kind, "_make", kind)(members)
+    if kind is Composite:
+        return dataclasses.replace(value, parts=rebuild(value.parts, leaf, path, stop))
     return leaf(value, path)
 
 
+def is_composite(value: object) -> TypeGuard[Composite[Any]]:
+    return type(value) is Composite
+
+
 def find(tree: Any, path: Path) -> Any:
-    """The value at `path`, or `None`."""
+    """The value at `path`, or `None`. A path may also lead to a part of a tensor subclass."""
     for key in path:
         if type(tree) is dict:
             tree = tree.get(key)
@@ -77,6 +88,8 @@ def find(tree: Any, path: Path) -> Any:
             tree = tree[key] if type(key) is int and key < len(tree) else None
         elif isinstance(tree, Mapping):
             tree = tree.get(key)
+        elif is_subclass(tree):
+            tree = getattr(tree, str(key), None)
         else:
             return None
     return tree

@@ -154,8 +154,3 @@ class BaseGet(GetContext):
     def kind_of(piece: Any) -> tuple[Shape, torch.dtype] | None:
         """The shape and dtype of the tensor that a value in `state` stands for, if it stands for one."""
         return (piece.shape, piece.dtype) if isinstance(piece, Shard) else None
-
-    @staticmethod
-    def assembled(gathered: Any) -> Any:
-        """What the user is given for a part of `state` that has been gathered."""
-        return gathered

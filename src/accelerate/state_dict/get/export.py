@@ -112,6 +112,6 @@ def _describe(model: nn.Module, ctx: Context, is_split: bool) -> tuple[dict[str,
         # The engine's own gather would do worse for a split model: it leaves out the other stages and experts.
         if not is_split and not all(type(p).__module__.startswith("torch.") for p in model.parameters()):
             raise TypeError("Its parameters are of a class that may store more than their data.")
-        is_spread = any(map(engine.is_distributed, model.parameters()))
+        is_spread = any(map(engine.tensors.is_distributed, model.parameters()))
     shards = exported_weights(engine, model, ctx.index(model).bare)
     return shards, is_spread or not all(shard.is_whole for shard in shards.values())

@@ -18,7 +18,7 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from ..errors import UndescribedError
+from ..errors import NotReshardableError
 from ..format.bound import bind, with_advice
 from ..format.layout import HEADER, Path, at
 from ..format.tree import find
@@ -47,7 +47,7 @@ class Floor(ShardedGet, SubclassGet, StagesGet, PlacementsGet):
     def describe_target(self, target: Target) -> Any:
         try:
             return super().describe_target(target)
-        except UndescribedError as error:
+        except NotReshardableError as error:
             return self._bound(target, with_advice(error))
 
     def _bound(self, target: Target, reason: str) -> Any:

@@ -33,7 +33,7 @@ class PlacementsGet(BaseGet):
 
     def describe_tensor(self, tensor: torch.Tensor, path: Path, seen: dict[int, tuple[Any, Any]]) -> Any:
         piece = super().describe_tensor(tensor, path, seen)
-        if type(piece) is Shard and (placement := self.engine.placement(tensor)):
+        if type(piece) is Shard and (placement := self.engine.tensors.placement(tensor)):
             self.placements[path] = placement
         return piece
 

@@ -24,8 +24,10 @@ import torch
 from ..format.layout import HEADER, Path, new_header, process_key
 from ..format.placements import as_header
 from ..format.sharded import DTYPE_NAMES, SHARDED_VERSION, TENSOR
-from ..format.tree import find, is_reusable, rebuild
+from ..format.subclass import to_stored
+from ..format.tree import find, is_composite, is_reusable, rebuild
 from ..geometry.boxes import Boxes, volume
+from ..geometry.composite import Composite
 from ..geometry.ranges import FlatViews
 from ..geometry.shard import Shard, new_tensor
 from ..transport.comm import BUCKET_BYTES
@@ -76,6 +78,8 @@ def pack(
     references: dict[Shard, tuple[Any, ...]] = {}
 
     def leaf(shard: Any, path: Path) -> Any:
+        if type(shard) is Composite:
+            return to_stored(shard.map(lambda part: leaf(part, path)))
         if type(shard) is not Shard:
             return shard
         reference = references.get(shard)
@@ -94,7 +98,7 @@ def pack(
             stack.views.append(views)
         return reference
 
-    tree = (rebuild(state, leaf), tuple(scattered))
+    tree = (rebuild(state, leaf, stop=is_composite), tuple(scattered))
     spares = iter(find(out, (process_key(rank), "tensors")) or ())
     tensors: list[torch.Tensor] = []
     for stack in stacks:

@@ -70,7 +70,7 @@ class Holdings:
         # What no engine keeps equal between the processes.
         self.values: dict[Path, Any] = {}
         self.custom: dict[Target, str] = {}
-        unsynchronized = any(map(ctx.engine.is_bare, ctx.engine.models)) and not ctx.runtime.is_lazy
+        unsynchronized = any(map(ctx.engine.is_unmanaged, ctx.engine.models)) and not ctx.runtime.is_lazy
         is_split = any(map(ctx.engine.is_model_parallel, ctx.engine.models))
         # The parameter groups of each optimizer for which the engine may have left other groups on each process.
         self.groups: dict[Path, list[Any]] = {}
@@ -84,7 +84,7 @@ class Holdings:
                 self.values[path] = [state]
             elif isinstance(target, ModelTarget):
                 self.named.append(path)
-                if unsynchronized and ctx.engine.is_bare(target.obj):
+                if unsynchronized and ctx.engine.is_unmanaged(target.obj):
                     names = ctx.index(target.obj).parameters
                     self.values.update({(*path, name): value for name, value in state.items() if name in names})
             elif isinstance(target, OptimizerTarget) and isinstance(groups := find(state, ("param_groups",)), list):

@@ -154,7 +154,7 @@ class StateStream:
                 warnings.warn("Another process has left the loop, so this one has not got all the weights.")
             return {}
         with call.step():
-            batch = Get.assembled(transfer.run())
+            batch = transfer.run()
             if call.runtime.is_lazy:
                 batch.update({name: value.to(self._device) for name, value in batch.items() if name in self._kinds})
         self._pending = pending

@@ -20,13 +20,13 @@ from typing import Any
 
 import torch
 
-from ..errors import UndescribedError
+from ..errors import NotReshardableError
 from ..format.layout import Path, at
 from ..format.sample import sample
-from ..format.subclass import Record, is_record, layout, with_records, with_tensors
+from ..format.subclass import layout, to_stored
 from ..geometry.boxes import Shape
+from ..geometry.composite import Composite
 from ..objects.base import Target
-from ..objects.records import record_of
 from .base import BaseGet
 
 
@@ -46,17 +46,17 @@ class SubclassGet(BaseGet):
         self._joined: dict[Path, str] = {}
 
     def piece(self, tensor: torch.Tensor, path: Path, *keys: Any) -> Any:
-        if not self.has_parts(tensor):
+        if not self.engine.tensors.has_parts(tensor):
             return self.shard(tensor, path, *keys)
-        record, self.has_records = record_of(self, tensor, (*path, *keys)), True
-        if self.engine.is_distributed(tensor):
+        record, self.has_records = self.composite(tensor, (*path, *keys)), True
+        if self.engine.tensors.is_distributed(tensor):
             self._spread[(*path, *keys)] = record
         return record
 
     def describe_target(self, target: Target) -> Any:
         self._spread = {}
         state = super().describe_target(target)
-        records = [(path, record[:6], layout(record)) for path, record in self._spread.items()]
+        records = [(path, to_stored(record)[:6], layout(record)) for path, record in self._spread.items()]
         # The parts that are whole on each process, such as a table of codes, are only stored once.
         self._joined[target.path] = repr(records) + sample(self._spread) if records else ""
         return state
@@ -76,21 +76,8 @@ class SubclassGet(BaseGet):
         super().settle(differs)
 
     def cannot_join(self, target: Target, reason: str) -> None:
-        raise UndescribedError(reason)
-
-    def result(self) -> Any:
-        if not self.has_records:
-            return super().result()
-        with self.call.step():
-            self.options = self.options._replace(out=with_records(self.options.out))
-        gathered = super().result()
-        with self.call.step():
-            return with_tensors(gathered)
+        raise NotReshardableError(reason)
 
     @staticmethod
     def kind_of(piece: Any) -> tuple[Shape, torch.dtype] | None:
-        return (Record(*piece).shape, Record(*piece).dtype) if is_record(piece) else BaseGet.kind_of(piece)
-
-    @staticmethod
-    def assembled(gathered: Any) -> Any:
-        return with_tensors(gathered)
+        return (piece.shape, piece.dtype) if isinstance(piece, Composite) else BaseGet.kind_of(piece)

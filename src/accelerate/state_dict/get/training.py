@@ -30,7 +30,7 @@ class TrainingGet(BaseGet):
         state = super().describe_targets()
         if self.targets.is_everything:
             _warn_of_unsaved_schedulers(state, self)
-        if self.engine.scales_loss:
+        if self.engine.traits.scales_loss:
             self.header[ENGINE_SCALES_LOSS] = True
         return state
 

@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from ..errors import UndescribedError
+from ..errors import NotReshardableError
 from ..format.bound import is_bound, with_advice
 from ..objects.base import LoadPlan, Section, Target
 from ..objects.bound import check_bound
@@ -29,5 +29,5 @@ class BoundLoad(BaseLoad):
             if section is not None and is_bound(section.state) and not isinstance(target, AbsentTarget):
                 return check_bound(target, section, self)
             return super().check_target(target, section)
-        except UndescribedError as error:
-            raise UndescribedError(with_advice(error)) from None
+        except NotReshardableError as error:
+            raise NotReshardableError(with_advice(error)) from None

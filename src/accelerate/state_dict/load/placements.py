@@ -62,7 +62,7 @@ class PlacementsLoad(BaseLoad):
         # A plain counterpart of this shape says that it is whole in this job. Any other only holds the place.
         if saved.placement and getattr(live, "shape", None) != saved.shape:
             if id(owner) not in self._sharders:
-                self._sharders[id(owner)] = self.engine.sharder(held_by(owner))
+                self._sharders[id(owner)] = self.engine.tensors.sharder(held_by(owner))
             if empty := self._sharders[id(owner)]:
                 if (tensor := empty(saved)) is not None:
                     return tensor.to(device)

@@ -82,8 +82,8 @@ def _compare_optimizers(optimizers: Sequence[Any], groups: Sequence[Any], ctx: L
         difference = "from different steps"
     else:
         # Pipeline stages, which have other parameters or no engine that keeps them equal, may each have their own rate.
-        is_bare = call.comm.maximum([any(map(ctx.engine.is_bare, ctx.engine.models))])[0]
-        if is_bare or call.differs(repr([find(group, ("params",)) for group in groups])):
+        is_unmanaged = call.comm.maximum([any(map(ctx.engine.is_unmanaged, ctx.engine.models))])[0]
+        if is_unmanaged or call.differs(repr([find(group, ("params",)) for group in groups])):
             return
         difference = "with different learning rates"
     raise StateMismatchError(

@@ -20,42 +20,45 @@ from typing import Any
 import torch
 
 from ..format.layout import Path
-from ..format.subclass import Record, is_record, leaves
-from ..format.tree import rebuild
+from ..format.tree import is_composite, rebuild
 from ..geometry.boxes import Shape
 from ..objects.context import Placing
-from ..objects.records import place_record, record_of
+from ..objects.records import place_record
 from .base import BaseLoad
 from .source import BaseSource
 
 
 class SubclassSource(BaseSource):
     def other_tensor(self, tensor: torch.Tensor, path: Path) -> Any:
-        if not self.ctx.has_parts(tensor):
+        if not self.ctx.engine.tensors.has_parts(tensor):
             return super().other_tensor(tensor, path)
-        record = record_of(self.ctx, tensor, path)
-        for _, part in leaves(record):
+        record = self.ctx.composite(tensor, path)
+        for part in record.leaves().values():
             self.check_complete(part, path)
         return rebuild(record, self.saved, path)
 
 
 class SubclassLoad(BaseLoad):
-    stands_for_tensor = staticmethod(is_record)
+    stands_for_tensor = staticmethod(is_composite)
 
     def piece(self, tensor: torch.Tensor, path: Path, *keys: Any) -> Any:
-        return record_of(self, tensor, (*path, *keys)) if self.has_parts(tensor) else self.shard(tensor, path, *keys)
+        return (
+            self.composite(tensor, (*path, *keys))
+            if self.engine.tensors.has_parts(tensor)
+            else self.shard(tensor, path, *keys)
+        )
 
     def shape_of(self, saved: Any) -> Shape | None:
-        return Record(*saved).shape if is_record(saved) else super().shape_of(saved)
+        return saved.shape if is_composite(saved) else super().shape_of(saved)
 
     def check_counterpart(self, saved: Any, live: Any, path: Path) -> None:
-        if not is_record(saved):
+        if not is_composite(saved):
             super().check_counterpart(saved, live, path)
-        elif self.engine.is_distributed(live) and self.shape_of(saved) != live.shape:
+        elif self.engine.tensors.is_distributed(live) and self.shape_of(saved) != live.shape:
             self.report.mismatch(path, f"has shape {self.shape_of(saved)} in the state, and {live.shape} here.")
 
     def place_value(self, saved: Any, live: Any, path: Path, placing: Placing) -> Any:
-        if not is_record(saved):
+        if not is_composite(saved):
             return super().place_value(saved, live, path, placing)
         device = live.device if isinstance(live, torch.Tensor) else placing.device
         return place_record(self, saved, live, device, path, placing.reads)

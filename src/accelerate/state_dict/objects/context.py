@@ -24,8 +24,9 @@ from torch import nn
 
 from ..engines import engine_class
 from ..format.layout import Path, at
-from ..format.tree import copy_to_cpu, find, from_numpy, is_dense, is_subclass, rebuild
+from ..format.tree import copy_to_cpu, find, from_numpy, is_dense, rebuild
 from ..geometry.boxes import Shape
+from ..geometry.composite import Composite
 from ..geometry.shard import CPU, SavedTensor, Shard
 from ..transport.call import Call
 from ..transport.deliver import ReadItem
@@ -63,14 +64,15 @@ class Context:
 
     def shard(self, tensor: torch.Tensor, path: Path, *keys: Any, incoming: bool = False) -> Shard:
         try:
-            return self.engine.incoming_shard(tensor) if incoming else self.engine.shard(tensor)
+            return self.engine.tensors.incoming_shard(tensor) if incoming else self.engine.tensors.shard(tensor)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise type(error)(at((*path, *keys), str(error))) from None
 
-    def has_parts(self, value: Any) -> bool:
-        """Whether this process's part of `value` is a tensor subclass that holds other tensors."""
-        local = value if type(value) is torch.Tensor else self.engine.local(value)
-        return type(local) is not torch.Tensor and is_subclass(local)
+    def composite(self, tensor: torch.Tensor, path: Path) -> Composite[Shard]:
+        try:
+            return self.engine.tensors.composite(tensor)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise type(error)(at(path, str(error))) from None
 
     def piece(self, tensor: torch.Tensor, path: Path, *keys: Any) -> Any:
         """What stands for a live tensor in a described state. For an ordinary tensor that is its shard."""
@@ -157,9 +159,9 @@ class LoadContext(Context):
 
     def check_counterpart(self, saved: Any, live: Any, path: Path) -> None:
         if isinstance(saved, SavedTensor) and is_dense(live):
-            if not self.has_parts(live):
+            if not self.engine.tensors.has_parts(live):
                 self.shard(live, path)
-            if self.engine.is_distributed(live):
+            if self.engine.tensors.is_distributed(live):
                 self.report.fits(saved, live.shape, live.dtype, path)
 
     def place(
@@ -183,15 +185,15 @@ class LoadContext(Context):
         home = live.device if is_tensor else CPU if is_array else placing.device
         if isinstance(saved, torch.Tensor):
             return saved.to(home)
-        distributed = is_tensor and self.engine.needs_same_sharding(live, saved.shape)
+        distributed = is_tensor and self.engine.tensors.needs_same_sharding(live, saved.shape)
         key, made = (id(saved), id(live) if distributed else home), placing.made
         if key not in made:
             made[key] = (
-                self.engine.empty_like(live, saved.dtype)
+                self.engine.tensors.empty_like(live, saved.dtype)
                 if distributed
                 else self.new(saved, live, home, placing.owner)
             )
-            placing.reads.append((saved, self.engine.shard(made[key])))
+            placing.reads.append((saved, self.engine.tensors.shard(made[key])))
         return made[key].numpy() if is_array else made[key]
 
     def new(self, saved: SavedTensor, live: Any, device: torch.device, owner: Any) -> torch.Tensor:

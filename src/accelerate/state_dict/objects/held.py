@@ -56,7 +56,10 @@ def counterparts(obj: Any, saved: Any, ctx: LoadContext) -> Any:
     def note(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
         pairs = (zip(a["params"], b["params"]) for a, b in zip(state["param_groups"], optimizer.param_groups))
         sharded = {
-            key: ctx.future.get(id(p), p) for group in pairs for key, p in group if ctx.engine.is_distributed(p)
+            key: ctx.future.get(id(p), p)
+            for group in pairs
+            for key, p in group
+            if ctx.engine.tensors.is_distributed(p)
         }
         packed[id(state["state"])] = state["state"], sharded
 

@@ -46,7 +46,7 @@ class ModelIndex:
         self.buffers: dict[str, torch.Tensor] = {}
         # For each module's bare prefix: the prefix of its entries in the model's own `state_dict`.
         self._prefixes: dict[str, str] = {}
-        self._wrappers = engine.wrappers
+        self._wrappers = engine.traits.wrappers
         # Where a wrapper's `module` is. A user's submodule of that name is part of the model.
         self._wrapped: list[str] = []
         with engine.exposed(model):

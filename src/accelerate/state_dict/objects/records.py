@@ -20,8 +20,7 @@ from typing import Any
 
 import torch
 
-from ..engines.base import Engine
-from ..errors import UndescribedError
+from ..errors import NotReshardableError
 from ..format import subclass
 from ..format.layout import Path, at
 from ..transport.deliver import ReadItem
@@ -29,28 +28,14 @@ from .context import Context, LoadContext
 from .report import wrong_slice
 
 
-def record_of(ctx: Context, tensor: torch.Tensor, path: Path) -> tuple[Any, ...]:
-    """For a tensor that `has_parts`: its record, with a shard for each part."""
-    engine = ctx.engine
-    try:
-        # Also for a DTensor, since this raises for a part that has no data.
-        own = subclass.take_apart(engine.local(tensor), engine.shard)
-        return _dtensors().joined_record(engine, tensor) if engine.is_distributed(tensor) else own
-    except (TypeError, ValueError, NotImplementedError) as error:
-        raise type(error)(at(path, str(error))) from None
-
-
-def empty_subclass(engine: Engine, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-    """Like `Engine.empty_like`, for a tensor that `has_parts`, and of the same class."""
-    record = subclass.take_apart(engine.local(tensor))
-    local = subclass.put_together(record, lambda part: engine.empty_like(part, part.dtype, device))
-    return _dtensors().with_piece(tensor, local) if engine.is_distributed(tensor) else local
-
-
 def is_alike(ctx: Context, saved: Any, live: Any) -> bool:
     """Whether the parts of the record `saved` can be copied into those of `live`."""
-    with suppress(UndescribedError):
-        return ctx.has_parts(live) and not live.is_meta and not subclass.difference(saved, record_of(ctx, live, ()))
+    with suppress(NotReshardableError):
+        return (
+            ctx.engine.tensors.has_parts(live)
+            and not live.is_meta
+            and not subclass.difference(saved, ctx.composite(live, ()))
+        )
     return False
 
 
@@ -59,24 +44,20 @@ def place_record(
 ) -> torch.Tensor:
     """A new tensor for the record `saved`, sharded like the tensor `like` if there is one."""
     engine = ctx.engine
-    for _, part in subclass.leaves(saved):
-        if not (ctx.from_main or part.is_complete or engine.is_distributed(like) or ctx.has_parts(like)):
+    for part in saved.leaves().values():
+        if not (
+            ctx.from_main
+            or part.is_complete
+            or engine.tensors.is_distributed(like)
+            or ctx.engine.tensors.has_parts(like)
+        ):
             raise wrong_slice(part, path)
     try:
         if is_alike(ctx, saved, like):
-            new = empty_subclass(engine, like, device)
-        elif engine.is_distributed(like):
-            new = _dtensors().empty_record(engine, saved, like, device)
+            new = engine.tensors.empty_subclass_like(like, device)
         else:
-            new = subclass.empty(saved, device)
+            new = engine.tensors.empty_subclass(saved, like, device)
     except ValueError as error:
         raise type(error)(at(path, str(error))) from None
-    reads += subclass.pair_parts(saved, record_of(ctx, new, path))
+    reads += subclass.pair_parts(saved, ctx.composite(new, path))
     return new
-
-
-def _dtensors() -> Any:
-    # Not every build of torch has DTensors.
-    from ..engines.dtensor import pieces
-
-    return pieces

@@ -16,7 +16,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -24,9 +24,9 @@ import torch
 from ..api import LoadResult
 from ..errors import StateMismatchError
 from ..format.layout import Path, at, show
-from ..format.subclass import record_in_words
 from ..format.values import misfits
 from ..geometry.boxes import Shape, covers, intersect, split
+from ..geometry.composite import Composite
 from ..geometry.shard import SavedTensor, Shard
 from ..transport.comm import BUCKET_BYTES
 
@@ -100,23 +100,14 @@ def _family(dtype: torch.dtype) -> tuple[bool, bool]:
 
 def describe(value: Any) -> str:
     """What a saved value is, for a message."""
-    return next(filter(None, (in_words(value) for in_words in _IN_WORDS)))
-
-
-def _in_words(value: Any) -> str:
+    if isinstance(value, Composite):
+        return f"a `{value.name}`"
     if isinstance(value, Shard):
         return f"a tensor of shape {value.shape}"
     if isinstance(value, Mapping):
         keys = [repr(key) for key in value]
         return f"a dict with the keys {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}" if keys else "an empty dict"
     return "None" if value is None else f"a `{type(value).__name__}`"
-
-
-# The first that knows a value describes it.
-_IN_WORDS: list[Callable[[Any], str | None]] = [
-    record_in_words,
-    _in_words,
-]
 
 
 def wrong_slice(saved: Shard, path: Path) -> StateMismatchError:

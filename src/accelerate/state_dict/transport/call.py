@@ -25,13 +25,13 @@ from typing import NoReturn
 
 import torch
 
-from ..errors import DifferentCallsError, ProcessLostError, StateMismatchError, UndescribedError, name_processes
+from ..errors import DifferentCallsError, NotReshardableError, ProcessLostError, StateMismatchError, name_processes
 from .rendezvous import name_job
 from .runtime import Runtime
 
 
 # Errors of these types explain themselves. Any other is reported as a `RuntimeError` that names it.
-_PLAIN_ERRORS = (StateMismatchError, UndescribedError, TypeError, ValueError, NotImplementedError, RuntimeError)
+_PLAIN_ERRORS = (StateMismatchError, NotReshardableError, TypeError, ValueError, NotImplementedError, RuntimeError)
 _SHOWN = 4
 # How many yes-or-no facts a process can bring to a call. Both methods send this many, so that if one process gets while
 # another loads, their first collective still matches and can report that.

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from ..format.layout import Path
+from ..format.subclass import with_tensors
 from ..format.tree import find, is_reusable, rebuild
 from ..geometry.shard import Shard, new_tensor
 from .stacks import unstack
@@ -50,8 +51,7 @@ class Result:
             unstack([self.tensor(shard) for shard in shards], stack)
 
     def state(self) -> Any:
-        tensors = self._tensors
-        return rebuild(self.described, lambda value, _: tensors[value] if type(value) is Shard else value)
+        return with_tensors(self.described, tensor_for=self._tensors.__getitem__)
 
 
 def shards_of(described: Any) -> list[tuple[Shard, Path]]:

@@ -26,7 +26,7 @@ import torch
 from torch import nn
 
 from ....utils.deepspeed import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
-from ...errors import UndescribedError
+from ...errors import NotReshardableError
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard, whole_shard
 from ...geometry.slices import Slice
@@ -156,9 +156,9 @@ class DeepSpeedEngine(Engine):
         bound = self.parameters.bound
         for key in map(id, parameters) if bound else ():
             if key in bound:
-                raise UndescribedError(bound[key][0])
+                raise NotReshardableError(bound[key][0])
 
-    def sharding_note(self, tensor: torch.Tensor) -> str | None:
+    def sharding_spec(self, tensor: torch.Tensor) -> str | None:
         return self.parameters.bound.get(id(tensor), (None, None))[1]
 
     @cached_property

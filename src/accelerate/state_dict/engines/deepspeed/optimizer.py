@@ -25,7 +25,7 @@ from torch import nn
 from ...geometry.slices import Slice
 from ..base import swapped
 from ..flat import Member
-from ..optimizer import LocalOptimizer, OptimizerState, Unit
+from ..optimizer import LocalOptimizer, OptimizerState, SteppedTensor
 from . import adapter
 from .extras import Extras
 from .wrapper import Wrapper
@@ -41,9 +41,9 @@ class DeepSpeedOptimizer(LocalOptimizer):
         self._outer, self._extras, inner = wrapper.outer, extras, wrapper.inner
         self._conventions = adapter.conventions(inner)
         units = [
-            Unit(weights if members is None else master, group, master, members)
+            SteppedTensor(weights if members is None else master, group, master, members)
             for group, master, weights, members in wrapper.partitions
-        ] or [Unit(p, i, p) for i, group in enumerate(inner.param_groups) for p in group["params"]]
+        ] or [SteppedTensor(p, i, p) for i, group in enumerate(inner.param_groups) for p in group["params"]]
         # `inner` keeps its slots under the masters, so reading and writing them goes through a second list of units.
         self._stepped = LocalOptimizer(inner, [unit._replace(tensor=unit.like) for unit in units])
         super().__init__(inner, [_as_shown(self._with_slot_layout(unit), stand_ins, slices) for unit in units])
@@ -51,7 +51,7 @@ class DeepSpeedOptimizer(LocalOptimizer):
         dtypes = {partition.weights.dtype for partition in wrapper.partitions}
         self.ordered = len(dtypes) == 1 or not isinstance(self._outer, adapter.Stage3)
 
-    def _with_slot_layout(self, unit: Unit) -> Unit:
+    def _with_slot_layout(self, unit: SteppedTensor) -> SteppedTensor:
         """`unit` with a `like` that has the size and the dtype of its slots, where those are not its master's."""
         if (members := adapter.whole_momentum(self._outer, unit.group)) is not None:
             like = unit.like.new_empty(()).expand(sum(member.stop for member in members))
@@ -124,7 +124,9 @@ class DeepSpeedOptimizer(LocalOptimizer):
         self._extras.load(header, masters_loaded)
 
 
-def _as_shown(unit: Unit, stand_ins: Mapping[int, nn.Parameter], slices: Mapping[int, Slice]) -> Unit:
+def _as_shown(
+    unit: SteppedTensor, stand_ins: Mapping[int, nn.Parameter], slices: Mapping[int, Slice]
+) -> SteppedTensor:
     """`unit` with its parameters as an exposed model shows them: under their stand-ins, and with their whole shapes."""
     members = unit.members
     if members is None and id(unit.tensor) in slices:

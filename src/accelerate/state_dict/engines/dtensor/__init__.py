@@ -26,14 +26,16 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from ....utils import DistributedType, get_model_tp_size
-from ...errors import UndescribedError
+from ...errors import NotReshardableError
+from ...format import subclass
 from ...format.tree import is_subclass
 from ...geometry.boxes import Boxes, Shape
+from ...geometry.composite import Composite
 from ...geometry.mesh import place
 from ...geometry.shard import Placement, SavedTensor, Shard
 from ..base import Engine
 from ..optimizer import LocalOptimizer
-from . import adapter
+from . import adapter, pieces
 from .meshes import Meshes, note_of, placement_of
 
 
@@ -65,7 +67,7 @@ class DTensorEngine(Engine):
 
     def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
         if self._tensor_parallel_slices and not self._tensor_parallel_slices.isdisjoint(map(id, parameters)):
-            raise UndescribedError(
+            raise NotReshardableError(
                 "This model is split for tensor parallelism into plain tensors, whose places in the whole are not "
                 "known, as they are in the releases of transformers that make DTensors"
             )
@@ -105,16 +107,16 @@ class DTensorEngine(Engine):
             known = self._by_spec[id(spec)] = spec, geometry
         _, local_shape, boxes, _ = geometry = known[1]
         if boxes and local.shape != local_shape:
-            raise UndescribedError(
+            raise NotReshardableError(
                 f"is a DTensor whose local shape {tuple(local.shape)} does not follow from its placements "
                 f"{tensor.placements}, which give {local_shape}"
             )
         return geometry
 
-    def sharding_note(self, tensor: torch.Tensor) -> Any:
+    def sharding_spec(self, tensor: torch.Tensor) -> Any:
         return note_of(tensor) if type(tensor) is DTensor else None
 
-    def from_sharding_note(self, near: Iterable[Any]) -> Callable[[torch.Tensor, Any], torch.Tensor | None]:
+    def from_sharding_spec(self, near: Iterable[Any]) -> Callable[[torch.Tensor, Any], torch.Tensor | None]:
         return self._meshes(near).from_note
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -129,6 +131,24 @@ class DTensorEngine(Engine):
             return torch.empty_like(tensor, dtype=dtype, device=device)
         # The same result without DTensor's dispatch, which costs more than moving a small tensor.
         return adapter.with_spec(torch.empty_like(local, device=device), adapter.spec_of(tensor))
+
+    def composite(self, tensor: torch.Tensor) -> Composite[Shard]:
+        # Also for a DTensor, since this raises for a part that has no data.
+        own = super().composite(tensor)
+        if type(tensor) is not DTensor:
+            return own
+        shape, _, boxes, indexes = self.geometry_of(tensor, self.local(tensor))
+        return pieces.joined(subclass.take_apart(self.local(tensor)), shape, boxes, indexes)
+
+    def empty_subclass_like(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+        local = super().empty_subclass_like(tensor, device)
+        return adapter.with_spec(local, adapter.spec_of(tensor)) if type(tensor) is DTensor else local
+
+    def empty_subclass(self, saved: Composite[Any], like: Any, device: torch.device) -> torch.Tensor:
+        if type(like) is not DTensor:
+            return super().empty_subclass(saved, like, device)
+        boxes = self.geometry_of(like, self.local(like))[2]
+        return adapter.with_local(like, subclass.empty(pieces.cut(saved, boxes), device))
 
     def materialize(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
         super().materialize(tensor, new)
@@ -184,7 +204,7 @@ def _geometry(tensor: DTensor) -> _Geometry:
             reason = f"is a DTensor placed as `{placement!r}`, so no process holds its values"
             # Other placements have fields of their own, which a note of the sharding would lose.
             if type(placement) is Partial:
-                raise UndescribedError(reason)
+                raise NotReshardableError(reason)
             raise NotImplementedError(f"{reason}. Redistribute it to `Shard` or `Replicate` first.")
     order = list(splits)
     if all(factor == 1 for _, factor, _, _ in splits.values()):

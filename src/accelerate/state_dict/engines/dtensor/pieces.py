@@ -21,53 +21,43 @@ to join and to cut tensors on the meta device, and the shapes of the results tel
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ...errors import UndescribedError
+from ...errors import NotReshardableError
 from ...format import subclass
-from ...format.subclass import CANNOT, META, Record
+from ...format.layout import Path
+from ...format.subclass import META, UNSUPPORTED
 from ...format.tree import rebuild
 from ...geometry.boxes import Box, Boxes, Shape
+from ...geometry.composite import Composite
 from ...geometry.shard import Shard, whole_shard
-from . import DTensorEngine, adapter
+from . import adapter
 
 
-def empty_record(engine: DTensorEngine, record: Any, like: Any, device: torch.device) -> torch.Tensor:
-    """A new DTensor for `record`, sharded like `like`."""
-    boxes = engine.geometry_of(like, engine.local(like))[2]
-    return adapter.with_local(like, subclass.empty(_cut(record, boxes), device))
-
-
-def with_piece(like: Any, local: torch.Tensor) -> torch.Tensor:
-    return adapter.with_spec(local, adapter.spec_of(like))
-
-
-def joined_record(engine: DTensorEngine, tensor: Any) -> tuple[Any, ...]:
-    """The record of the whole of the DTensor `tensor`, with this process's shard of each part."""
-    local = engine.local(tensor)
-    shape, _, boxes, indexes = engine.geometry_of(tensor, local)
-    own = subclass.take_apart(local)
+def joined(own: Composite[torch.Tensor], shape: Shape, boxes: Boxes, indexes: Any) -> Composite[Shard]:
+    """The whole tensor of `shape`, with this process's shard of each part. `own` is the local tensor, with `boxes`."""
     if (values := subclass.plain_values(own)) is not None:
         views = (values,) if len(boxes) == 1 else [values[index] for index in indexes]
-        parts = dict.fromkeys(Record(*own).parts, Shard(shape, values.dtype, boxes, views))
-        return tuple(Record(*own)._replace(shape=shape, stride=torch.empty(shape, device=META).stride(), parts=parts))
-    if local.shape == shape:
-        return subclass.take_apart(local, whole_shard)
+        shards = own.map(lambda _: Shard(shape, values.dtype, boxes, views))
+        return replace(shards, shape=shape, stride=torch.empty(shape, device=META).stride())
+    if own.shape == shape:
+        return own.map(whole_shard)
     try:
         (box,) = boxes
         whole, offsets = _join(own, shape, box)
-    except CANNOT as error:
-        raise UndescribedError(
-            f"is sharded into pieces of `{type(local).__name__}` that cannot be joined exactly"
+    except UNSUPPORTED as error:
+        raise NotReshardableError(
+            f"is sharded into pieces of `{own.name.rpartition('.')[2]}` that cannot be joined exactly"
         ) from error
-    held = dict(subclass.leaves(own))
-    shards = {
-        id(part): Shard(tuple(part.shape), part.dtype, ((offsets[path], tuple(held[path].shape)),), (held[path],))
-        for path, part in subclass.leaves(whole)
-    }
-    return rebuild(whole, lambda part, _: shards.get(id(part), part))
+    held = own.leaves()
+
+    def shard(part: torch.Tensor, path: Path) -> Shard:
+        return Shard(tuple(part.shape), part.dtype, ((offsets[path], tuple(held[path].shape)),), (held[path],))
+
+    return rebuild(whole, shard)
 
 
 def _join(own: Any, shape: Shape, box: Box) -> tuple[Any, dict[Any, Shape]]:
@@ -94,20 +84,20 @@ def _join(own: Any, shape: Shape, box: Box) -> tuple[Any, dict[Any, Shape]]:
             offsets[path][axis] = a * start // count
     whole = subclass.take_apart(tensor)
     dtypes = [{path: dtype for path, (_, dtype) in subclass.layout(each).items()} for each in (own, whole)]
-    if whole[1] != own[1] or tensor.shape != shape or dtypes[0] != dtypes[1] or not spread:
+    if whole.kind != own.kind or tensor.shape != shape or dtypes[0] != dtypes[1] or not spread:
         raise ValueError("Joining gives another kind of tensor.")
     return whole, {path: tuple(offset) for path, offset in offsets.items()}
 
 
 def _repeat(tensor: torch.Tensor, count: int, dim: int) -> torch.Tensor:
     # A class that can be sharded keeps its parts in one of the two. `DTensor.full_tensor` would use the first.
-    with suppress(*CANNOT):
+    with suppress(*UNSUPPORTED):
         if dim == 0 and type(gathered := adapter.gathered_on_meta(tensor, count)) is type(tensor):
             return gathered
     return torch.cat([tensor] * count, dim)
 
 
-def _cut(record: Any, boxes: Boxes) -> tuple[Any, ...]:
+def cut(record: Composite[Any], boxes: Boxes) -> Composite[torch.Tensor]:
     """The record, on the meta device, of the piece that has `boxes` of the tensor of `record`."""
     tensor = subclass.empty(record, META)
     try:
@@ -116,11 +106,11 @@ def _cut(record: Any, boxes: Boxes) -> tuple[Any, ...]:
             tensor = tensor if count == tensor.shape[dim] else tensor.narrow(dim, start, count)
         piece = subclass.take_apart(tensor)
         # The parts are read from where a join puts them, so it has to undo the cut.
-        if box[1] != record[2] and subclass.layout(_join(piece, record[2], box)[0]) != subclass.layout(record):
+        if box[1] != record.shape and subclass.layout(_join(piece, record.shape, box)[0]) != subclass.layout(record):
             raise ValueError("Joining the piece gives other parts.")
-    except CANNOT as error:
+    except UNSUPPORTED as error:
         raise ValueError(
-            f"is a `{Record(*record).name}` that cannot be cut exactly into this job's shards, and nothing is "
+            f"is a `{record.name}` that cannot be cut exactly into this job's shards, and nothing is "
             "dequantized. Load it under DDP, or on a number of processes whose shards end where its blocks do."
         ) from error
     return piece

@@ -27,7 +27,7 @@ from ...geometry.ranges import FlatTensor
 from ..base import Partitioned, swapped
 from ..dtensor import DTensorEngine
 from ..flat import Member
-from ..optimizer import LocalOptimizer, Unit
+from ..optimizer import LocalOptimizer, SteppedTensor
 from . import adapter
 
 
@@ -94,12 +94,12 @@ class FSDP1Engine(DTensorEngine):
                 known[id(parameter)] = (like, [member._replace(offset=0)], not count)
 
         units = [
-            Unit(tensor, position, *known.get(id(tensor), (tensor, None, False)))
+            SteppedTensor(tensor, position, *known.get(id(tensor), (tensor, None, False)))
             for position, group in enumerate(optimizer.param_groups)
             for tensor in group["params"]
         ]
         self._refuse_slices(unit.tensor for unit in units if unit.members is None)
         local = LocalOptimizer(optimizer, units)
-        local.scattered = any(flat.originals for flat in self._flats)
-        local.ordered = local.scattered or all(unit.members is None for unit in units)
+        local.keys_differ = any(flat.originals for flat in self._flats)
+        local.ordered = local.keys_differ or all(unit.members is None for unit in units)
         return local

@@ -41,15 +41,19 @@ class BoundModel(PackedWeights):
             elif entry := engine.partitioned.get(id(value)):
                 self.blocks[name] = own_blocks(entry.shard)
                 self.places[name] = (
-                    f"{entry.shard.boxes} of {entry.shard.shape} in {engine.sharding_note(value) or 'the whole'}"
+                    f"{entry.shard.boxes} of {entry.shard.shape} in {engine.tensors.sharding_spec(value) or 'the whole'}"
                 )
             elif id(value) in self.own_tensors and is_dense(value):
-                local = engine.local(value)
+                local = engine.tensors.local(value)
                 try:
-                    self.blocks[name] = [ctx.piece(local, ()) if ctx.has_parts(local) else engine.own_shard(local)]
+                    self.blocks[name] = [
+                        ctx.piece(local, ())
+                        if ctx.engine.tensors.has_parts(local)
+                        else engine.tensors.own_shard(local)
+                    ]
                 except (TypeError, ValueError, NotImplementedError) as error:
                     raise type(error)(at((*self.path, name), str(error))) from None
-                self.places[name] = f"{tuple(local.shape)} of {engine.sharding_note(value) or 'its own'}"
+                self.places[name] = f"{tuple(local.shape)} of {engine.tensors.sharding_spec(value) or 'its own'}"
         return {}
 
     def describe(self, ctx: GetContext) -> dict[str, Any]:

@@ -37,12 +37,12 @@ class BoundOptimizer(LiveMasters):
         kind = type(self.local.optimizer)
         lines = [f"the `{self.name}` of {kind.__module__.partition('.')[0]}, with {len(self.groups)} groups"]
         for unit, names in zip(self.local.units, self.names):
-            note = ctx.engine.sharding_note(unit.tensor)
+            note = ctx.engine.tensors.sharding_spec(unit.tensor)
             lines.append(f"a tensor of shape {tuple(unit.like.shape)} in group {unit.group}")
             if unit.members is None:
                 lines.append(f"{names[0]!r}" + (f" sharded as {note}" if note else ""))
             for name, (parameter, shape, start, stop, offset, _, sliced) in zip(names, unit.members or ()):
-                note = sliced.blocks if sliced else ctx.engine.sharding_note(parameter)
+                note = sliced.blocks if sliced else ctx.engine.tensors.sharding_spec(parameter)
                 whose = f"{name!r} {tuple(shape)}" + (f" sharded as {note}" if note else "")
                 lines.append(f"elements {start} to {stop} of {whose} at {offset}")
         return lines

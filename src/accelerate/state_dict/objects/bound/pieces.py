@@ -45,9 +45,9 @@ def describe_pieces(state: Any, path: Path, ctx: GetContext) -> Any:
         if not is_dense(value):
             return ctx.describe(value, where, plain=True)
         if id(value) not in pieces:
-            local = engine.local(value)
+            local = engine.tensors.local(value)
             data = ctx.piece(local, where)
-            pieces[id(value)] = (PIECE, local.is_cpu, engine.sharding_note(value), data), value
+            pieces[id(value)] = (PIECE, local.is_cpu, engine.tensors.sharding_spec(value), data), value
         return pieces[id(value)][0]
 
     return rebuild(state, leaf, path)
@@ -55,13 +55,13 @@ def describe_pieces(state: Any, path: Path, ctx: GetContext) -> Any:
 
 def place_pieces(saved: Any, near: Iterable[Any], path: Path, reads: list[ReadItem], ctx: LoadContext) -> Any:
     """Undoes `describe_pieces`, with new tensors that `reads` will fill. Their meshes are among those of `near`."""
-    wrap, placed = ctx.engine.from_sharding_note(near), {}
+    wrap, placed = ctx.engine.tensors.from_sharding_spec(near), {}
 
     def leaf(value: Any, where: Path) -> Any:
         if not is_piece(value):
             return ctx.place(value, None, reads)
         _, on_host, note, data = value
-        key = tuple(id(part) for _, part in subclass.leaves(data))
+        key = tuple(map(id, subclass.leaves(data).values()))
         if key not in placed:
             local = ctx.place(data, None, reads, CPU if on_host else ctx.accelerator.device)
             placed[key] = local if note is None else wrap(local, note)
@@ -81,7 +81,7 @@ class PiecesPlan(LoadPlan):
 
         def check(value: Any, where: Path) -> None:
             counterpart = find(live, where)
-            if is_piece(value) and is_dense(counterpart) and value[2] != ctx.engine.sharding_note(counterpart):
+            if is_piece(value) and is_dense(counterpart) and value[2] != ctx.engine.tensors.sharding_spec(counterpart):
                 ctx.report.mismatch(
                     (*path, *where), "is bound to the partitioning that saved it, and has another here."
                 )

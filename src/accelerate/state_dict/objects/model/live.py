@@ -95,8 +95,8 @@ class LiveModel:
 
     def find_pieces(self, ctx: Context) -> dict[str, Any]:
         """What `Context.piece` gives for each weight and buffer. Tied names share one."""
-        partitioned, is_distributed = ctx.engine.partitioned, ctx.engine.is_distributed
-        ctx.engine.check_placed(self.entries.values())
+        partitioned, is_distributed = ctx.engine.partitioned, ctx.engine.tensors.is_distributed
+        ctx.engine.tensors.check_placed(self.entries.values())
         by_tensor: dict[int, Any] = {}
         pieces = {}
         for name, value in self.entries.items():
@@ -122,14 +122,16 @@ class LiveModel:
 
     def new_memory(self, tensor: torch.Tensor, device: torch.device, ctx: Context) -> torch.Tensor:
         """What a meta tensor is to become."""
-        return ctx.engine.empty_like(tensor, tensor.dtype, device)
+        return ctx.engine.tensors.empty_like(tensor, tensor.dtype, device)
 
     def _writable(self, tensor: torch.Tensor, ctx: Context, device: torch.device) -> torch.Tensor:
         if tensor.is_meta:
             new = self.new_memory(tensor, device, ctx)
             self.materialized[id(tensor)] = tensor, new
             return new
-        if tensor.is_inference() and not (ctx.engine.is_distributed(tensor) or ctx.has_parts(tensor)):
+        if tensor.is_inference() and not (
+            ctx.engine.tensors.is_distributed(tensor) or ctx.engine.tensors.has_parts(tensor)
+        ):
             # A load runs outside inference mode, where only an ordinary tensor on the same memory can be written.
             alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -99,7 +99,7 @@ def _incoming(live: LiveModel, state: Mapping[str, Any], tensors: OnDemand) -> d
             if like is None or id(like) in ctx.engine.partitioned:
                 empty = torch.empty(saved.shape, dtype=saved.dtype, device=CPU)
             elif like.shape == saved.shape:
-                empty = ctx.engine.empty_like(like, saved.dtype)
+                empty = ctx.engine.tensors.empty_like(like, saved.dtype)
             else:
                 empty = torch.empty(saved.shape, dtype=saved.dtype, device=like.device)
             ctx.offered["saved", live.path, path] = saved
@@ -156,15 +156,15 @@ def _substitute(tensor: Any, name: str, live: LiveModel, tensors: OnDemand, rehe
         new = tensors.make(empty, entry.shard, True, None if rehearsal else entry.shard)
     elif isinstance(tensor, nn.UninitializedBuffer):
         return nn.UninitializedBuffer(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[arg-type]
-    elif not (engine.is_distributed(tensor) or is_dense(tensor)):
+    elif not (engine.tensors.is_distributed(tensor) or is_dense(tensor)):
         return copy.deepcopy(tensor)
     else:
         values = live.materialized.get(id(tensor), (None, tensor))[1]
         try:
-            source = engine.shard(values)
+            source = engine.tensors.shard(values)
         except (TypeError, ValueError, NotImplementedError):
             return live.spare(tensor, name, ctx)
-        new = tensors.make(engine.empty_like(values, values.dtype), source, True)
+        new = tensors.make(engine.tensors.empty_like(values, values.dtype), source, True)
     return nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
 
 

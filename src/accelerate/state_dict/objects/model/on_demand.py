@@ -92,9 +92,9 @@ class OnDemand(TorchFunctionMode):
 
     def make(self, empty: torch.Tensor, source: Shard, is_parameter: bool = False, home: Shard | None = None) -> Any:
         """A tensor like the new tensor `empty` that has the values of `source`. `finish` sends changes to `home`."""
-        local = self.engine.local(empty)
+        local = self.engine.tensors.local(empty)
         if local.device.type not in _RESIZING_DEVICES:
-            self.eager.append((source, self.engine.shard(empty)))
+            self.eager.append((source, self.engine.tensors.shard(empty)))
             return empty
         storage = local.untyped_storage()
         self.entries[id(storage)] = _Entry(empty, storage.nbytes(), users_of(storage), source, home, is_parameter)
@@ -123,7 +123,7 @@ class OnDemand(TorchFunctionMode):
                 entry.escaped |= getattr(func, "__name__", "") in _ESCAPES
 
     def _key(self, tensor: Any) -> int | None:
-        local = self.engine.local(tensor)
+        local = self.engine.tensors.local(tensor)
         if type(local) in (torch.Tensor, nn.Parameter) and local.layout is torch.strided:
             return id(local.untyped_storage()) if local.device.type in _RESIZING_DEVICES else None
         return None
@@ -154,21 +154,21 @@ class OnDemand(TorchFunctionMode):
             else:
                 if key in self.noted and self.noted[key][0] is not destination:
                     self._do_noted()
-                self.noted[key] = destination, (origin.source, self.engine.shard(destination))
+                self.noted[key] = destination, (origin.source, self.engine.tensors.shard(destination))
             return True
-        if self.engine.is_distributed(source) or not (to or self.engine.is_distributed(destination)):
+        if self.engine.tensors.is_distributed(source) or not (to or self.engine.tensors.is_distributed(destination)):
             return False
         # A whole tensor that the load code made. This process keeps its own boxes of it.
         self._do_noted()
         self._fill([entry for entry in [self.entries.get(self._key(source))] if entry])  # type: ignore[arg-type]
         if to and to.filled:
             to.changed = True
-            _write(self.engine.shard(destination), source)
+            _write(self.engine.tensors.shard(destination), source)
         elif to and to.home:
             to.source = to.home
             _write(to.home, source)
         elif not to:
-            _write(self.engine.shard(destination), source)
+            _write(self.engine.tensors.shard(destination), source)
         return True
 
     def adopt(self, home: Shard, tensor: torch.Tensor) -> None:
@@ -208,7 +208,7 @@ class OnDemand(TorchFunctionMode):
             self._storage(entry).resize_(entry.size)
             entry.filled = True
         self.filled.update(dict.fromkeys(entries))
-        self.ctx.fetch([*((entry.source, self.engine.shard(entry.alias)) for entry in entries), *more])
+        self.ctx.fetch([*((entry.source, self.engine.tensors.shard(entry.alias)) for entry in entries), *more])
 
     def _empty(self, entries: Sequence[_Entry]) -> None:
         for entry in (entry for entry in entries if entry.filled):
@@ -223,7 +223,7 @@ class OnDemand(TorchFunctionMode):
             entry.source, entry.changed = entry.home, False
 
     def _storage(self, entry: _Entry) -> torch.UntypedStorage:
-        return self.engine.local(entry.alias).untyped_storage()
+        return self.engine.tensors.local(entry.alias).untyped_storage()
 
     def finish(self, write: bool) -> None:
         """Do or drop the noted copies. Any tensor from `make` that is still in use is filled, and so becomes ordinary."""

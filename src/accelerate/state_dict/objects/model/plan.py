@@ -213,8 +213,8 @@ class ModelPlan(LoadPlan):
         for tensor, new in live.materialized.values():
             if self.runs_load_code:
                 # Load code may pass over a tensor. New memory holds garbage, which nothing could tell from weights.
-                ctx.engine.local(new).fill_(math.nan if new.is_floating_point() or new.is_complex() else 0)
-            ctx.engine.materialize(tensor, new)
+                ctx.engine.tensors.local(new).fill_(math.nan if new.is_floating_point() or new.is_complex() else 0)
+            ctx.engine.tensors.materialize(tensor, new)
         ctx.engine.offloaded.keep_loaded(live.module)
         self.after_write()
         if not self.runs_load_code:
@@ -230,7 +230,7 @@ class ModelPlan(LoadPlan):
             )
         for name, tensor in (*live.module.named_parameters(), *live.module.named_buffers()):
             if id(tensor) in live.materialized and id(tensor) not in outcome.copies:
-                if (local := ctx.engine.local(tensor)).numel() and local.isnan().all():
+                if (local := ctx.engine.tensors.local(tensor)).numel() and local.isnan().all():
                     raise RuntimeError(
                         f"The model's load code has given no values to {name!r}, which was on the meta device. Build "
                         "its module outside `init_empty_weights()`, or add it to the state."

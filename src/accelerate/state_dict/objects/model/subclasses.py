@@ -25,11 +25,10 @@ from torch import nn
 from ...errors import StateMismatchError
 from ...format import subclass
 from ...format.layout import Path, at
-from ...format.tree import is_subclass
+from ...format.tree import is_composite, is_subclass
 from ...geometry.shard import Shard
 from ...transport.deliver import ReadItem
 from ..context import Context, LoadContext
-from ..records import empty_subclass
 from ..report import Report, same_values
 from .live import LiveModel
 from .plan import ModelPlan
@@ -38,40 +37,40 @@ from .plan import ModelPlan
 class SubclassWeights(LiveModel):
     def find_pieces(self, ctx: Context) -> dict[str, Any]:
         pieces = super().find_pieces(ctx)
-        for name in (name for name, piece in pieces.items() if self.device and type(piece) is tuple):
+        for name in (name for name, piece in pieces.items() if self.device and is_composite(piece)):
             # A load writes plain values into a subclass that only wraps them.
             pieces[name] = subclass.plain_values(pieces[name]) or pieces[name]
         return pieces
 
     @cached_property
     def records(self) -> dict[str, Any]:
-        return {name: piece for name, piece in self.pieces.items() if type(piece) is tuple}
+        return {name: piece for name, piece in self.pieces.items() if is_composite(piece)}
 
     def castable(self) -> dict[str, Shard]:
         values = {name: subclass.plain_values(record) for name, record in self.records.items()}
         return {**super().castable(), **{name: shard for name, shard in values.items() if shard}}
 
     def new_memory(self, tensor: torch.Tensor, device: torch.device, ctx: Context) -> torch.Tensor:
-        if ctx.has_parts(tensor):
-            return empty_subclass(ctx.engine, tensor, device)
+        if ctx.engine.tensors.has_parts(tensor):
+            return ctx.engine.tensors.empty_subclass_like(tensor, device)
         return super().new_memory(tensor, device, ctx)
 
     def incoming(self, saved: Any, path: Path, reads: list[ReadItem], ctx: LoadContext) -> Any:
-        if not subclass.is_record(saved):
+        if not is_composite(saved):
             return super().incoming(saved, path, reads, ctx)
-        ctx.offered.update({("saved", self.path, path, where): part for where, part in subclass.leaves(saved)})
+        ctx.offered.update({("saved", self.path, path, where): part for where, part in saved.leaves().items()})
         counterpart = self.entries.get(path[0])
         return ctx.place(saved, self.materialized.get(id(counterpart), (None, counterpart))[1], reads)
 
     def spare(self, tensor: torch.Tensor, name: str, ctx: Context) -> torch.Tensor:
         # One that is left out of the load is not written, and may be most of the model.
-        if not ctx.has_parts(tensor) or (name not in self.entries and ctx.trainable_only):
+        if not ctx.engine.tensors.has_parts(tensor) or (name not in self.entries and ctx.trainable_only):
             return super().spare(tensor, name, ctx)
-        new = empty_subclass(ctx.engine, self.materialized.get(id(tensor), (None, tensor))[1])
+        new = ctx.engine.tensors.empty_subclass_like(self.materialized.get(id(tensor), (None, tensor))[1])
         return nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
 
     def clear_caches(self) -> None:
-        for local in filter(is_subclass, map(self.engine.local, self.entries.values())):
+        for local in filter(is_subclass, map(self.engine.tensors.local, self.entries.values())):
             subclass.clear_caches(local)
 
 
@@ -112,9 +111,9 @@ class SubclassPlan(ModelPlan):
 def _unwrapped(saved: dict[Any, Any], plain: Mapping[str, Any], path: Path) -> dict[Any, Any]:
     """`saved` with the values themselves for each subclass that only wraps them, where the model has `plain` ones."""
     values = {}
-    for name in (name for name, value in saved.items() if type(value) is tuple and name in plain):
+    for name in (name for name, value in saved.items() if is_composite(value) and name in plain):
         try:
-            values[name] = subclass.is_record(saved[name]) and subclass.plain_values(saved[name]) or saved[name]
+            values[name] = subclass.plain_values(saved[name]) or saved[name]
         except StateMismatchError as error:
             raise StateMismatchError(at((*path, name), str(error))) from None
     return {**saved, **values} if values else saved

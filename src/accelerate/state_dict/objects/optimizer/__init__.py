@@ -85,8 +85,8 @@ class OptimizerTarget(Target):
         return find(state, ("state",))
 
     def check_prepared(self, live: LiveOptimizer, ctx: LoadContext) -> None:
-        if ctx.engine.discards_optimizer_state and not live.is_prepared:
-            if not any(ctx.engine.is_distributed(unit.tensor) for unit in live.local.units):
+        if ctx.engine.traits.discards_optimizer_state and not live.is_prepared:
+            if not any(ctx.engine.tensors.is_distributed(unit.tensor) for unit in live.local.units):
                 raise ValueError(
                     at(
                         self.path,

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from ...engines.nesting import WRAPPER
-from ...engines.optimizer import Unit
+from ...engines.optimizer import SteppedTensor
 from ...format.tree import rebuild
 from ...geometry.ranges import FlatTensor
 from ...geometry.shard import SavedTensor, whole_shard
@@ -52,7 +52,7 @@ class FlatSlots(LiveOptimizer):
         return self.state.nesting is None or any(sizes)
 
     def describe_slots(
-        self, unit: Unit, name: str, slots: Mapping[str, Any], irregular: set[str], ctx: GetContext
+        self, unit: SteppedTensor, name: str, slots: Mapping[str, Any], irregular: set[str], ctx: GetContext
     ) -> list[dict[str, Any]]:
         members = unit.members
         if members is None:
@@ -105,7 +105,9 @@ class FlatSlotLoader(SlotLoader):
                 "them in one flat tensor with others that have. Their slots start at zero, with the others' step count."
             )
 
-    def allocate_unit(self, unit: Unit, names: Sequence[str], live: Any, reads: list[ReadItem]) -> dict[str, Any]:
+    def allocate_unit(
+        self, unit: SteppedTensor, names: Sequence[str], live: Any, reads: list[ReadItem]
+    ) -> dict[str, Any]:
         if unit.members is None:
             return super().allocate_unit(unit, names, live, reads)
         loaded = [(self.saved[name], member) for name, member in zip(names, unit.members) if name in self.saved]
@@ -118,7 +120,7 @@ class FlatSlotLoader(SlotLoader):
                 continue
             reused = isinstance(current, torch.Tensor) and current.shape == unit.like.shape
             # Zeros, because the optimizer also steps the padding.
-            slots[slot] = current if reused else self.ctx.engine.empty_like(unit.like, unit.like.dtype).zero_()
+            slots[slot] = current if reused else self.ctx.engine.tensors.empty_like(unit.like, unit.like.dtype).zero_()
             flat = FlatTensor(slots[slot].view(-1))
             for saved, member in loaded:
                 if saved:

@@ -19,8 +19,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ....optimizer import AcceleratedOptimizer
-from ...engines.optimizer import Unit
-from ...errors import UndescribedError
+from ...engines.optimizer import SteppedTensor
+from ...errors import NotReshardableError
 from ...format.layout import FORMAT_VERSION, HEADER, Path, at
 from ...format.tree import ATOMS, is_dense
 from ...geometry.shard import Shard
@@ -72,10 +72,10 @@ class LiveOptimizer:
         self.refuse_undescribed(ctx)
 
     def refuse_undescribed(self, ctx: Context) -> None:
-        ctx.engine.check_placed(self.known[name] for names in self.names for name in names)
+        ctx.engine.tensors.check_placed(self.known[name] for names in self.names for name in names)
 
-    def unsplittable(self, what: str) -> UndescribedError:
-        return UndescribedError(
+    def unsplittable(self, what: str) -> NotReshardableError:
+        return NotReshardableError(
             at(
                 self.path,
                 f"`{self.name}` keeps {what} for one process's partition and not for each element of a parameter, so "
@@ -97,7 +97,7 @@ class LiveOptimizer:
         for unit, names, slots in zip(self.local.units, self.names, self.state.slots):
             if slots and not unit.idle:
                 state.update(zip(names, self.describe_slots(unit, names[0], slots, irregular, ctx)))
-        if self.local.scattered:
+        if self.local.keys_differ:
             ctx.scattered.append((*self.path, "state"))
 
         rest = {**self.state.other, "param_groups": self.state.groups}
@@ -113,14 +113,14 @@ class LiveOptimizer:
         return result
 
     def describe_slots(
-        self, unit: Unit, name: str, slots: Mapping[str, Any], irregular: set[str], ctx: GetContext
+        self, unit: SteppedTensor, name: str, slots: Mapping[str, Any], irregular: set[str], ctx: GetContext
     ) -> list[dict[str, Any]]:
         """The slots of each parameter in `unit`, the first of which has this `name`."""
         described: dict[str, Any] = {}
         engine = ctx.engine
-        shape, distributed = unit.like.shape, engine.is_distributed(unit.tensor)
+        shape, distributed = unit.like.shape, engine.tensors.is_distributed(unit.tensor)
         for slot, value in slots.items():
-            spans = engine.is_distributed(value)
+            spans = engine.tensors.is_distributed(value)
             if spans or is_dense(value):
                 try:
                     described[slot] = piece = ctx.piece(value, self.path, "state", name, slot)

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from ...engines.optimizer import Unit
+from ...engines.optimizer import SteppedTensor
 from ...format.tree import ATOMS, can_hold
 from ...geometry.boxes import Shape
 from ...geometry.shard import CPU, SavedTensor
@@ -66,9 +66,12 @@ class SlotLoader:
                     self.saved[name] = slots
                     self.check_slots(unit, name, shape, slots, live)
 
-    def check_slots(self, unit: Unit, name: str, shape: Shape, slots: Mapping[str, Any], live: Any) -> None:
+    def check_slots(self, unit: SteppedTensor, name: str, shape: Shape, slots: Mapping[str, Any], live: Any) -> None:
         """For the parameter in `unit` that has this `name` and `shape`."""
-        sliced, own_dtype = unit.members is not None or self.ctx.engine.is_distributed(unit.tensor), unit.like.dtype
+        sliced, own_dtype = (
+            unit.members is not None or self.ctx.engine.tensors.is_distributed(unit.tensor),
+            unit.like.dtype,
+        )
         # SGD's momentum is sparse for sparse gradients, and older releases leave it at `None`.
         always_dense = self.recipe and self.optimizer_name != "SGD"
         for slot, value in slots.items():
@@ -124,10 +127,14 @@ class SlotLoader:
                 self.slots.append(self.allocate_unit(unit, names, live, reads))
         return reads
 
-    def allocate_unit(self, unit: Unit, names: Sequence[str], live: Any, reads: list[ReadItem]) -> dict[str, Any]:
+    def allocate_unit(
+        self, unit: SteppedTensor, names: Sequence[str], live: Any, reads: list[ReadItem]
+    ) -> dict[str, Any]:
         return self.allocate_slots(unit, names[0], self.saved[names[0]], live, reads)
 
-    def allocate_slots(self, unit: Unit, name: str, saved: Any, live: Any, reads: list[ReadItem]) -> dict[str, Any]:
+    def allocate_slots(
+        self, unit: SteppedTensor, name: str, saved: Any, live: Any, reads: list[ReadItem]
+    ) -> dict[str, Any]:
         """For a unit that is itself a parameter."""
         engine, shape = self.ctx.engine, unit.like.shape
         slots = {}
@@ -135,15 +142,15 @@ class SlotLoader:
             current: Any = live.get(slot)
             if type(value) is SavedTensor and value.shape == shape and (shape or slot not in COUNTERS):
                 # Plain values take the place of quantized ones, as in torch's own load.
-                current = None if self.ctx.has_parts(current) else current
+                current = None if self.ctx.engine.tensors.has_parts(current) else current
                 # A distributed tensor is slow to tell its shape and dtype, and its shard has them.
-                shard = engine.shard(current) if engine.is_distributed(current) else None
+                shard = engine.tensors.shard(current) if engine.tensors.is_distributed(current) else None
                 if shard is None or shard.shape != value.shape or shard.dtype != value.dtype:
                     if not (
                         isinstance(current, torch.Tensor) and current.shape == shape and can_hold(current, value.dtype)
                     ):
-                        current = engine.empty_like(unit.like, unit.like.dtype if self.recipe else value.dtype)
-                    shard = engine.shard(current)
+                        current = engine.tensors.empty_like(unit.like, unit.like.dtype if self.recipe else value.dtype)
+                    shard = engine.tensors.shard(current)
                 slots[slot] = current
                 reads.append((value, shard))
             elif slot in COUNTERS and number_in(value) is not None:
@@ -152,7 +159,7 @@ class SlotLoader:
                 slots[slot] = self.ctx.place(value, current, reads, unit.like.device)
         return slots
 
-    def counter(self, unit: Unit, slot: str, saved: Any, live: Any) -> Any:
+    def counter(self, unit: SteppedTensor, slot: str, saved: Any, live: Any) -> Any:
         number = number_in(saved)
         if isinstance(live, torch.Tensor) and live.numel() == 1:
             self.fills.append((live, number))

@@ -18,38 +18,43 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...engines.optimizer import Unit
-from ...format.subclass import is_record, pair_parts
+from ...engines.optimizer import SteppedTensor
+from ...format.subclass import pair_parts
+from ...format.tree import is_composite
 from ...geometry.boxes import Shape
 from ...transport.deliver import ReadItem
-from ..records import is_alike, place_record, record_of
+from ..records import is_alike, place_record
 from .slot_loader import SlotLoader
 
 
 class SubclassSlotLoader(SlotLoader):
-    def check_slots(self, unit: Unit, name: str, shape: Shape, slots: Mapping[str, Any], live: Any) -> None:
+    def check_slots(self, unit: SteppedTensor, name: str, shape: Shape, slots: Mapping[str, Any], live: Any) -> None:
         # torch's own optimizers and flat partitions take only plain tensors.
         records = {} if self.recipe or unit.members is not None else _records(slots)
         for slot, record in records.items():
-            if record[2] != shape and (slot in self.per_element or self.ctx.engine.is_distributed(unit.tensor)):
-                why = f"has shape {record[2]} in the state, and {tuple(shape)} here."
+            if record.shape != shape and (
+                slot in self.per_element or self.ctx.engine.tensors.is_distributed(unit.tensor)
+            ):
+                why = f"has shape {record.shape} in the state, and {tuple(shape)} here."
                 self.ctx.report.mismatch((*self.path, name, slot), why)
         super().check_slots(unit, name, shape, _without(slots, records), live)
 
-    def allocate_slots(self, unit: Unit, name: str, saved: Any, live: Any, reads: list[ReadItem]) -> dict[str, Any]:
+    def allocate_slots(
+        self, unit: SteppedTensor, name: str, saved: Any, live: Any, reads: list[ReadItem]
+    ) -> dict[str, Any]:
         ctx, records = self.ctx, _records(saved)
         slots = super().allocate_slots(unit, name, _without(saved, records), live, reads)
         for slot, record in records.items():
             path, slots[slot] = (*self.path, name, slot), live.get(slot)
             if is_alike(ctx, record, slots[slot]):
-                reads += pair_parts(record, record_of(ctx, slots[slot], path))
+                reads += pair_parts(record, ctx.composite(slots[slot], path))
             else:
                 slots[slot] = place_record(ctx, record, unit.like, unit.like.device, path, reads)
         return {slot: slots[slot] for slot in saved} if records else slots
 
 
 def _records(slots: Mapping[str, Any]) -> dict[str, Any]:
-    return {slot: value for slot, value in slots.items() if type(value) is tuple and is_record(value)}
+    return {slot: value for slot, value in slots.items() if is_composite(value)}
 
 
 def _without(slots: Mapping[str, Any], records: dict[str, Any]) -> Mapping[str, Any]:
