@@ -16,7 +16,6 @@
 import contextlib
 import os
 import re
-import tempfile
 import unittest
 from collections import defaultdict
 from pathlib import Path
@@ -42,6 +41,7 @@ from .harness import (
     make_accelerator,
     require_peft,
     require_transformers,
+    temporary_folder,
     tiered,
 )
 from .harness.job import WIDTH
@@ -330,13 +330,13 @@ RECIPES = {
 
 
 def in_folder(folder, function, *args):
-    with contextlib.chdir(folder):
-        return function(*args)
+    os.chdir(folder)
+    return function(*args)
 
 
 class GuideTest(unittest.TestCase):
     def setUp(self):
-        self.folder = self.enterContext(tempfile.TemporaryDirectory())
+        self.folder = temporary_folder(self)
 
     def test_every_section_with_code_is_run(self):
         assert set(BLOCKS) == {*RECIPES, LORA, TRAINER, OTHER_SETUP, TO_HUB}

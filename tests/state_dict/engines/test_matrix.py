@@ -135,13 +135,9 @@ def load(case, files, expected_losses):
 
 def load_each(files, expected_losses):
     for case in files:
-        # Printed, so that a hang or a crash names its case as well.
+        # Printed, so that a failure, a hang or a crash names its case.
         print(case)
-        try:
-            load(case, files[case], expected_losses)
-        except Exception as error:
-            error.add_note(f"In {case}")
-            raise
+        load(case, files[case], expected_losses)
 
 
 class MatrixTest(unittest.TestCase):

@@ -20,7 +20,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import unittest
 import warnings
 from pathlib import Path
@@ -48,6 +47,7 @@ from ..harness import (
     require_deepspeed,
     require_peak_memory,
     require_transformers,
+    temporary_folder,
     tiered,
 )
 from .other_tools import STEPS, Case, assert_opens, resume, save_state, write
@@ -274,7 +274,7 @@ def test_masters_that_round_alike_keep_their_numbers(tmp_path):
 @require_deepspeed
 class OtherToolsTest(unittest.TestCase):
     def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.folder = temporary_folder(self)
 
     @tiered(MOVES, quick=["one_of_each_format"])
     def test_resumes_on_another_setup(self, name):

@@ -13,9 +13,7 @@
 # limitations under the License.
 """The folders of transformers and PEFT, with their own loaders as the oracle."""
 
-import tempfile
 import unittest
-from pathlib import Path
 
 import pytest
 import torch
@@ -36,6 +34,7 @@ from ..harness import (
     require_peak_memory,
     require_peft,
     require_transformers,
+    temporary_folder,
     tiered,
 )
 
@@ -245,7 +244,7 @@ def load_large_and_empty(folder):
 @require_transformers
 class PretrainedTest(unittest.TestCase):
     def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.folder = temporary_folder(self)
 
     def test_fused_experts(self):
         launch(load_models, 2, ["fsdp2"], ["mixtral"], self.folder)

@@ -17,7 +17,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import unittest
 from pathlib import Path
 
@@ -37,6 +36,7 @@ from ..harness import (
     make_accelerator,
     require_peak_memory,
     require_transformers,
+    temporary_folder,
     tiered,
 )
 from .saves import MakesAFolder, files_in, refused, steps, write_all
@@ -287,7 +287,7 @@ def load_edited(folder):
 
 class LoadTest(unittest.TestCase):
     def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.folder = temporary_folder(self)
 
     @tiered(
         [("zero3", 2, "fsdp2", 3), ("fsdp2", 3, "zero2", 2), ("ddp", 2, "single", 1)], quick=[("zero3", 2, "fsdp2", 3)]

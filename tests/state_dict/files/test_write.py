@@ -22,14 +22,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import unittest
 import warnings
 from collections import OrderedDict
 from contextlib import nullcontext
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -39,7 +37,7 @@ from accelerate.state_dict.files.folder import list_files, newest_complete, save
 from accelerate.test_utils.testing import slow
 from accelerate.utils import read_state_dict, write_state_dict
 
-from ..harness import Job, assert_same, launch, make_accelerator, tiered
+from ..harness import Job, assert_same, launch, make_accelerator, temporary_folder, tiered
 from .saves import files_in, step_in, steps, write_all
 
 
@@ -104,7 +102,7 @@ def small_step_in(folder):
 class KillTest(unittest.TestCase):
     @tiered(itertools.product(["nothing", "full", "sharded"], ["full", "sharded"]), quick=[("sharded", "sharded")])
     def test_a_kill_at_any_step_leaves_a_whole_state(self, old, new):
-        root = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        root = temporary_folder(self)
         *others, last = small()[1][new]
         (count,) = launch(kill_at_each_step, 1, [*small()[0].get(old, ()), *others], last, root)
         folders = [root / str(i) for i in range(count)]

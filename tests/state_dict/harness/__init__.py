@@ -45,6 +45,7 @@ from .engines import (
     make_accelerator,
     processes_for,
 )
+from .folders import temporary_folder
 from .job import Job, Model, PlainJob, global_batch
 from .memory import HostPeak, require_peak_memory
 from .processes import CAN_EMULATE, NUM_GPUS, launch, launch_outcomes, on_accelerator, on_emulated_device

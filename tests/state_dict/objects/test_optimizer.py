@@ -107,11 +107,9 @@ def optimizers(engine):
                 job.optimizer.optimizer.zero_grad = job.model.zero_grad
             return job
 
-        try:
-            assert_resumes(build)
-        except Exception as error:
-            error.add_note(f"With the optimizer {name}")
-            raise
+        # Printed, so that a failure names its optimizer.
+        print(name)
+        assert_resumes(build)
 
 
 def unusual_optimizers():

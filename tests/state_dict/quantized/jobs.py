@@ -14,13 +14,14 @@
 """Small jobs with quantized weights or optimizer state."""
 
 import copy
+import os
 from functools import partial
 
 import torch
 from torch import nn
 
 from ..checks import on_main
-from ..harness import assert_same, make_accelerator
+from ..harness import NUM_GPUS, assert_same, make_accelerator
 
 
 class Net(nn.Module):
@@ -46,6 +47,9 @@ class QuantizedJob:
         self.accelerator = engine and make_accelerator(engine, **options)
         torch.manual_seed(seed)
         self.model = make_model()
+        if NUM_GPUS and not engine:
+            # The jobs are compared bit for bit, and a GPU rounds differently from a CPU.
+            self.model.cuda(int(os.environ["LOCAL_RANK"]))
         self.optimizer = make_optimizer([p for p in self.model.parameters() if p.requires_grad], lr=0.01 / (seed + 1))
         # DDP's first broadcast fails on torchao's frozen weights, or quantizes them again.
         frozen = [
@@ -66,7 +70,7 @@ class QuantizedJob:
             # Some weights round at random.
             torch.manual_seed(step)
             x = torch.randn(4, 16, 16)[0 if same_data or not accelerator else accelerator.process_index]
-            loss = self.model(x.to(accelerator.device if accelerator else "cpu"))
+            loss = self.model(x.to(accelerator.device if accelerator else next(self.model.parameters()).device))
             # torchao compiles each of its updates, which takes minutes.
             with torch.compiler.set_stance("force_eager"):
                 accelerator.backward(loss) if accelerator else loss.backward()

@@ -13,10 +13,8 @@
 # limitations under the License.
 """The 4-bit and 8-bit weights of bitsandbytes, and its optimizers where their state can be named."""
 
-import tempfile
 import unittest
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -24,7 +22,7 @@ from accelerate.test_utils.testing import slow
 from accelerate.utils import is_bnb_available
 
 from ..checks import assert_raises_everywhere, on_main
-from ..harness import assert_same, launch, processes_for, require_deepspeed, require_peft, tiered
+from ..harness import assert_same, launch, processes_for, require_deepspeed, require_peft, temporary_folder, tiered
 from .jobs import Net, QuantizedJob, adamw_8bit, eight_bit, four_bit
 from .resuming import check_resume
 
@@ -101,7 +99,7 @@ def bad_states(engine):
 @unittest.skipUnless(is_bnb_available(), "test requires bitsandbytes")
 class BitsAndBytesTest(unittest.TestCase):
     def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.folder = temporary_folder(self)
 
     @tiered(["single", "ddp", "fsdp2"], quick=["fsdp2"])
     def test_resume(self, engine):

@@ -13,10 +13,8 @@
 # limitations under the License.
 """State that cannot be put together resumes from the sharded form on the same set-up, and is refused anywhere else."""
 
-import tempfile
 import unittest
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -33,6 +31,7 @@ from ..harness import (
     on_accelerator,
     require_deepspeed,
     require_transformers,
+    temporary_folder,
     tiered,
 )
 from .jobs import Net, QuantizedJob, adamw_8bit, low_bit
@@ -202,7 +201,7 @@ def plain_slices(folder):
 
 class BoundStateTest(unittest.TestCase):
     def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.folder = temporary_folder(self)
 
     @tiered(["zero1", "zero2", "zero3"], quick=["zero2"])
     @require_deepspeed

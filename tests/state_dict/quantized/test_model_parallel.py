@@ -13,10 +13,8 @@
 # limitations under the License.
 """Quantized weights and optimizers in a model or an optimizer that is split between the processes."""
 
-import tempfile
 import unittest
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -27,7 +25,7 @@ from accelerate.utils import gather_object, is_bnb_available, read_state_dict
 from ..engines.deepspeed.parallel_jobs import FUSED, Pipeline, auto_tp, fused_plan, layers, mixture, moe
 from ..engines.parallel_jobs import Stage, perceptron, zero_redundancy
 from ..engines.splitting import check_same_setup
-from ..harness import assert_same, launch, require_deepspeed, require_transformers
+from ..harness import assert_same, launch, require_deepspeed, require_transformers, temporary_folder
 from .jobs import low_bit
 
 
@@ -107,7 +105,7 @@ def one_stage_has_quantized_weights(folder):
 @slow
 class QuantizedModelParallelTest(unittest.TestCase):
     def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.folder = temporary_folder(self)
 
     @require_bitsandbytes
     def test_an_8_bit_optimizer_in_torchs_layouts(self):

@@ -13,10 +13,8 @@
 # limitations under the License.
 """torchao's tensor subclasses: low-bit optimizer state, quantized weights and float8 training."""
 
-import tempfile
 import unittest
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -33,7 +31,7 @@ from accelerate.utils import (
 )
 
 from ..checks import Box, assert_raises_everywhere, on_main
-from ..harness import assert_same, launch, on_accelerator, processes_for, tiered
+from ..harness import assert_same, launch, on_accelerator, processes_for, temporary_folder, tiered
 from ..resuming import from_bytes, to_bytes
 from .jobs import Net, QuantizedJob, int8_frozen, low_bit, opened
 from .resuming import check_resume
@@ -246,7 +244,7 @@ def load_saved(engine, folder):
 @require_torchao
 class TorchAOTest(unittest.TestCase):
     def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.folder = temporary_folder(self)
 
     def test_quantized_weights_and_state_resume_under_fsdp2(self):
         launch(resume, 2, "fsdp2", ["int8_training"], self.folder)

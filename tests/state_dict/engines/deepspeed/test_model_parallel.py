@@ -14,10 +14,8 @@
 """AutoTP, MoE layers, pipelines and Muon."""
 
 import copy
-import tempfile
 import unittest
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -25,7 +23,7 @@ import torch
 from accelerate.test_utils.testing import slow
 
 from ...checks import assert_raises_everywhere, warnings_of
-from ...harness import assert_same, launch, make_accelerator, require_deepspeed, require_transformers
+from ...harness import assert_same, launch, make_accelerator, require_deepspeed, require_transformers, temporary_folder
 from ..splitting import (
     Layout,
     adamw,
@@ -116,7 +114,7 @@ def what_each_stage_has_for_itself():
 @require_deepspeed
 class ModelParallelTest(unittest.TestCase):
     def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.folder = temporary_folder(self)
 
     @require_transformers
     def test_auto_tp_with_uneven_heads_and_a_tied_embedding(self):

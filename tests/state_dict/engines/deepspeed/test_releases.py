@@ -14,14 +14,12 @@
 """Other releases of DeepSpeed than the newest. These tests are also run with the oldest one installed."""
 
 import os
-import tempfile
 import unittest
-from pathlib import Path
 
 from accelerate.test_utils.testing import slow
 
 from ...files.other_tools import Case, assert_opens, resume, write
-from ...harness import launch, require_deepspeed
+from ...harness import launch, require_deepspeed, temporary_folder
 from ...resuming import assert_resumes
 from .setups import SETUPS, assert_engine_refused, compare_in_fp32
 
@@ -62,7 +60,7 @@ class ReleasesTest(unittest.TestCase):
 
     @slow
     def test_its_folders_open(self):
-        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        folder = temporary_folder(self)
         setups = ("zero0_fp16", "zero1_fp32_gradients", "zero2_round_robin", "zero2_fp16", "zero3", "zero3_bf16")
         cases = [Case(name, "fsdp2") for name in setups]
         launch(write_each_layout, 2, cases, folder, timeout=120)
