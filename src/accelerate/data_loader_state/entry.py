@@ -11,45 +11,63 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""One process's saved dataloader state. The fields of these records are the stored format.
+"""One rank's saved dataloader state, and its conversion to and from plain dicts.
 
-A field with a default may be absent, since earlier releases did not write it.
+The fields of these records are the stored format. A field with a default may be absent from a stored entry.
 """
 
 import json
 import operator
-import zlib
-from collections import UserDict
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import MISSING, dataclass, fields, is_dataclass
-from typing import Any, get_args, get_origin
+from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
+from typing import Any, TypedDict, get_args, get_origin
 
 import numpy as np
-import torch
 
-from .structure import attributes, is_a
+from .generators import GeneratorState
+
+
+# What `StatefulDataLoader.state_dict` returns. It includes whatever the user's dataset and sampler return from theirs.
+TorchdataState = dict[str, Any]
+# The fields that are stored under another name.
+_STORED_NAMES = {
+    "epoch_start": "opening",
+    "early_start": "early_opening",
+    "workers_start": "workers_opening",
+    "workers_loops": "workers_passes",
+    "nested_loops": "inner_passes",
+    "state_dicts": "parts",
+}
+
+
+class SavedStateDict(TypedDict):
+    """The state of a sampler or a dataset that has a `state_dict` method."""
+
+    state: Any
+    # Its integer, boolean and `None` attributes. `snapshot.load_state_dicts` says why they are needed.
+    scalars: dict[str, int | None]
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Generators, each as its kind and its state, and counters at one moment, by path."""
+    """The random generators and the samplers' integer attributes at one moment, by path."""
 
-    generators: dict[str, tuple[str, Any]]
+    generators: dict[str, GeneratorState]
     counters: dict[str, int]
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What a position has to be read against."""
+    """The configuration of a dataloader. A position means the same samples only under the same configuration."""
 
+    # True for a map-style dataset, and false for an iterable dataset.
     indexed: bool
     dataset_length: int | None
+    # The samplers' classes from the outermost inwards, such as `["BatchSampler", "RandomSampler(100)"]`.
     samplers: list[str]
-    # The size of the sampler's or the dataset's batches, and how many of those one step of all processes uses.
+    # The size of the sampler's or the dataset's batches, and how many of those batches all ranks use in one step.
     batch_size: int | None
     batches_per_step: int
-    # This process reads part `shard` of `num_shards`. Tensor- and context-parallel processes read the same part.
+    # This rank reads part `shard` of `num_shards`. Tensor- and context-parallel ranks read the same part.
     shard: int
     num_shards: int
     dispatched: bool
@@ -58,75 +76,90 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Opening:
-    """How an epoch's iterator was created. Doing the same again gives the same order."""
+class EpochStart:
+    """The state with which an epoch's iterator was created. Creating another with this state gives the same order."""
 
     rng: Snapshot
-    # The generator from which torch drew the workers' base seed. Persistent workers get theirs only once.
+    # The path of the generator from which torch drew the workers' base seed. It is `None` if the iterator of an
+    # earlier epoch was reused, as it is with persistent workers, since torch then draws no seed.
     seed_source: str | None
-    # torch calls `iter(sampler)` twice when it starts workers.
+    # How often torch called `iter(sampler)`: twice when it starts workers, and otherwise once.
     sampler_starts: int
-    # A stateful dataloader's workers start before `prepare` has put the seedable sampler in place.
+    # A stateful dataloader starts its workers before `prepare` has put the seedable sampler in place.
     before_seedable: bool
-    parts: dict[str, Any] | None
+    # `None` if a `state_dict` method failed.
+    state_dicts: dict[str, SavedStateDict] | None
 
 
 @dataclass(frozen=True)
 class Progress:
     """What it takes to go on from the middle of an epoch."""
 
-    opening: Opening
-    # The next batch had been read already. These are the generators just before that, and the batch's checksum.
+    epoch_start: EpochStart
+    # The next batch had been read already. These are the generators just before that read, and the batch's checksum.
     read_ahead_rng: Snapshot | None
     read_ahead_checksum: int | None
-    # Whether `Entry.rng` belongs to this position. If not, the generators stay as the replay leaves them.
+    # Whether `Entry.rng` belongs to this position. It does not if the sampler ran another distance ahead of the
+    # training loop than it will after the resume. The generators then stay as the replay leaves them.
     rng_is_current: bool
+    # The state was taken after a `break` or an exception had ended the loop.
     left_early: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
+    """The state of a prepared dataloader on one rank."""
+
+    # The position: the next batch is number `batches_yielded` of `epoch`, counting from 0.
     epoch: int
     batches_yielded: int
-    # The state was taken on the last batch of `epoch - 1`.
+    # The state was taken on the last batch of `epoch - 1`, so the script's own count may still say `epoch - 1`.
     on_last_batch: bool
-    # Passes that ran to their end inside the loop. Each has advanced `iteration`.
-    inner_passes: int = 0
+    # Loops over the same dataloader that ran to their end inside the training loop. Each has advanced `iteration`.
+    nested_loops: int = 0
     # The loop stops on the last batch without asking for more, as `zip` does, so `iteration` never advances.
     repeats_epoch: bool = False
     setup: Setup
-    # Without the global generators.
+    # The dataloader's own generators and counters when the state was taken. The global generators are not in here.
     rng: Snapshot
-    # Of the attributes of the samplers or the stream that are not saved.
+    # From `attribute_checksums`.
     checksums: dict[str, int] | None = None
-    # When and how persistent workers got their copy of the dataset, and how many passes they served before this one.
+    # Persistent workers keep the copy of the dataset that they started with. These are the epoch in which they
+    # started, the state at that moment, and how many loops they have served before the present loop.
     workers_epoch: int | None
-    workers_opening: Opening | None = None
-    workers_passes: int = 0
-    # A stateful dataloader creates its first iterator when it is prepared. Set until that iterator is used.
-    early_opening: Opening | None
-    # torchdata's state, where the dataset or the sampler contributes state of its own to it.
-    torchdata: dict[Any, Any] | None
-    # From `take_parts`. In the middle of an epoch, only the samplers'.
-    parts: dict[str, Any]
+    workers_start: EpochStart | None = None
+    workers_loops: int = 0
+    # A stateful dataloader creates its first iterator when it is prepared. This is set until a loop uses that iterator.
+    early_start: EpochStart | None
+    # Only where the dataset or the sampler contributes state of its own to torchdata's.
+    torchdata: TorchdataState | None
+    # From `snapshot.get_state_dicts`. In the middle of an epoch it has only the samplers'.
+    state_dicts: dict[str, SavedStateDict]
+    # `None` between two epochs.
     progress: Progress | None
 
+    def at_start_of(self, epoch: int) -> "Entry":
+        """This entry with its position given up, so that it runs `epoch` from the first batch."""
+        entry = self
+        if self.progress is not None:
+            entry = replace(self, torchdata=None, workers_loops=self.workers_loops + 1, progress=None)
+        return replace(entry, epoch=epoch, batches_yielded=0, on_last_batch=False, nested_loops=0, repeats_epoch=False)
 
-def to_dict(record: Any) -> Any:
-    if not is_dataclass(record):
-        return record
-    saved = {field.name: to_dict(getattr(record, field.name)) for field in fields(record)}
+
+def to_dict(record: Entry | Progress | EpochStart | Setup | Snapshot) -> dict[str, Any]:
+    """`record` as nested dicts that `torch.load(weights_only=True)` accepts."""
     if isinstance(record, Snapshot):
-        # NumPy's states hold 128-bit integers and unsigned arrays, which JSON text carries safely.
-        saved["generators"] = {
-            path: {"kind": kind, "state": state if kind == "torch" else json.dumps(state, default=np.ndarray.tolist)}
-            for path, (kind, state) in record.generators.items()
-        }
-    return saved
+        generators = {path: _store_generator(saved) for path, saved in record.generators.items()}
+        return {"generators": generators, "counters": record.counters}
+    values = {_STORED_NAMES.get(field.name, field.name): getattr(record, field.name) for field in fields(record)}
+    return {name: to_dict(value) if is_dataclass(type(value)) else value for name, value in values.items()}
 
 
 def from_dict(saved: Any, expected: Any = Entry, path: str = "entry") -> Any:
-    """The inverse of `to_dict`. Raises `ValueError`, with the path of the first value that is missing or wrong."""
+    """The inverse of `to_dict`, led by the annotations of the records. `expected` is the annotation of `saved`.
+
+    Raises `ValueError`, with the path of the first value that is missing or wrong.
+    """
     if type(None) in get_args(expected):
         return None if saved is None else from_dict(saved, get_args(expected)[0], path)
     saved_type = dict if is_dataclass(expected) else get_origin(expected) or expected
@@ -136,53 +169,33 @@ def from_dict(saved: Any, expected: Any = Entry, path: str = "entry") -> Any:
         raise ValueError(f"`{path}` is negative")
     if expected is Snapshot:
         try:
-            generators = {key: (value["kind"], _parse_state(**value)) for key, value in saved["generators"].items()}
+            generators = {key: _parse_generator(**value) for key, value in saved["generators"].items()}
             return Snapshot(generators, {str(key): operator.index(value) for key, value in saved["counters"].items()})
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"`{path}` does not hold generator states ({error!r})") from error
     if not (isinstance(expected, type) and is_dataclass(expected)):
         return saved
-    if missing := [field.name for field in fields(expected) if field.name not in saved and field.default is MISSING]:
-        raise ValueError(f"`{path}.{missing[0]}` is missing")
-    return expected(
-        **{f.name: from_dict(saved[f.name], f.type, f"{path}.{f.name}") for f in fields(expected) if f.name in saved}
-    )
+    values = {}
+    for field in fields(expected):
+        name = _STORED_NAMES.get(field.name, field.name)
+        if name in saved:
+            values[field.name] = from_dict(saved[name], field.type, f"{path}.{name}")
+        elif field.default is MISSING:
+            raise ValueError(f"`{path}.{name}` is missing")
+    return expected(**values)
 
 
-def _parse_state(kind: str, state: Any) -> Any:
+def _store_generator(saved: GeneratorState) -> dict[str, object]:
+    # NumPy's states hold 128-bit integers and unsigned arrays, which not every file format has. JSON text carries them.
+    state = saved.state if saved.kind == "torch" else json.dumps(saved.state, default=np.ndarray.tolist)
+    return {"kind": saved.kind, "state": state}
+
+
+def _parse_generator(kind: str, state: Any) -> GeneratorState:
     if kind == "torch":
-        # A view at an offset of a larger buffer is misread by `Generator.set_state`.
-        return state.cpu().clone()
-    state = json.loads(state)
-    return (state[0], tuple(state[1]), state[2]) if kind == "python" else state
-
-
-def checksum(value: Any) -> int | None:
-    """A checksum of evenly spaced elements, or `None`. It copies no tensor, and runs no method of the user's."""
-    with suppress(Exception):
-        return zlib.crc32(pieces) if (pieces := b"".join(_pieces(value, depth=8))) else None
-    return None
-
-
-def _pieces(value: Any, depth: int) -> Iterator[bytes]:
-    # Stored checksums depend on the depth and the stride. An odd stride does not keep landing on one padded column.
-    if depth < 0:
-        return
-    if type(value) in (str, bytes, bool, int, float):
-        yield value if type(value) is bytes else str(value).encode(errors="replace")
-    elif (type(value) is np.ndarray or is_a(value, np.generic)) and not value.dtype.hasobject:
-        yield value.flat[:: (value.size // 256) | 1].tobytes()
-    elif type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
-        spaced = torch.arange(0, value.numel(), (value.numel() // 256) | 1, device="cpu")
-        yield repr(torch.atleast_1d(value)[torch.unravel_index(spaced, value.shape or (1,))].tolist()).encode()
-    elif is_a(value, UserDict):
-        yield from _pieces(attributes(value).get("data"), depth)
-    elif is_a(value, dict):
-        # The order of keys that come from a set differs from one run to the next.
-        yield from _pieces([item for _, item in sorted(dict.items(value), key=lambda pair: str(pair[0]))], depth)
-    elif is_dataclass(type(value)):
-        yield from _pieces([attributes(value).get(field.name) for field in fields(value)], depth)
-    elif is_a(value, list, tuple):
-        items = list((list if is_a(value, list) else tuple).__iter__(value))
-        for item in items[:: (len(items) // 256) | 1]:
-            yield from _pieces(item, depth - 1)
+        # `Generator.set_state` misreads a view at an offset of a larger buffer.
+        return GeneratorState(kind, state.cpu().clone())
+    if kind == "python":
+        version, words, gauss = json.loads(state)
+        return GeneratorState(kind, (version, tuple(words), gauss))
+    return GeneratorState(kind, json.loads(state))

@@ -11,49 +11,65 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Follows XLA's wrapper, whose thread runs a dataloader far ahead of the user's loop."""
+"""The hooks for XLA's `MpDeviceLoaderWrapper`, whose thread runs the dataloader far ahead of the training loop.
+
+The position to save is the training loop's, so batches are counted here, as they leave the thread's queue.
+"""
+
+from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch_xla
 
-from .tracker import Pass, follow, tracker_of, warn_if_cycled
+from .hooks import follow, new_loop, warn_if_cycled
+from .tracker import EpochLoop, tracker_of
 
 
-def tracked(iterate: Callable[[Any, Pass], Any]) -> Callable[[Any], Iterator[Any]]:
-    """Like `tracker.tracked`, for a method that starts the thread."""
-    return lambda wrapper: _PrefetchIterator(wrapper, iterate)
+if TYPE_CHECKING:
+    from torch_xla.distributed.parallel_loader import PerDeviceLoader
+
+    from ..data_loader import MpDeviceLoaderWrapper
+
+    # The wrapper's own `__iter__`, which starts the thread.
+    WrapperIter = Callable[[MpDeviceLoaderWrapper, EpochLoop], PerDeviceLoader]
 
 
-def iteration(wrapper: Any) -> int:
-    """The epoch that the user's loop is in. The thread may have finished it already."""
-    this = tracker_of(wrapper.dataloader).position(wrapper.dataloader)
-    return wrapper.dataloader.iteration if this is None else this.epoch
+def tracked(own_iter: WrapperIter) -> Callable[[MpDeviceLoaderWrapper], Iterator[object]]:
+    """Like `hooks.tracked`, for the wrapper's `__iter__`."""
+    return lambda wrapper: _PrefetchIterator(wrapper, own_iter)
+
+
+def iteration(wrapper: MpDeviceLoaderWrapper) -> int:
+    """The epoch that the training loop is in. The thread may have finished that epoch already."""
+    loop = tracker_of(wrapper.dataloader).current_loop(wrapper.dataloader)
+    return wrapper.dataloader.iteration if loop is None else loop.epoch
 
 
 class _PrefetchIterator:
-    """Has the methods of XLA's `PerDeviceLoader`."""
+    """Takes the place of XLA's `PerDeviceLoader`, and has its methods."""
 
-    def __init__(self, wrapper: Any, iterate: Callable[[Any, Pass], Any]) -> None:
+    def __init__(self, wrapper: MpDeviceLoaderWrapper, own_iter: WrapperIter) -> None:
         loader, tracker, reference = wrapper.dataloader, tracker_of(wrapper.dataloader), weakref.ref(self)
 
-        def start(this: Pass) -> Iterator[Any]:
-            warn_if_cycled(this, reference)
-            this.in_step, tracker.for_thread, tracker.latest = False, this, this
-            batches = iterate(wrapper, this)
+        def start(loop: EpochLoop) -> Iterator[object]:
+            warn_if_cycled(loop, reference)
+            loop.in_sync, tracker.for_thread, tracker.latest = False, loop, loop
+            batches = own_iter(wrapper, loop)
             tracker.prefetcher = weakref.ref(batches._loader)
             return batches
 
-        # A replay borrows the global generators, so it must run while the main thread waits for a batch.
-        started = None if tracker.loaded else (first := Pass(loader, tracker), start(first))
+        # XLA starts its thread in `iter`. After a load it has to wait for the first `next`: a replay borrows the global
+        # generators, which is safe only while the main thread is waiting for a batch.
+        started = None if tracker.loaded else (first := new_loop(loader), start(first))
         self._wrapper, self._batches = wrapper, follow(loader, start, _end_epoch, started)
 
-    def __iter__(self) -> "_PrefetchIterator":
+    def __iter__(self) -> _PrefetchIterator:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         return next(self._batches)
 
     next = __next__

@@ -11,100 +11,128 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Brings a dataloader's iterator to a saved position.
+"""Brings a new iterator of a dataloader to a saved position.
 
-An indexed dataset is skipped through by its indices alone, a dataset with state of its own by torchdata, and any other
-by reading it. The private attributes of torch's and torchdata's iterators are written in this file only.
+There are three ways to pass over the batches that were done. For an indexed dataset only the sampler runs, and no sample
+is read. A dataset or a sampler with state of its own is put at its position by torchdata. Any other iterable dataset has
+to be read again.
+
+The private attributes of torch's and torchdata's iterators are written in this file only.
 """
+
+from __future__ import annotations
 
 import copy
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
-from typing import Any
 
 import torch
 from torch.utils.data import RandomSampler
 
 from . import snapshot
-from .entry import Entry, Opening, Progress, checksum
-from .snapshot import Initial
-from .structure import Structure, attributes, is_ours
+from .checksums import checksum, unsaved_changes
+from .entry import Entry, EpochStart, Progress
+from .generators import all_generators, set_states
+from .snapshot import InitialValues
+from .structure import PreparedDataLoader, Structure, attributes, is_accelerate
 
 
+# Where torchdata's state keeps the dataset's own state, and the sampler's.
 DATASET_KEYS = ("dataset_state", "dataset_iter_state")
 SAMPLER_KEYS = ("_index_sampler_state", "_sampler_iter_state")
 
 
-def holds(torchdata: Any, keys: tuple[str, ...]) -> bool:
-    """Whether torchdata's state has anything under one of `keys`."""
+def holds(torchdata: object, keys: tuple[str, ...]) -> bool:
+    """Whether torchdata's state has a value under one of `keys`, at any depth outside the dataset's own state."""
     return isinstance(torchdata, dict) and any(
         value is not None if key in keys else not str(key).startswith("dataset") and holds(value, keys)
         for key, value in torchdata.items()
     )
 
 
-def prepare_next_epoch(loader: Any, entry: Entry, initial: Initial) -> None:
-    """Leave the dataloader such that its next `iter` draws exactly what it would have drawn in the saved run."""
+def prepare_next_epoch(loader: PreparedDataLoader, entry: Entry, initial: InitialValues) -> None:
+    """For an entry from between two epochs: make the next `iter` draw what it would have drawn in the saved run.
+
+    That depends on whether the saved run already had an iterator to reuse, so such an iterator is created here.
+    """
     structure, base = Structure(loader, None), loader.base_dataloader
-    before, parts = snapshot.take(structure, initial), snapshot.take_parts(structure) if entry.parts else {}
-    _drop_iterator(base)
+    rng = snapshot.take(structure, initial)
+    state_dicts = snapshot.get_state_dicts(structure) if entry.state_dicts else {}
+    _drop_iterator(structure)
     if entry.torchdata is not None and base.num_workers == 0:
         # torchdata hands the state to the dataset when it creates an iterator, which `state_dict` does.
         base.load_state_dict(entry.torchdata)
         base.state_dict()
-        _drop_iterator(base)
+        _drop_iterator(structure)
     if entry.torchdata is not None and structure.persistent:
-        # The workers' states date from their last batches. Their datasets have yet to see the epoch end.
+        # The workers' states date from their last batches, so their datasets have yet to see the epoch end.
         base.load_state_dict(entry.torchdata | {"_iterator_finished": False})
         deque(iter(base), maxlen=0)
-    elif entry.early_opening is not None and loader.use_stateful_dataloader:
-        with _as_when_opened(loader, entry.early_opening, initial):
+    elif entry.early_start is not None and loader.use_stateful_dataloader:
+        with _rewound_to(loader, entry.early_start, initial):
             base.state_dict()
     else:
-        _start_workers(loader, structure, entry, initial)
-    snapshot.apply_parts(structure, parts)
-    snapshot.apply(structure, before, initial)
+        _start_persistent_workers(loader, structure, entry, initial)
+    snapshot.load_state_dicts(structure, state_dicts)
+    snapshot.apply(structure, rng, initial)
 
 
-def resume_epoch(loader: Any, entry: Entry, progress: Progress, with_first: bool, initial: Initial) -> Iterator[Any]:
-    """The rest of the saved epoch, after its first step if `with_first`. The caller undoes the global draws."""
-    structure, base, opening = Structure(loader, None), loader.base_dataloader, progress.opening
-    by_torchdata, done = entry.torchdata is not None, entry.batches_yielded * structure.reads_per_step
-    keep = structure.reads_per_step * with_first
+def resume_epoch(
+    loader: PreparedDataLoader, entry: Entry, progress: Progress, with_first_step: bool, initial: InitialValues
+) -> Iterator[object]:
+    """For an entry from the middle of an epoch: an iterator over the rest of that epoch.
+
+    With `with_first_step`, the epoch's first step comes before the rest, for a dispatcher to pad its last batch with.
+    This draws from the global generators, which the caller has to undo.
+    """
+    structure, base, start = Structure(loader, None), loader.base_dataloader, progress.epoch_start
+    by_torchdata = entry.torchdata is not None
+    # These count batches of `base`: those that were done, those to read again, and those to pass over.
+    done = entry.batches_yielded * structure.reads_per_step
+    keep = structure.reads_per_step if with_first_step else 0
     skip = 0 if by_torchdata else done - keep
-    _drop_iterator(base)
-    starts_workers = opening.seed_source is not None and entry.workers_epoch == entry.epoch
+
+    # 1. Put back what the saved epoch found when it started, and what loops inside it have left behind.
+    _drop_iterator(structure)
+    starts_workers = start.seed_source is not None and entry.workers_epoch == entry.epoch
     if not by_torchdata and not starts_workers:
-        _start_workers(loader, structure, entry, initial)
-    loader.end_of_dataloader = entry.inner_passes > 0 and not structure.dispatched  # As the inner pass left it.
-    loader.iteration += entry.inner_passes
+        _start_persistent_workers(loader, structure, entry, initial)
+    loader.end_of_dataloader = entry.nested_loops > 0 and not structure.dispatched
+    loader.iteration += entry.nested_loops
     if not structure.reads_data:
         return iter(base)
-    with _as_when_opened(loader, opening, initial) as structure:
+
+    with _rewound_to(loader, start, initial) as structure:
+        # 2. Create the iterator, and pass over the batches that were done.
         if by_torchdata:
             base.load_state_dict(entry.torchdata)
         if structure.indexed and not holds(entry.torchdata, SAMPLER_KEYS):
-            indices = _Indices(lambda: _start_sampler(structure, opening, initial), keep, skip)
-            iterator = _iterate_with(base, indices, skip)
+            indices = _RemainingIndices(lambda: _start_sampler(structure, start, initial), keep, skip)
+            iterator = _iterate_with(structure, indices, skip)
             batches = list(islice(iterator, keep))
             indices.advance()
         else:
             iterator = iter(base)
-            if opening.seed_source is None and not by_torchdata:
-                snapshot.apply(structure, opening.rng, initial)
+            if start.seed_source is None and not by_torchdata:
+                # The saved epoch reused an iterator, and so did not draw the seed that this new iterator has drawn.
+                snapshot.apply(structure, start.rng, initial)
             batches = list(islice(iterator, keep))
-            next(islice(iterator, skip, skip), None)
+            deque(islice(iterator, skip), maxlen=0)
+        # 3. Repeat the read that the saved run had made ahead. The loaded generators are already past its draws.
         if done:
-            # The saved run had read this step, so the global generators that were loaded are already past its draws.
             if progress.read_ahead_rng is not None:
-                snapshot.write(snapshot.all_generators(structure), progress.read_ahead_rng.generators)
+                set_states(all_generators(structure.owners), progress.read_ahead_rng.generators)
             batches += islice(iterator, structure.reads_per_step)
+
+    # 4. Go forward to the moment of the checkpoint.
     if progress.rng_is_current:
-        # The loop may have changed a sampler, as by giving it losses. One that the replay has put right is left alone.
-        snapshot.apply_parts(structure, snapshot.changed_parts(entry.parts, snapshot.take_parts(structure)))
+        # The training loop may have changed a sampler, as by giving it losses. A sampler that the replay has already
+        # brought to the saved state is left alone, since a load might disturb its running iterator.
+        changed = snapshot.changed_state_dicts(entry.state_dicts, snapshot.get_state_dicts(structure))
+        snapshot.load_state_dicts(structure, changed)
         snapshot.apply(Structure(loader, None), entry.rng, initial)
     if done:
         _verify(Structure(loader, None), entry, progress, batches[keep:])
@@ -112,74 +140,77 @@ def resume_epoch(loader: Any, entry: Entry, progress: Progress, with_first: bool
     return chain((batches.pop(0) for _ in range(len(batches))), iterator)
 
 
-class _Indices:
-    """Stands in for the sampler during a resumed epoch: its first `keep` batches, then those after `skip` more."""
+class _RemainingIndices:
+    """Stands in for the sampler in a resumed epoch. It gives the first `keep` batches, and then leaves out `skip`.
 
-    def __init__(self, start: Callable[[], Iterator[Any]], keep: int, skip: int) -> None:
-        self._start, self._keep, self._skip = start, keep, skip
-        self._indices: Iterator[Any] | None = None
+    The sampler is started only when an index is needed, which is after torch's own draw of a seed for the workers.
+    """
 
-    def __iter__(self) -> "_Indices":
+    def __init__(self, start_sampler: Callable[[], Iterator[object]], keep: int, skip: int) -> None:
+        self._start_sampler, self._keep, self._skip = start_sampler, keep, skip
+        self._indices: Iterator[object] | None = None
+
+    def __iter__(self) -> _RemainingIndices:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         indices = self.advance()
         self._keep -= 1
         return next(indices)
 
-    def advance(self) -> Iterator[Any]:
-        """Make every draw that comes before the next batch's."""
-        self._indices = self._indices or self._start()
+    def advance(self) -> Iterator[object]:
+        """Make every draw of the sampler that comes before those for the next batch."""
+        self._indices = self._indices or self._start_sampler()
         if self._keep == 0:
-            next(islice(self._indices, self._skip, self._skip), None)
+            deque(islice(self._indices, self._skip), maxlen=0)
             self._skip = 0
         return self._indices
 
 
-def _start_sampler(structure: Structure, opening: Opening, initial: Initial) -> Iterator[Any]:
-    """Repeat the draws that torch made around the sampler's start, whatever workers this dataloader has now."""
-    snapshot.apply(structure, opening.rng, initial)
+def _start_sampler(structure: Structure, start: EpochStart, initial: InitialValues) -> Iterator[object]:
+    """Start the sampler with the draws that torch made around it in the saved run, whatever workers there are now."""
+    snapshot.apply(structure, start.rng, initial)
     indices = iter(structure.base._index_sampler)
-    if generator := snapshot.all_generators(structure).get(opening.seed_source or ""):
+    if isinstance(generator := all_generators(structure.owners).get(start.seed_source or ""), torch.Generator):
         torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
-    if opening.sampler_starts > 1:
+    if start.sampler_starts > 1:
         indices = iter(structure.base._index_sampler)
-    # Most samplers shuffle when their first index is asked for.
+    # Most samplers shuffle only when their first index is asked for.
     return chain(list(islice(indices, 1)), indices)
 
 
 @contextmanager
-def _as_when_opened(loader: Any, opening: Opening, initial: Initial) -> Iterator[Structure]:
-    """Go back to `opening`. For a moment, take away what the samplers have gained since or only have in this run."""
+def _rewound_to(loader: PreparedDataLoader, start: EpochStart, initial: InitialValues) -> Iterator[Structure]:
+    """Go back to `start`. Inside the block, the samplers also lack what `prepare` had not given them at that moment."""
     structure = Structure(loader, None)
-    snapshot.apply_parts(structure, opening.parts)
+    snapshot.load_state_dicts(structure, start.state_dicts)
     with ExitStack() as undo:
         for index, sampler in enumerate(structure.samplers):
-            path, generator = f"samplers[{index}].generator", attributes(sampler).get("generator")
-            had_one = path in opening.rng.generators
-            if opening.before_seedable and is_ours(sampler, "SeedableRandomSampler"):
+            generator = attributes(sampler).get("generator")
+            had_generator = f"samplers[{index}].generator" in start.rng.generators
+            is_synchronized = generator is not None and generator is getattr(loader, "synchronized_generator", None)
+            if start.before_seedable and is_accelerate(sampler, "SeedableRandomSampler"):
                 arguments = sampler.data_source, sampler.replacement, sampler.num_samples
-                loader.set_sampler(RandomSampler(*arguments, generator if had_one else None))
+                loader.set_sampler(RandomSampler(*arguments, generator if had_generator else None))
                 undo.callback(loader.set_sampler, sampler)
-            elif (
-                not had_one and generator is not None and generator is getattr(loader, "synchronized_generator", None)
-            ):
-                # `prepare` added it for several processes. This very object is what they synchronize each epoch.
+            elif is_synchronized and not had_generator:
+                # The saved run had one rank, and shuffled with the global generator. `prepare` has added this
+                # generator for several ranks, which synchronize this very object in each later epoch.
                 sampler.generator = None
                 undo.callback(setattr, sampler, "generator", generator)
         structure = Structure(loader, None)
-        snapshot.apply(structure, opening.rng, initial)
+        snapshot.apply(structure, start.rng, initial)
         yield structure
 
 
-def _iterate_with(base: Any, indices: Any, skipped: int = 0) -> Any:
-    """`iter(base)`, with this one epoch's indices taken from `indices`."""
+def _iterate_with(structure: Structure, indices: Iterable[object], skipped: int = 0) -> Iterator[object]:
+    """`iter(structure.base)`, with the indices of this one epoch taken from `indices`."""
     # A dataloader's sampler cannot be replaced, so the iterator comes from a copy, and the original then adopts it.
-    twin = copy.copy(base)
+    base, twin = structure.base, copy.copy(structure.base)
     vars(twin)["sampler" if base.batch_sampler is None else "batch_sampler"] = indices
     if twin._iterator is not None:
         twin._iterator._index_sampler = indices
-    iterator: Any = iter(twin)
+    iterator = twin.__iter__()
     iterator._index_sampler, base._iterator = base._index_sampler, twin._iterator
     if hasattr(base, "next_iter_state"):
         # Tell torchdata about the batches that it never saw, so that the dataloader's own `state_dict` stays right.
@@ -190,31 +221,35 @@ def _iterate_with(base: Any, indices: Any, skipped: int = 0) -> Any:
     return iterator
 
 
-def _drop_iterator(base: Any) -> None:
-    base._iterator = None
-    if hasattr(base, "next_iter_state"):
-        base.next_iter_state, base._initial_iter_for_state_dict = None, False
+def _drop_iterator(structure: Structure) -> None:
+    """Make the dataloader forget the iterator that it would reuse, and a state that torchdata has yet to load."""
+    structure.base._iterator = None
+    if hasattr(structure.base, "next_iter_state"):
+        structure.base.next_iter_state, structure.base._initial_iter_for_state_dict = None, False
 
 
-def _start_workers(loader: Any, structure: Structure, entry: Entry, initial: Initial) -> None:
+def _start_persistent_workers(
+    loader: PreparedDataLoader, structure: Structure, entry: Entry, initial: InitialValues
+) -> None:
     """Start the persistent workers that the saved run had, so that the next `iter` reuses them and draws no seed."""
     if entry.workers_epoch is None or not structure.persistent:
         return
     with ExitStack() as undo:
-        # Their copy of the dataset never hears of a later `set_epoch`.
+        # The workers' copies of the dataset never hear of a later `set_epoch`.
         undo.callback(loader.set_epoch, loader.iteration)
         loader.set_epoch(entry.workers_epoch)
         if structure.indexed:
-            _iterate_with(structure.base, [])
+            _iterate_with(structure, [])
             return
-        if entry.workers_opening is not None:
-            snapshot.apply(structure, entry.workers_opening.rng, initial)
-        # Each start makes the workers repeat the draws that began an earlier pass.
-        for _ in range(max(entry.workers_passes, 1)):
+        if entry.workers_start is not None:
+            snapshot.apply(structure, entry.workers_start.rng, initial)
+        # Each `iter` makes the workers repeat what their datasets did at the start of an earlier epoch.
+        for _ in range(max(entry.workers_loops, 1)):
             iter(structure.base)
 
 
-def _verify(structure: Structure, entry: Entry, progress: Progress, read_ahead: list[Any]) -> None:
+def _verify(structure: Structure, entry: Entry, progress: Progress, read_ahead: list[object]) -> None:
+    """Check that the replay has arrived at the batch that the saved run had read ahead."""
     position = f"batch {entry.batches_yielded} of epoch {entry.epoch}"
     source = " or ".join(structure.ordering_names()) or "its sampler"
     if not read_ahead and not structure.indexed:
@@ -229,5 +264,5 @@ def _verify(structure: Structure, entry: Entry, progress: Progress, read_ahead: 
             "that is not saved, and this epoch may repeat or miss samples. Keep that in its `state_dict`."
         )
     elif progress.rng_is_current:
-        for warning in snapshot.unsaved_changes(structure, entry.checksums):
+        for warning in unsaved_changes(structure, entry.checksums):
             warnings.warn(warning)

@@ -11,134 +11,159 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""What a prepared dataloader is made of: its samplers, its datasets, and how its batches are divided."""
+"""Finds what a prepared dataloader is made of: its samplers, its datasets, and how its batches are divided.
+
+Samplers and datasets wrap one another, and any of them may hold state that decides the order. The search runs in every
+program, over objects that we know nothing about, so it reads `__dict__` and types and calls none of their code.
+"""
+
+from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 from torch.utils import data
 
 
-# Samplers and datasets are searched in every epoch, also in a program that never saves.
+if TYPE_CHECKING:
+    from ..data_loader import DataLoaderDispatcher, DataLoaderShard
+
+PreparedDataLoader: TypeAlias = "DataLoaderShard | DataLoaderDispatcher"
+# A sampler, dataset or collator of the user's. torch asks for no base class, so it can be any object.
+Component: TypeAlias = Any
+
+# Samplers and datasets are searched in every epoch, also in a program that never saves. This bounds the cost.
 MAX_SEARCHED = 1024
-# Samplers whose order follows from the generators alone, by package.
-_BUILTIN = {
+# The samplers whose order is known to follow from the random generators alone, by package.
+_BUILTIN_SAMPLERS = {
     "accelerate": ("SeedableRandomSampler",),
     "builtins": ("list", "range", "tuple"),
     "torch": ("BatchSampler", "RandomSampler", "SequentialSampler", "SubsetRandomSampler", "WeightedRandomSampler"),
     "torchdata": ("BatchSampler", "RandomSampler"),
 }
+# Reading from these datasets draws no random number.
+_PLAIN_DATASETS = (data.TensorDataset, data.Subset, data.ConcatDataset, torch.Tensor, np.ndarray, range)
+_SAMPLER_WRAPPERS = ("BatchSamplerShard", "SkipBatchSampler")
 
 
 class Structure:
-    """The objects inside a `DataLoaderShard` or `DataLoaderDispatcher`, with up to `limit` samplers and datasets."""
+    """The objects inside a prepared dataloader, with up to `limit` samplers and as many datasets."""
 
-    def __init__(self, loader: Any, limit: int | None = MAX_SEARCHED) -> None:
+    def __init__(self, loader: PreparedDataLoader, limit: int | None = MAX_SEARCHED) -> None:
+        # torch's `DataLoader` or torchdata's `StatefulDataLoader`, which the prepared dataloader wraps.
         self.base = base = loader.base_dataloader
+        # True for a map-style dataset, and false for an iterable dataset.
         self.indexed = not is_a(base.dataset, data.IterableDataset)
-        self.persistent = base.persistent_workers and base.num_workers > 0
-        self.dispatched = is_ours(loader, "DataLoaderDispatcher")
-        # A dispatcher is first looked at before its `__init__` has set these.
+        self.persistent: bool = base.persistent_workers and base.num_workers > 0
+        # With a dispatcher, the main rank reads the batches of all ranks and broadcasts them.
+        self.dispatched = is_accelerate(loader, "DataLoaderDispatcher")
+        # The tracker is created in the middle of a dispatcher's `__init__`, before `state` is set.
         state = vars(loader).get("state") if self.dispatched else None
-        processes = state.num_processes if state else 1
+        ranks = state.num_processes if state else 1
         self.reads_data: bool = not state or state.process_index == 0
-        # How many batches of `base` make up one that `loader` yields.
-        self.reads_per_step = processes if state and not loader.split_batches and not loader.submesh_tp else 1
+        # How many batches of `base` make up one step, which is one batch that `loader` yields.
+        self.reads_per_step: int = ranks if state and not loader.split_batches and not loader.submesh_tp else 1
 
-        # Accelerate's wrappers are left out, so that the lists are the same on any number of processes.
+        # Accelerate's wrappers are left out, so that the lists are the same on any number of ranks.
         found = _search(base._index_sampler, _inner_samplers, limit) if self.indexed else []
-        self.samplers = [part for part in found if not is_ours(part, "BatchSamplerShard", "SkipBatchSampler")]
+        self.samplers = [sampler for sampler in found if not is_accelerate(sampler, *_SAMPLER_WRAPPERS)]
         self.custom_samplers = [sampler for sampler in self.samplers if not is_builtin(sampler)]
-        self.shard: Any = next((part for part in found if is_ours(part, "BatchSamplerShard")), None)
+        # The wrapper that picks this rank's share of the data, if there is one.
+        self.shard = next((sampler for sampler in found if is_accelerate(sampler, "BatchSamplerShard")), None)
         dataset = base.dataset
-        if is_ours(dataset, "IterableDatasetShard"):
+        if is_accelerate(dataset, "IterableDatasetShard"):
             self.shard, dataset = dataset, dataset.dataset
         self.datasets = _search(dataset, _inner_datasets, limit)
-        # The user's objects that decide the order.
+        # The user's own objects that decide the order of the samples.
         self.ordering = self.custom_samplers if self.indexed else self.datasets[:1]
-        # By the paths under which their state is stored.
-        self.owners = {"loader": base, "collate_fn": base.collate_fn}
+        # Everything that may hold state, by the path under which that state is stored.
+        self.owners: dict[str, Component] = {"loader": base, "collate_fn": base.collate_fn}
         self.owners.update((f"datasets[{index}]", dataset) for index, dataset in enumerate(self.datasets))
         self.owners.update((f"samplers[{index}]", sampler) for index, sampler in enumerate(self.samplers))
 
-        # A dispatcher fills up an uneven last batch with the first samples of the epoch.
-        self.may_pad = processes > 1 and not loader._drop_last
+        # A dispatcher fills up an uneven last batch with the first samples of the epoch. Only torch's own samplers
+        # tell beforehand whether the last batch will be uneven.
+        self.may_pad: bool = ranks > 1 and not loader._drop_last
         if self.may_pad and len(found) == 2 and type(found[0]) is data.BatchSampler and not self.custom_samplers:
-            self.may_pad = len(found[1]) % processes != 0
+            self.may_pad = len(found[1]) % ranks != 0
 
     def may_draw(self) -> bool:
         """Whether reading a batch may run code in this process that draws random numbers."""
-        known = (data.TensorDataset, data.Subset, data.ConcatDataset, torch.Tensor, np.ndarray, range)
-        inner = [part for dataset in self.datasets for part in _wrapped_datasets(dataset, MAX_SEARCHED)]
-        plain = len(inner) < MAX_SEARCHED and all(type(part) in known for part in self.datasets + inner)
+        inner = [wrapped for dataset in self.datasets for wrapped in _wrapped_datasets(dataset, MAX_SEARCHED)]
+        plain = len(inner) < MAX_SEARCHED and all(type(part) in _PLAIN_DATASETS for part in self.datasets + inner)
         plain = plain and self.base.collate_fn is data.default_collate and not self.custom_samplers
         return self.base.num_workers == 0 and not plain
 
-    def hears_epoch(self) -> bool:
-        """Whether the batches may depend on the number of the epoch."""
+    def depends_on_epoch(self) -> bool:
+        """Whether the batches may depend on the number that `set_epoch` passes on."""
         return any(hasattr(type(part), "set_epoch") for part in (*self.samplers, self.datasets[0], self.shard))
 
     def ordering_names(self) -> list[str]:
+        """The classes of the objects that decide the order, for messages."""
         return list(dict.fromkeys(type(part).__name__ for part in self.ordering))
 
 
 def is_a(value: object, *classes: type) -> bool:
-    # `isinstance` also asks the object, which wakes a lazy one and fails on a dead weak proxy.
+    """`isinstance` without asking the object for its `__class__`, which wakes a lazy proxy and fails on a dead one."""
     return issubclass(type(value), classes)
 
 
-def is_ours(obj: object, *names: str) -> bool:
-    """`isinstance` for the classes of `accelerate.data_loader`, by name, since that module imports this one."""
+def is_accelerate(obj: object, *names: str) -> bool:
+    """`isinstance` for the classes of `accelerate.data_loader`, by name, since that module imports this package."""
     return any(cls.__name__ in names and cls.__module__ == "accelerate.data_loader" for cls in type(obj).__mro__)
 
 
 def is_builtin(sampler: object) -> bool:
-    return type(sampler).__name__ in _BUILTIN.get(type(sampler).__module__.partition(".")[0], ())
+    return type(sampler).__name__ in _BUILTIN_SAMPLERS.get(type(sampler).__module__.partition(".")[0], ())
 
 
 def attributes(obj: object) -> dict[str, Any]:
-    """A copy of the instance attributes, since a thread may be changing them. A proxy may refuse to show any."""
+    """The instance attributes of `obj`. They are copied, since another thread may be changing them."""
     try:
         return obj.__dict__.copy()
     except Exception:
+        # For an object with `__slots__` this reaches the user's `__getattr__`, which may raise anything.
         return {}
 
 
-def _search(root: Any, inner: Callable[[Any, int | None], Iterator[Any]], limit: int | None) -> list[Any]:
+def _search(
+    root: Component, children: Callable[[Component, int | None], Iterator[Component]], limit: int | None
+) -> list[Component]:
+    """`root` and the objects below it, breadth first. Stored paths are positions in this list, so its order is fixed."""
     found, seen = [root], {id(root)}
-    for outer in found:
-        for part in inner(outer, limit):
+    for parent in found:
+        for child in children(parent, limit):
             if len(found) == limit:
                 return found
-            if id(part) not in seen and not is_a(part, *weakref.ProxyTypes):
-                seen.add(id(part))
-                found.append(part)
+            if id(child) not in seen and not is_a(child, *weakref.ProxyTypes):
+                seen.add(id(child))
+                found.append(child)
     return found
 
 
-def _inner_samplers(sampler: Any, limit: int | None) -> Iterator[Any]:
+def _inner_samplers(sampler: Component, limit: int | None) -> Iterator[Component]:
     for name, value in attributes(sampler).items():
         if is_a(value, data.Sampler) or (name in ("sampler", "batch_sampler") and value is not None):
             # `set_sampler` leaves a `sampler` on Accelerate's wrappers that they never read.
-            if name == "batch_sampler" or not is_ours(sampler, "BatchSamplerShard", "SkipBatchSampler"):
+            if name == "batch_sampler" or not is_accelerate(sampler, *_SAMPLER_WRAPPERS):
                 yield value
-        elif type(value) in (list, tuple) and any(is_a(first, data.Sampler) for first in value[:1]):
+        elif type(value) in (list, tuple) and value and is_a(value[0], data.Sampler):
             yield from value[:limit]
 
 
-def _wrapped_datasets(dataset: Any, limit: int | None) -> list[Any]:
+def _wrapped_datasets(dataset: Component, limit: int | None) -> list[Component]:
     """What `Subset`, `ConcatDataset` and their like hold."""
     one, several = map(attributes(dataset).get, ("dataset", "datasets"))
     listed = list(several[:limit]) if several is not None and is_a(several, list, tuple) else []
     return listed if one is None else [one, *listed]
 
 
-def _inner_datasets(dataset: Any, limit: int | None) -> Iterator[Any]:
-    # A dataset need not inherit from torch's, and a list that is called `datasets` may hold samples.
-    for part in _wrapped_datasets(dataset, limit):
-        readable = hasattr(type(part), "__getitem__") or hasattr(type(part), "__iter__")
-        if is_a(part, data.Dataset) or (readable and not is_a(part, Mapping, torch.Tensor) and attributes(part)):
-            yield part
+def _inner_datasets(dataset: Component, limit: int | None) -> Iterator[Component]:
+    # A dataset need not inherit from torch's class, and a list that is called `datasets` may hold mere samples.
+    for inner in _wrapped_datasets(dataset, limit):
+        readable = hasattr(type(inner), "__getitem__") or hasattr(type(inner), "__iter__")
+        if is_a(inner, data.Dataset) or (readable and not is_a(inner, Mapping, torch.Tensor) and attributes(inner)):
+            yield inner

@@ -11,10 +11,15 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Follows each pass over a prepared dataloader. Until a state is loaded, nothing here changes what it yields."""
+"""Records where each prepared dataloader is, and the state that its epoch started with.
+
+A `Tracker` belongs to a dataloader, and an `EpochLoop` to one `for batch in dataloader`. Several loops can be open at
+once, as when a training step evaluates on the training set. Until a state is loaded, nothing here changes a batch.
+"""
+
+from __future__ import annotations
 
 import functools
-import gc
 import inspect
 import itertools
 import sys
@@ -23,167 +28,202 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import torch
 
+from ..state import PartialState
 from . import replay, snapshot
-from .entry import Entry, Opening, Snapshot
-from .structure import Structure, is_ours
+from .entry import Entry, EpochStart, Snapshot, TorchdataState
+from .generators import (
+    GeneratorState,
+    RandomGenerator,
+    all_generators,
+    distinct_generators,
+    get_states,
+    global_generators,
+    hold_globals,
+    own_generators,
+)
+from .structure import PreparedDataLoader, Structure, is_accelerate
 
 
-# A dataloader's own generators are read before every batch, up to this many.
+if TYPE_CHECKING:
+    from torch_xla.distributed.parallel_loader import ParallelLoader
+
+# A dataloader's own generators are read before every batch, if there are at most this many.
 MAX_WATCHED = 16
-# Kept beside the dataloaders, so that their attributes, pickles and copies hold nothing of this. The key is the
-# underlying dataloader, which unpickling replaces. A value must not refer to its dataloader, or neither is freed.
-_trackers: weakref.WeakKeyDictionary[Any, "Tracker"] = weakref.WeakKeyDictionary()
-# For a dataloader from `skip_first_batches`: how many batches its samplers leave out.
-skipped: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-# The running passes of all dataloaders that have yielded their last batch.
-_on_last_batch: set["Pass"] = set()
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+# Trackers are kept beside the dataloaders, so that attributes, pickles and copies of a dataloader are as on stock
+# Accelerate. The key is `base_dataloader`. A tracker must not refer to its dataloader, or neither is ever freed.
+trackers: weakref.WeakKeyDictionary[object, Tracker] = weakref.WeakKeyDictionary()
+# For the `base_dataloader` of a dataloader from `skip_first_batches`: how many batches its samplers leave out.
+skipped_by_sampler: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+# Accelerate's own `__iter__`, which takes the loop as an argument and gets its iterator from `EpochLoop.open`.
+OwnIter = Callable[[PreparedDataLoader, "EpochLoop"], Generator[object, None, None]]
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
-def untraced(function: _Function) -> _Function:
+def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Hides `function` from `torch.compile`, without importing the compiler into a program that does not use it."""
     disabled = functools.cache(lambda: torch.compiler.disable(function))
 
     @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        return (disabled() if "torch._dynamo" in sys.modules else function)(*args)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
-    return cast(_Function, call)
+    return call
+
+
+@untraced
+def tracker_of(loader: PreparedDataLoader) -> Tracker:
+    """The dataloader's tracker. A copied or unpickled dataloader gets a new one here."""
+    return trackers.get(loader.base_dataloader) or trackers.setdefault(loader.base_dataloader, Tracker(loader))
 
 
 class Tracker:
-    """What is known of one dataloader, and of those that `skip_first_batches` makes from it."""
+    """What is known of one dataloader. The dataloaders that `skip_first_batches` makes from it share its tracker."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: PreparedDataLoader) -> None:
         structure = Structure(loader)
         self.initial = snapshot.initial_values(structure)
-        # The passes whose loop is running, and the one that yielded last.
-        self.running: list[Pass] = []
-        self.latest: Pass | None = None
+        # The loops that are open, and the loop that has most recently yielded a batch or ended.
+        self.running: list[EpochLoop] = []
+        self.latest: EpochLoop | None = None
         self.ever_started = False
-        # A state that was loaded and that no pass has used yet.
+        # A state that was loaded, and that no loop has used yet.
         self.loaded: Entry | None = None
-        # These four are described in `Entry`.
-        self.early_opening = self.note(structure, True) if loader.use_stateful_dataloader else None
-        self.workers_opening = self.early_opening if structure.persistent else None
-        self.workers_epoch = None if self.workers_opening is None else 0
-        self.workers_passes = 0
-        self.torchdata: dict[str, Any] | None = None
-        # XLA's thread, and the pass that it is to run.
-        self.prefetcher: Callable[[], Any] = lambda: None
-        self.for_thread: Pass | None = None
+        # `Entry` describes these four.
+        self.early_start = self.record_start(structure, True) if loader.use_stateful_dataloader else None
+        self.workers_start = self.early_start if structure.persistent else None
+        self.workers_epoch = None if self.workers_start is None else 0
+        self.workers_loops = 0
+        # torchdata's state, as the dataloader last asked for it.
+        self.torchdata: TorchdataState | None = None
+        # On XLA: a weak reference to the object that owns the prefetch thread, and the loop that the thread is to run.
+        self.prefetcher: Callable[[], ParallelLoader | None] = lambda: None
+        self.for_thread: EpochLoop | None = None
 
-    def note(self, structure: Structure, new_iterator: bool) -> Opening:
-        """The state that an epoch is about to start with."""
-        base, source = structure.base, None
+    def record_start(self, structure: Structure, new_iterator: bool) -> EpochStart:
+        """The state that an epoch is about to start with, on a new iterator or on one that is reused."""
+        base, seed_source = structure.base, None
         if new_iterator:
-            generators = snapshot.all_generators(structure) if base.generator else snapshot.global_generators()
-            # The last path of a generator is a sampler's, which is the one that every engine has.
+            generators = all_generators(structure.owners) if base.generator else global_generators()
+            # A shared generator's last path is a sampler's. That path exists also where a dispatcher has dropped the
+            # dataloader's own `generator`.
             paths = [path for path, generator in generators.items() if generator is base.generator]
-            source = paths[-1] if paths else "device" if "device" in generators else "torch"
-        starts = 2 if new_iterator and base.num_workers > 0 else 1
-        return Opening(snapshot.take(structure, self.initial), source, starts, False, snapshot.take_parts(structure))
+            seed_source = paths[-1] if paths else "device" if "device" in generators else "torch"
+        return EpochStart(
+            rng=snapshot.take(structure, self.initial),
+            seed_source=seed_source,
+            sampler_starts=2 if new_iterator and base.num_workers > 0 else 1,
+            before_seedable=False,
+            state_dicts=snapshot.get_state_dicts(structure),
+        )
 
-    def unused_opening(self, structure: Structure) -> Opening | None:
-        """How the iterator that a stateful dataloader holds ready was created, if it still has it."""
-        if self.early_opening is None or not getattr(structure.base, "_initial_iter_for_state_dict", False):
+    def unused_early_start(self, structure: Structure) -> EpochStart | None:
+        """How a stateful dataloader created its first iterator, as long as no loop has used that iterator."""
+        if self.early_start is None or not getattr(structure.base, "_initial_iter_for_state_dict", False):
             return None
-        seedable = any(is_ours(sampler, "SeedableRandomSampler") for sampler in structure.samplers)
-        had_seed = any(path.endswith(".initial_seed") for path in self.early_opening.rng.counters)
-        return replace(self.early_opening, before_seedable=seedable and not had_seed)
+        seedable = any(is_accelerate(sampler, "SeedableRandomSampler") for sampler in structure.samplers)
+        was_seedable = any(path.endswith(".initial_seed") for path in self.early_start.rng.counters)
+        return replace(self.early_start, before_seedable=seedable and not was_seedable)
 
-    def pending(self, loader: Any) -> Entry | None:
-        """The loaded state, less the position if the user has since moved to another epoch."""
+    def pending(self, loader: PreparedDataLoader) -> Entry | None:
+        """The loaded state that the next loop will use. It loses its position if the script has set another epoch."""
         entry = self.loaded
         if entry is None or loader.iteration in (entry.epoch, entry.epoch - entry.on_last_batch):
             return entry
-        return _from_start(entry, loader.iteration)
+        return entry.at_start_of(loader.iteration)
 
-    def position(self, loader: Any) -> "Pass | None":
-        """The pass that the loop is in, or in which it was left, unless the user has since moved to another epoch."""
-        this = self.latest
-        if this is None or this in self.running:
-            return this
-        # That pass ran inside another's loop. An iterator that has given one batch may be a mere look at the data.
-        if loops := [other for other in self.running if other.batches > 1]:
-            return loops[-1]
-        # XLA's thread goes on to the end of the epoch, and advances `iteration` there.
-        ahead = this.length is not None and not this.in_step and loader.iteration == this.epoch + 1
-        return this if not this.finished and (ahead or loader.iteration == this.left_at) else None
+    def current_loop(self, loader: PreparedDataLoader) -> EpochLoop | None:
+        """The loop that the script is in, or that it left early. This is `None` between two epochs."""
+        loop = self.latest
+        if loop is None or loop in self.running:
+            return loop
+        # The latest loop ran inside another. An open iterator that has given one batch may be a mere look at the data.
+        if outer := [other for other in self.running if other.batches > 1]:
+            return outer[-1]
+        # After a `break`, XLA's thread goes on to the end of the epoch, and advances `iteration` there.
+        thread_finished = loop.length is not None and not loop.in_sync and loader.iteration == loop.epoch + 1
+        same_epoch = thread_finished or loader.iteration == loop.iteration_at_exit
+        return loop if same_epoch and not loop.finished else None
 
-    def load(self, loader: Any, entry: Entry, iteration: int) -> None:
+    def load(self, loader: PreparedDataLoader, entry: Entry, iteration: int) -> None:
+        """Set the samplers to `entry`, and keep its position for the next loop."""
         if (prefetcher := self.prefetcher()) is not None:
             prefetcher.close()
         structure = Structure(loader, None)
-        snapshot.apply_parts(structure, entry.parts)
+        snapshot.load_state_dicts(structure, entry.state_dicts)
         snapshot.apply(structure, entry.rng, self.initial)
-        # This run may have generators that the saved one lacked. A state taken before the next batch includes them.
-        generators = snapshot.read(snapshot.own_generators(structure))
+        # This run may have generators that the saved run lacked. A state taken before the next batch must include them.
+        generators = get_states(own_generators(structure.owners))
         self.loaded = replace(entry, rng=Snapshot(generators, entry.rng.counters))
-        self.latest, self.running, self.for_thread, loader.iteration = None, [], None, iteration
+        self.latest, self.running, self.for_thread = None, [], None
+        loader.iteration = iteration
 
 
-class Pass:
-    """One iteration over a dataloader."""
+class EpochLoop:
+    """One `for batch in dataloader`. It takes over the tracker's loaded state, if there is one."""
 
     # Set by `open`.
-    opening: Opening
-    # The position of its last batch, once that has been read.
+    epoch_start: EpochStart
+    # The number of batches in the epoch, once the last batch has been read.
     length: int | None = None
-    # Whether the loop has had a batch, the underlying iterator has ended, and the loop has seen the end.
+    # Whether the script has had a batch, the underlying iterator has ended, and the script has seen that end.
     has_yielded = exhausted = finished = False
-    # The step that was read ahead, and the generators and torchdata's state from before that read.
-    read_ahead: Any = None
-    read_ahead_rng: dict[str, tuple[str, Any]] | None = None
-    torchdata: dict[str, Any] | None = None
-    # Those do not belong to the position if a thread is ahead of the loop, or if a read has failed.
-    in_step = True
-    # Another pass has started since, and may have changed the samplers in a way that no replay repeats.
+    # The batch that was read ahead, and the generators and torchdata's state from before that read.
+    read_ahead: object = None
+    read_ahead_rng: dict[str, GeneratorState] | None = None
+    torchdata: TorchdataState | None = None
+    # Whether those three belong to the script's position. They do not if XLA's thread runs ahead, or if a read failed.
+    in_sync = True
+    # Another loop has started since this one, and may have changed the samplers in a way that no replay repeats.
     overtaken = False
 
     @untraced
-    def __init__(self, loader: Any, tracker: Tracker) -> None:
-        entry, before = tracker.pending(loader), tracker.position(loader)
-        self.skipping = loader.base_dataloader in skipped
-        if self.skipping or loader.skip_batches:
-            _refuse_skipping_twice(loader)
-        _warn_at_start(loader, tracker, entry, before)
-        self.tracker, self.loaded, self.epoch, self.left_at = tracker, entry, loader.iteration, loader.iteration
+    def __init__(self, loader: PreparedDataLoader, tracker: Tracker) -> None:
+        entry, previous = tracker.pending(loader), tracker.current_loop(loader)
+        self.tracker, self.loaded = tracker, entry
+        self.epoch: int = loader.iteration
+        self.iteration_at_exit: int = loader.iteration
+        # Whether the dataloader comes from `skip_first_batches`.
+        self.skipping = loader.base_dataloader in skipped_by_sampler
+        # Whether the loop starts in the middle of an epoch, from a loaded state.
         self.resumes = entry is not None and entry.progress is not None
-        self.batches = entry.batches_yielded if entry and self.resumes else loader.skip_batches
-        # A loop that has left every pass on its last batch is expected to do so again.
-        stuck = before is not None and before.batches == before.length and self.epoch == 0
+        # The batches of the epoch that the script has had, with those before a resume.
+        self.batches: int = entry.batches_yielded if entry and self.resumes else loader.skip_batches
+        # A script that has left every loop on its last batch, and so is still in epoch 0, is expected to do so again.
+        stuck = previous is not None and previous.batches == previous.length and self.epoch == 0
         self.repeats_epoch = entry.repeats_epoch if entry else stuck
-        # What a state from between two epochs has assumed about that. The end of this pass tests it.
-        tested = entry is not None and not self.resumes and (self.epoch > 0 or self.repeats_epoch)
-        self.assumed_repeat = self.repeats_epoch if tested else None
-        # `set_epoch` and the replay may draw, and the saved run had made those draws before it was saved.
-        self._undo_draws = snapshot.hold_globals() if self.resumes else lambda: None
+        # A state from between two epochs had to guess `repeats_epoch`. The way in which this loop ends tests the guess.
+        guessed = entry is not None and not self.resumes and (self.epoch > 0 or self.repeats_epoch)
+        self.guessed_repeat = self.repeats_epoch if guessed else None
+        # `set_epoch` and the replay may draw. The saved run had made those draws before its generators were saved.
+        self._undo_draws = hold_globals() if self.resumes else lambda: None
         tracker.loaded, tracker.ever_started = None, True
 
     @untraced
-    def open(self, loader: Any) -> Iterator[Any]:
-        """`iter(loader.base_dataloader)`, at the loaded position if there is one."""
+    def open(self, loader: PreparedDataLoader) -> Iterator[object]:
+        """Takes the place of `iter(loader.base_dataloader)`. The iterator is at the loaded position, if there is one."""
         tracker, entry, structure = self.tracker, self.loaded, Structure(loader)
-        steps, self.cut_in_two = divmod(skipped.get(structure.base, 0), structure.reads_per_step)
+        # `skip_first_batches` counts batches of the underlying dataloader, of which a dispatcher joins several.
+        steps, self.partial_step = divmod(skipped_by_sampler.get(structure.base, 0), structure.reads_per_step)
         self.batches += steps
         self.dispatched = structure.dispatched
-        # A dispatcher pads with the first step. Only a dataset with state of its own cannot go back to read it.
+        # A dispatcher pads its last step with its first. Only a dataset with state of its own cannot go back to that.
         needs_first_step = self.resumes and structure.may_pad and self.batches > 0
         self.repeats_first_step = needs_first_step and entry is not None and entry.torchdata is None
         self.pads_wrongly = needs_first_step and not self.repeats_first_step
         for other in tracker.running:
             other.overtaken |= other is not self
         if entry is not None:
-            tracker.early_opening, tracker.workers_opening = entry.early_opening, entry.workers_opening
-            tracker.workers_epoch, tracker.workers_passes = entry.workers_epoch, entry.workers_passes
+            tracker.early_start, tracker.workers_start = entry.early_start, entry.workers_start
+            tracker.workers_epoch, tracker.workers_loops = entry.workers_epoch, entry.workers_loops
 
         if entry is not None and entry.progress is not None:
-            self.opening = entry.progress.opening
+            self.epoch_start = entry.progress.epoch_start
             try:
                 iterator = replay.resume_epoch(loader, entry, entry.progress, self.repeats_first_step, tracker.initial)
             finally:
@@ -191,45 +231,44 @@ class Pass:
         else:
             if entry is not None:
                 replay.prepare_next_epoch(loader, entry, tracker.initial)
-            iterator = self._open_epoch(structure)
+            iterator = self._start_epoch(structure)
 
-        self.workers_passes = tracker.workers_passes
+        self.workers_loops = tracker.workers_loops
+        # A dataloader from `skip_first_batches` has workers of its own, so the tracker's are untouched by its loop.
         if not self.skipping:
-            tracker.early_opening = None
-            tracker.workers_passes += structure.persistent
-            if structure.persistent and (tracker.workers_epoch is None or self.opening.seed_source is not None):
-                tracker.workers_epoch, tracker.workers_opening = self.epoch, self.opening
+            tracker.early_start = None
+            tracker.workers_loops += structure.persistent
+            if structure.persistent and (tracker.workers_epoch is None or self.epoch_start.seed_source is not None):
+                tracker.workers_epoch, tracker.workers_start = self.epoch, self.epoch_start
         return self._read(iterator, structure)
 
-    def _open_epoch(self, structure: Structure) -> Iterator[Any]:
-        base, early = structure.base, self.tracker.unused_opening(structure)
+    def _start_epoch(self, structure: Structure) -> Iterator[object]:
+        base, early = structure.base, self.tracker.unused_early_start(structure)
         reused = early is not None or (structure.persistent and base._iterator is not None)
-        # torchdata's first iterator has started its sampler, unless that is a generator that no worker has asked yet.
-        started = early and structure.indexed and not inspect.isgenerator(base._iterator._sampler_iter)
-        self.opening = early if early and (started or base.num_workers) else self.tracker.note(structure, not reused)
+        # torchdata's first iterator has already started the sampler, unless the sampler's `__iter__` is a Python
+        # generator and no worker has asked it for an index.
+        eager = early and structure.indexed and not inspect.isgenerator(base._iterator._sampler_iter)
+        started = early if eager or base.num_workers else None
+        self.epoch_start = started or self.tracker.record_start(structure, not reused)
+        # The script may have given a position to torchdata itself, with `load_state` or `load_state_dict`.
         from_torchdata = getattr(base, "next_iter_state", None) is not None
         iterator = base.__iter__()
         if from_torchdata:
             self.batches += iterator._num_yielded // structure.reads_per_step
         return iterator
 
-    def _read(self, iterator: Iterator[Any], structure: Structure) -> Iterator[Any]:
-        """Yield from `iterator`, and note what it would take to read the latest step again."""
-        readers, per_step, base = [], structure.reads_per_step, structure.base
-        own_iterator = base._iterator
+    def _read(self, iterator: Iterator[object], structure: Structure) -> Iterator[object]:
+        """Yield from `iterator`, and record before each step what it would take to read that step again."""
+        watched: dict[str, RandomGenerator] = {}
+        own_iterator = structure.base._iterator
         for reads in itertools.count():
-            if reads == per_step:
-                # Looked up after the first step, which may create some.
-                readers = _watch(structure)
-            if reads > 0 and reads % per_step == 0:
-                # torchdata describes its newest iterator, which may be that of a pass inside the loop.
-                self.torchdata = self.tracker.torchdata if base._iterator is own_iterator else None
-                self.read_ahead_rng = {}
-                for path, kind, get_state in readers:
-                    try:
-                        self.read_ahead_rng[path] = kind, get_state()
-                    except Exception:
-                        pass  # As in `snapshot.read`.
+            if reads == structure.reads_per_step:
+                # The generators are looked up after the first step, since reading it may create some.
+                watched = _watched_generators(structure)
+            if reads > 0 and reads % structure.reads_per_step == 0:
+                # torchdata describes its newest iterator, which may be that of a loop inside this one.
+                self.torchdata = self.tracker.torchdata if structure.base._iterator is own_iterator else None
+                self.read_ahead_rng = _get_states(watched) if watched else None
             try:
                 self.read_ahead = next(iterator)
             except StopIteration:
@@ -237,212 +276,48 @@ class Pass:
                 return
             yield self.read_ahead
 
-    def produce(self, loader: Any, iterate: Callable[..., Any]) -> Iterator[Any]:
-        """Run the dataloader's own `__iter__`. On XLA a thread does this, ahead of the loop."""
+    def produce(self, loader: PreparedDataLoader, own_iter: OwnIter) -> Iterator[object]:
+        """Run Accelerate's own `__iter__`, and find the epoch's last batch. On XLA, the prefetch thread runs this."""
+        # The position of the latest batch. It starts from `self.batches`, which is known once `open` has run.
         produced = None
         try:
-            with closing(iterate(loader, self)) as batches:
+            with closing(own_iter(loader, self)) as batches:
                 for batch in batches:
                     if produced is None:
                         produced = self.batches
                         if self.repeats_first_step:
                             continue
                     produced += 1
-                    # An inner pass leaves `end_of_dataloader` set.
+                    # `end_of_dataloader` alone is not enough, since a loop inside this one leaves it set.
                     if (self.exhausted or self.dispatched) and loader.end_of_dataloader:
                         self.length = produced
-                        if self.pads_wrongly and loader.remainder % loader.state.num_processes:
+                        if self.pads_wrongly and loader.remainder % PartialState().num_processes:
                             warnings.warn(
                                 "The last batch of this epoch is filled up with the first samples after the resume, "
                                 "not with the first of the epoch: a dataset that restores its own state cannot go "
                                 "back to those."
                             )
                     yield batch
-                    # The next batch reaches the device before the loop rebinds this name.
+                    # The next batch reaches the device before this name is bound again, so free this batch first.
                     del batch
             if self.resumes and produced is None:
-                # A dataloader that yields nothing does not count the epoch.
+                # Accelerate does not count an epoch that yields nothing, but the saved run had batches in this epoch.
                 loader.iteration += 1
         except BaseException as error:
-            self.in_step = self.in_step and type(error) is GeneratorExit
+            # A `break` arrives as `GeneratorExit`. Anything else has interrupted a read, and is raised again.
+            self.in_sync = self.in_sync and type(error) is GeneratorExit
             raise
         finally:
-            self.read_ahead, self.loaded, self.left_at = None, None, loader.iteration
+            self.read_ahead, self.loaded, self.iteration_at_exit = None, None, loader.iteration
 
 
-def _warn_at_start(loader: Any, tracker: Tracker, entry: Entry | None, before: Pass | None) -> None:
-    saved, last = tracker.loaded, tracker.latest
-    if saved and entry is not saved and (saved.progress is not None or loader.iteration < saved.epoch):
-        warnings.warn(
-            f"The dataloader was loaded at batch {saved.batches_yielded} of epoch {saved.epoch}, and then set to "
-            f"epoch {loader.iteration}, which it runs from the start. To resume, loop over "
-            "`range(dataloader.iteration, num_epochs)`."
-        )
-    if before and before.resumes and before.batches != before.length and before not in tracker.running:
-        warnings.warn(
-            f"The iteration that resumed from the loaded state was left at batch {before.batches} of epoch "
-            f"{before.epoch}, and this one starts from the beginning. If that was only a look at a batch, as with "
-            "`next(iter(dataloader))`, do it before the load."
-        )
-    if last and last.batches == last.length and last not in tracker.running:
-        repeated = last.epoch == loader.iteration
-        if last.assumed_repeat not in (None, repeated) and Structure(loader).hears_epoch():
-            warnings.warn(
-                "Whether a dataloader's `iteration` advances after its last batch depends on the loop. This loop has "
-                "ended otherwise than the load assumed, so the epochs may have other orders than in an uninterrupted "
-                "run. Call `dataloader.set_epoch(epoch)` before each."
-            )
+_get_states = untraced(get_states)
 
 
 @untraced
-def warn_if_cycled(this: Pass, iterator: weakref.ref[Any]) -> None:
-    # This looks through every object of the program, and so is done only for the first pass after a load.
-    if this.loaded and any(type(user) is itertools.cycle for user in gc.get_referrers(iterator())):
-        warnings.warn(
-            "`itertools.cycle` keeps the batches of one pass over the dataloader and repeats them, so after a load it "
-            "repeats only what was left of the epoch, or another epoch. Use "
-            "`(batch for _ in itertools.count() for batch in dataloader)`."
-        )
-
-
-@untraced
-def _watch(structure: Structure) -> list[tuple[str, str, Callable[[], Any]]]:
+def _watched_generators(structure: Structure) -> dict[str, RandomGenerator]:
+    """The generators that reading a batch may draw from."""
     if not structure.may_draw():
-        return []
-    own = snapshot.distinct_generators(structure)
-    watched = snapshot.global_generators() | (own if len(own) <= MAX_WATCHED else {})
-    return [(path, *snapshot.reader(generator)) for path, generator in watched.items()]
-
-
-def follow(
-    loader: Any,
-    start: Callable[[Pass], Iterator[Any]],
-    end_epoch: Callable[[], None] = lambda: None,
-    started: tuple[Pass, Iterator[Any]] | None = None,
-) -> Iterator[Any]:
-    """Hand the batches of a pass to the user's loop. A load inside the loop starts another in its place."""
-    tracker = tracker_of(loader)
-    this: Pass | None = None
-    while True:
-        entry = tracker.loaded and tracker.pending(loader)
-        if entry is not None and entry.on_last_batch:
-            end_epoch()
-            if (this.epoch if this else loader.iteration) == entry.epoch - 1:
-                # The loop is in the epoch on whose last batch the state was taken, so nothing is left.
-                loader.iteration = entry.epoch + entry.inner_passes
-                tracker.loaded = _from_start(entry, loader.iteration)
-                return
-        if this and entry and entry.epoch != this.epoch:
-            warnings.warn(
-                f"A state of epoch {entry.epoch} was loaded inside a loop over epoch {this.epoch}, and that loop now "
-                "goes on from the loaded position. Count epochs with `dataloader.iteration`."
-            )
-        if started and not entry and not this:
-            this, batches = started
-        else:
-            batches = start(this := Pass(loader, tracker))
-        tracker.running.append(this)
-        try:
-            for batch in batches:
-                this.batches += 1
-                tracker.latest, this.has_yielded = this, True
-                if this.batches == this.length:
-                    # `zip` stops when its first iterator ends, and never asks the others again. So they fall behind it
-                    # in their count of epochs, which cannot show yet in the first.
-                    this.repeats_epoch |= any(
-                        other.length == this.length and (not this.epoch or this.epoch < other.epoch)
-                        for other in list(_on_last_batch)
-                    )
-                    _on_last_batch.add(this)
-                yield batch
-                del batch
-                if tracker.loaded is not None:
-                    break
-            else:
-                this.finished, tracker.latest = True, this
-                return
-        finally:
-            _on_last_batch.discard(this)
-            tracker.running = [other for other in tracker.running if other is not this]
-            if isinstance(batches, Generator):
-                batches.close()
-        loader.end()
-
-
-def tracked(iterate: Callable[[Any, Pass], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
-    """Makes an `__iter__` from a method that also takes a `Pass`, and gets its iterator from `Pass.open`."""
-
-    @untraced
-    @functools.wraps(iterate)
-    def __iter__(loader: Any) -> Iterator[Any]:
-        tracker = tracker_of(loader)
-        if (this := tracker.for_thread) is not None:
-            tracker.for_thread = None
-            return this.produce(loader, iterate)
-
-        def start(this: Pass) -> Iterator[Any]:
-            warn_if_cycled(this, reference)
-            return this.produce(loader, iterate)
-
-        reference = weakref.ref(batches := follow(loader, start))
-        return batches
-
-    return __iter__
-
-
-@untraced
-def tracker_of(loader: Any) -> Tracker:
-    return _trackers.get(loader.base_dataloader) or _trackers.setdefault(loader.base_dataloader, Tracker(loader))
-
-
-def note_torchdata(loader: Any) -> None:
-    """Keep torchdata's state before a dispatcher adjusts it in place, so that the dataset is not asked twice."""
-    state = tracker_of(loader).torchdata = dict(loader.dl_state_dict)
-    if isinstance(state.get("_index_sampler_state"), dict):
-        state["_index_sampler_state"] = state["_index_sampler_state"].copy()
-
-
-def share_position(source: Any, skipping: Any, num_batches: int) -> None:
-    """Count the batches of a dataloader from `skip_first_batches` as those of `source`, whose state gets saved."""
-    if is_ours(source, "DataLoaderShard", "DataLoaderDispatcher"):
-        _refuse_skipping_twice(source)
-        _trackers[skipping.base_dataloader] = tracker_of(source)
-        by_sampler = num_batches - skipping.skip_batches
-        skipped[skipping.base_dataloader] = skipped.get(source.base_dataloader, 0) + by_sampler
-
-
-def _refuse_skipping_twice(loader: Any) -> None:
-    if (entry := tracker_of(loader).pending(loader)) and entry.progress is not None:
-        raise ValueError(
-            f"This dataloader already resumes at batch {entry.batches_yielded}, from the state that was loaded into "
-            "it. Iterate over it without `skip_first_batches`."
-        )
-
-
-def _from_start(entry: Entry, epoch: int) -> Entry:
-    if entry.progress is not None:
-        entry = replace(entry, torchdata=None, workers_passes=entry.workers_passes + 1, progress=None)
-    return replace(entry, epoch=epoch, batches_yielded=0, on_last_batch=False, inner_passes=0, repeats_epoch=False)
-
-
-def restart_epoch(loader: Any) -> None:
-    """Gives up the position in the epoch, so that the next iteration starts from the first batch."""
-    tracker = tracker_of(loader)
-    tracker.latest, tracker.loaded = None, tracker.loaded and _from_start(tracker.loaded, loader.iteration)
-
-
-class Computed:
-    """A read-only property that gives way to an assignment, since a program may have an attribute of that name."""
-
-    def __init__(self, getter: Callable[[Any], int]) -> None:
-        self._getter, self.__doc__ = untraced(getter), getter.__doc__
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else self._getter(instance)
-
-
-@Computed
-def batches_yielded(loader: Any) -> int:
-    """The number of batches of epoch `iteration` that have been yielded, counting those before a resume."""
-    entry, this = tracker_of(loader).pending(loader), tracker_of(loader).position(loader)
-    return entry.batches_yielded if entry else this.batches if this else 0
+        return {}
+    own = distinct_generators(structure.owners)
+    return global_generators() | (own if len(own) <= MAX_WATCHED else {})
