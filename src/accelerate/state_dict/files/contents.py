@@ -12,7 +12,7 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-What one file of our folders holds: safetensors, with the nodes of `format/flatten.py` for all that is not a tensor.
+What one file of our folders holds: safetensors, with the nodes of `format/nodes.py` for all that is not a tensor.
 
 The nodes are in a tensor of bytes, because safetensors refuses a header of over 100 MB. There are three more kinds:
 `["piece", i, row]` is a sharded dict's reference, of which all but the row is item `i` of a table. `["bits", dtype, node]`
@@ -31,8 +31,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ..format.flatten import Decoder, Encoder
 from ..format.layout import MAX_DEPTH, Path, at
+from ..format.nodes import Decoder, Encoder
 from ..format.sharded import TENSOR, is_reference
 from ..format.stored import StoredTensor
 from ..torch_adapter import module_versions, with_module_versions

@@ -36,13 +36,15 @@ import torch
 
 from ..format.stored import LazyViews, StoredTensor
 from ..geometry.shard import CPU
-from .pickles import ENUM_MEMBER, PlainUnpickler, Record
+from .pickles import ENUM_MEMBER, PlainUnpickler, Stub
 from .single import inside, reading, require_file, unreadable
 
 
 METADATA = ".metadata"
-# A file with no more step counts than this may have just those of parameters that were frozen for a while.
+# A parameter that was frozen for a while has a lower step count than the others. If a file has only this few counts, they
+# may all belong to such parameters, so a difference from the other files does not prove that it is from another save.
 _FEW_COUNTS = 3
+# By module, the names that the pickles of this format use.
 _CLASSES = {
     "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorStorageMetadata "
     "BytesStorageMetadata ChunkStorageMetadata TensorProperties _MEM_FORMAT_ENCODING",
@@ -59,10 +61,10 @@ _CLASSES = {
     "torch": " ".join(name for name in vars(torch) if name.endswith("Storage")),
 }
 _ALLOWED = {
-    **{f"{module}.{name}": Record for module, names in _CLASSES.items() for name in names.split()},
+    **{f"{module}.{name}": Stub for module, names in _CLASSES.items() for name in names.split()},
     **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},
     "torch.Size": tuple,
-    ENUM_MEMBER: Record,
+    ENUM_MEMBER: Stub,
 }
 
 
@@ -83,7 +85,7 @@ def read_dcp(folder: Path) -> Any:
         state: dict[Any, Any] = {}
         for name, value in flat.items():
             _put(state, paths.get(name, (name,)), value)
-        return _restored(state)
+        return _restore_keys(state)
 
 
 class _Item(io.RawIOBase):
@@ -177,7 +179,10 @@ def _value(name: str, entry: Any, items: dict[Any, tuple[_File, int, int]]) -> A
 
 
 def _check_steps(flat: Mapping[str, Any], items: _Items) -> None:
-    """Nothing ties a file to its save. But each step count is written once, and the processes share that work."""
+    """
+    Raise if the files are from different saves, as after a kill while one save overwrote another. The format does not
+    say which save a file belongs to. But it spreads an optimizer's step counts over the files, and those must agree.
+    """
     counts = defaultdict(list)
     for name, value in flat.items():
         if name.endswith(".step") and "state." in name and isinstance(value, torch.Tensor) and value.shape == ():
@@ -196,7 +201,7 @@ def _check_steps(flat: Mapping[str, Any], items: _Items) -> None:
 
 
 def _put(node: Any, path: tuple[Any, ...], value: Any) -> None:
-    """A string in `path` is a dict's key, and an integer a list's."""
+    """Put `value` at `path`, making the containers on the way: a dict for a string key, and a list for an integer."""
     for key, following in zip(path, (*path[1:], None)):
         if isinstance(node, list):
             node += [None] * (key + 1 - len(node))
@@ -207,13 +212,13 @@ def _put(node: Any, path: tuple[Any, ...], value: Any) -> None:
         node = node[key]
 
 
-def _restored(node: Any) -> Any:
+def _restore_keys(node: Any) -> Any:
     """The format turns keys into strings and leaves out empty dicts. Undo that for torch's optimizers and schedulers."""
     if type(node) is list:
-        return list(map(_restored, node))
+        return list(map(_restore_keys, node))
     if type(node) is not dict:
         return node
-    node = {key: _restored(value) for key, value in node.items()}
+    node = {key: _restore_keys(value) for key, value in node.items()}
     if type(groups := node.get("param_groups")) is list and all(type(group) is dict for group in groups):
         numbers = {str(key): key for group in groups for key in group.get("params", ())}
         node["state"] = {numbers.get(key, key): slots for key, slots in node.get("state", {}).items()}

@@ -30,7 +30,7 @@ from ..format.stored import LIBRARY, PEFT, SCALING, TRANSFORMERS
 from .single import inside, read_file, reading, unreadable
 
 
-# Many repositories have the same weights in both formats.
+# In order of preference, since many repositories have the same weights both as safetensors and as a pickle.
 _WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _SCALING_OPTIONS = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
@@ -45,7 +45,7 @@ def read_hub(folder: Path) -> Any:
 
 
 def read_weights(path: Path) -> Any:
-    """The state in a file or behind an index. If it is a model's weights, it notes whose names they may have."""
+    """The state in a file or behind an index. A model's weights get a note of the library that may have saved them."""
     state = _read_index(path) if path.name.endswith(INDEX_SUFFIX) else read_file(path)
     is_weights = isinstance(state, Mapping) and all(isinstance(value, torch.Tensor) for value in state.values())
     name = path.name.removesuffix(INDEX_SUFFIX)
@@ -64,7 +64,8 @@ def _find(folder: Path, names: tuple[str, ...]) -> Path | None:
     for name in names:
         single, index = folder / name, folder / f"{name}{INDEX_SUFFIX}"
         if single.exists() or single.is_symlink():
-            # Saving one file over several removes those, and leaves their index.
+            # When `save_pretrained` replaces several files by a single one, it removes them but leaves their index behind.
+            # An index whose files are still there belongs to another save.
             if index.exists() and any((folder / file).exists() for file in _contents(index).keys() - {name}):
                 raise ValueError(f"Cannot read {folder}: {name} and {index.name} are from different saves. Pass one.")
             return single

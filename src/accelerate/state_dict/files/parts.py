@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -34,6 +34,8 @@ from ..geometry.shard import Shard
 
 def outer_dicts(state: Any, path: Path = ()) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
     """The dicts in `state`, down to those that `get_state_dict` has put its mark on."""
+    if len(path) > MAX_DEPTH:
+        return
     if isinstance(state, Mapping):
         yield path, state
         if HEADER in state:
@@ -42,7 +44,7 @@ def outer_dicts(state: Any, path: Path = ()) -> Iterator[tuple[Path, Mapping[Any
         children = [(key, value) for key, value in state.items() if key not in parts]
     else:
         children = list(enumerate(state)) if isinstance(state, (list, tuple)) else []
-    for key, child in children if len(path) < MAX_DEPTH else ():
+    for key, child in children:
         if not isinstance(child, torch.Tensor):
             yield from outer_dicts(child, (*path, key))
 
@@ -55,7 +57,9 @@ def headers_in(state: Any) -> list[Mapping[str, Any]]:
 def merge(states: list[Any]) -> Any:
     """The first process's state, with the sharded dicts of all."""
     for path, ours in list(outer_dicts(states[0])):
-        for state in states[1:] if parts_of(ours) else ():
+        if not parts_of(ours):
+            continue
+        for state in states[1:]:
             if isinstance(theirs := find(state, path), Mapping):
                 ours.update(parts_of(theirs))  # type: ignore[attr-defined]
     return states[0]
@@ -88,25 +92,12 @@ def _unsharded(state: Any, path: Path) -> Any:
 
 
 def _full(state: Any, path: Path) -> Any:
-    state, header = unpack(state, path, None)
-    for step in _TO_FULL:
-        state = step(state, path)
-    return with_header(state, {PLACEMENTS: header[PLACEMENTS]} if PLACEMENTS in header else {})
-
-
-def _with_whole_tensors(described: Any, path: Path) -> Any:
     # Cached, so that tied names get one tensor.
     @cache
     def tensor(shard: Shard) -> torch.Tensor:
         # A whole piece is a row of a stack, and would take all the other rows along into `torch.save`.
         return shard.view(whole(shard.shape)[0]).to(shard.dtype, copy=len(shard.boxes) == 1)
 
-    return rebuild(described, lambda value, _: tensor(value) if type(value) is Shard else value, path)
-
-
-# What makes the full form of an unpacked state, in order.
-_TO_FULL: list[Callable[[Any, Path], Any]] = [
-    unless_bound,
-    _with_whole_tensors,
-    with_tensors,
-]
+    state, header = unpack(state, path, None)
+    state = with_tensors(unless_bound(state, path), path, tensor)
+    return with_header(state, {PLACEMENTS: header[PLACEMENTS]} if PLACEMENTS in header else {})

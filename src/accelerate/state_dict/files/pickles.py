@@ -11,7 +11,13 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Other tools' pickles name their classes. Those that a format needs become inert records, and no other is looked up."""
+"""
+Opens other tools' pickles without running code from them.
+
+A pickle names the classes and functions that rebuild its objects, and unpickling calls them. Here each name that a
+format is known to use gives a `Stub`, which only keeps the data, and any other name is refused. So a DeepSpeed checkpoint
+also opens where DeepSpeed is not installed.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +33,7 @@ import torch
 ENUM_MEMBER = "builtins.getattr"
 
 
-class Record:
+class Stub:
     """Stands for an object of another library. It has the object's attributes, and none of its code."""
 
     # What its class or function was called with, and its state if that was not a dict of attributes.
@@ -43,8 +49,8 @@ class Record:
 
 @contextmanager
 def allowing(allowed: Iterable[Any]) -> Iterator[None]:
-    """Let `torch.load` take more than it does by default. An item is a class, or `(stand-in, the name in the file)`."""
-    # torch forgets all that it was given here at the end, also what the user had allowed before.
+    """Let `torch.load` take more than it does by default. An item is a class, or `(replacement, the name in the file)`."""
+    # On leaving the block, torch removes every item that it was given, even an item that the user had allowed before.
     before = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([item for item in allowed if item not in before]):
         yield

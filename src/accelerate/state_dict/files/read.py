@@ -28,7 +28,7 @@ from .hub import read_hub, read_weights
 from .own import read_own, what_is_missing
 from .parts import consolidate
 from .save_state import read_save_state
-from .single import read_file, unreadable
+from .single import unreadable
 
 
 # Each returns the state in a folder, or `None` if the folder is not of its kind. The first match wins, since a folder
@@ -39,11 +39,6 @@ _READERS: list[Callable[[Path], Any]] = [
     read_deepspeed,
     read_dcp,
     read_hub,
-]
-# Likewise for a file. The last one takes any.
-_FILE_READERS: list[Callable[[Path], Any]] = [
-    read_weights,
-    read_file,
 ]
 # A folder with these is not one in which nothing has been saved, and a job must not start afresh in it.
 _CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".index.json")
@@ -66,20 +61,17 @@ def read(path: str | os.PathLike[str], form: str | None) -> Any:
     elif not os.path.lexists(path):
         raise FileNotFoundError(errno.ENOENT, "Nothing has been saved yet", str(path))
     else:
-        state = _first(_FILE_READERS, path)
+        state = read_weights(path)
     try:
         return consolidate(state) if form == "full" else state
     except ValueError as error:
         raise ValueError(f"Cannot read {path} in the full form: {error}") from None
 
 
-def _first(readers: list[Callable[[Path], Any]], path: Path) -> Any:
-    return next((state for reader in readers if (state := reader(path)) is not None), None)
-
-
 def _read_folder(folder: Path) -> Any:
-    if (state := _first(_READERS, folder)) is not None:
-        return state
+    for reader in _READERS:
+        if (state := reader(folder)) is not None:
+            return state
     if missing := what_is_missing(folder):
         raise FileNotFoundError(errno.ENOENT, f"No save has been completed yet: {missing}", str(folder))
     if found := [

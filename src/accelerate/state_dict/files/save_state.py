@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Reads a folder from `Accelerator.save_state`."""
+"""
+Reads a folder from `Accelerator.save_state`, into the layout of `get_state_dict()`.
+
+Such a folder has no index. Each object has a numbered file or folder, whose name and format depend on the engine, so this
+module finds the objects by those names and checks that none is missing.
+"""
 
 from __future__ import annotations
 
@@ -32,9 +37,9 @@ from .single import read_file, reading, require_file, unreadable
 from .training import training_state
 
 
-# Files that no other tool of those we read writes.
+# Names that only `save_state` uses, among the formats that can be read.
 _SIGNS = ("random_states_*.pkl", "optimizer.bin", "scheduler.bin", "optimizer_0*", "pytorch_model_fsdp*")
-# NumPy 2 has moved the function that unpickles an array.
+# The random states have NumPy arrays. The function that unpickles an array has another name since NumPy 2.
 _NUMPY = [
     *TORCH_SAFE_GLOBALS,
     *((np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
@@ -123,7 +128,7 @@ def _random_states(folder: Path, engines: list[Checkpoint]) -> tuple[int, dict[s
     sharded = len(list(folder.glob("pytorch_model_fsdp_0/__*_0.distcp")))
     listed = len(_numbered(folder, "random_states_{}.pkl"))
     if not listed:
-        # The `Trainer` of transformers writes FSDP's files without them.
+        # The `Trainer` of transformers writes FSDP's files as `save_state` does, but no random states.
         return max([*known, sharded, 1]), {}
     count = max(known) if known else max(listed, sharded)
     rng: dict[str, Any] = {"num_processes": count}
@@ -133,7 +138,7 @@ def _random_states(folder: Path, engines: list[Checkpoint]) -> tuple[int, dict[s
         with reading(path):
             saved = _read(path)
             rng[process_key(rank)] = _generators(saved, rank, count)
-            # Earlier releases do not save it.
+            # Earlier releases do not save the accumulation counter.
             steps.append(saved.get("step", 0))
         if steps[-1] != steps[0]:
             raise _mixed(folder, f"random_states_0.pkl of batch {steps[0]}", f"{path.name} of batch {steps[-1]}")
@@ -141,7 +146,7 @@ def _random_states(folder: Path, engines: list[Checkpoint]) -> tuple[int, dict[s
 
 
 def _generators(saved: dict[str, Any], rank: int, count: int) -> dict[str, Any]:
-    """One process's entry of `RNGState`."""
+    """The contents of one `random_states_<rank>.pkl`, as that process's entry in the state of `RNGState`."""
     numpy = saved["numpy_random_seed"]
     if isinstance(numpy, tuple):
         name, key, position, has_gauss, gauss = numpy

@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""The layout of `get_state_dict()`, for the readers of folders that hold a training job."""
+"""
+Gives a training job that another tool has saved the header of `get_state_dict()`.
+
+A load uses the header to adapt schedulers and the loss scale to the new job. Other tools do not record these facts, so
+they are inferred from the state.
+"""
 
 from __future__ import annotations
 
@@ -46,8 +51,8 @@ def steps_in(optimizer: Any) -> int | None:
 
 def _ticks(scheduler: Any, steps: int | None, processes: int) -> int:
     """
-    No file says how often a scheduler ticked for each step, but a load must warn if that changes. It was once for each
-    process, which is the default, unless its position rules that out.
+    How often `scheduler` was stepped for each optimizer step, which no file records. By default Accelerate steps a
+    scheduler once for each process. That is assumed here, unless the scheduler's position rules it out.
     """
     position = find(scheduler, ("last_epoch",))
     return 1 if type(position) is not int or position == steps or position % processes else processes

@@ -87,7 +87,11 @@ def write(state: Any, path: str | os.PathLike[str], blocking: bool) -> Future[No
     try:
         error, writer.error = writer.error, None
         if error is not None:
-            error.add_note(f"This is from the previous write to {folder}. The state of this call was not written.")
+            note = f"This is from the previous write to {folder}. The state of this call was not written."
+            if isinstance(error, OSError) and error.strerror:
+                error.strerror += f". {note}"
+            else:
+                error.args = (f"{error}\n{note}",)
             raise error
         finish = _begin(state, folder, writer)
         if not blocking:
@@ -131,8 +135,9 @@ def _begin(state: Any, folder: Path, writer: _Writer) -> Callable[[], None]:
     def note_version(value: Any, _: Any) -> Any:
         if isinstance(value, torch.Tensor):
             versions.append((value, version_of(value)))
-        for name in value.__tensor_flatten__()[0] if is_subclass(value) else ():
-            note_version(getattr(value, name), _)
+        if is_subclass(value):
+            for name in value.__tensor_flatten__()[0]:
+                note_version(getattr(value, name), _)
         return value
 
     # The caller may change its dicts and lists afterwards. A sharded dict's tuple is large, and not the caller's.

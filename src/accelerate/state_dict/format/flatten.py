@@ -14,7 +14,8 @@
 """
 Turns a nested state into what a safetensors file holds, and back.
 
-Everything but the tensors goes into one metadata entry, the JSON of `{"version": 1, "state": node}`.
+A safetensors file has only named tensors and metadata of strings. Everything but the tensors therefore goes into one
+metadata entry, as the JSON of `{"version": 1, "state": node}`. `nodes.py` says what a node is.
 """
 
 import json
@@ -25,25 +26,10 @@ from typing import Any
 import torch
 
 from .layout import FORMAT_VERSION
-from .nodes import BaseDecoder, BaseEncoder
-from .subclass_nodes import SubclassDecoder, SubclassEncoder
+from .nodes import Decoder, Encoder, Node
 
 
 METADATA_KEY = "accelerate_state"
-
-
-class Encoder(
-    SubclassEncoder,
-    BaseEncoder,
-):
-    """Each base knows some kinds of value."""
-
-
-class Decoder(
-    SubclassDecoder,
-    BaseDecoder,
-):
-    """Each base knows some kinds of node."""
 
 
 def flatten_state_dict(state: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
@@ -126,7 +112,7 @@ def unflatten_state_dict(tensors: Mapping[str, torch.Tensor], metadata: Mapping[
     return state
 
 
-def _read_root(metadata: Mapping[str, str] | None) -> Any:
+def _read_root(metadata: Mapping[str, str] | None) -> Node:
     if metadata is not None and not isinstance(metadata, Mapping):
         raise TypeError(f"`metadata` must be a mapping of strings, not `{type(metadata).__name__}`.")
     if metadata is None or METADATA_KEY not in metadata:

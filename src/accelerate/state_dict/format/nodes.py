@@ -12,8 +12,17 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Nested state as JSON, with its tensors set aside. A node is a JSON scalar that stands for itself, or `[kind, *items]`:
-`["tuple", 0.9, 0.999]`, `["dict", key, value, key, value]`, `["tensor", "model/head.weight"]`.
+Stores nested state without a pickle: as JSON, with the tensors set aside under names.
+
+JSON alone would lose tuples, integer keys, infinities and much else. So each value becomes a node, which is either a JSON
+scalar that stands for itself, or a list that starts with the value's kind:
+
+    ["tuple", 0.9, 0.999]
+    ["dict", key, value, key, value]
+    ["tensor", "model/head.weight"]
+    ["subclass", the class and settings of a tensor subclass, the tensors inside it]
+
+The JSON comes from a file that anyone may have written, so the decoder bounds its time, memory and recursion.
 """
 
 from __future__ import annotations
@@ -24,12 +33,17 @@ import math
 import reprlib
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
+from ..errors import StateMismatchError
 from .layout import MAX_DEPTH, Path, show
+from .subclass import SUBCLASS, UNSUPPORTED, from_stored, put_together, take_apart, to_stored
+from .tree import is_subclass
 
+
+Node: TypeAlias = bool | int | float | str | list[Any] | None
 
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -41,7 +55,7 @@ _KEY = "<key>"
 _MAX_COLLISIONS = 256
 
 
-def named(path: Path) -> str:
+def _named(path: Path) -> str:
     return f"`{show(path)}`" if path else "the state"
 
 
@@ -50,19 +64,24 @@ def _check_depth(path: Path) -> None:
         raise ValueError(f"`{show(path[:6])}/...` is nested more than {MAX_DEPTH} levels deep.")
 
 
-def _collide(keys: Collection[Any]) -> bool:
+def _collide(keys: Collection[object]) -> bool:
     return len(keys) > _MAX_COLLISIONS and max(Counter(map(hash, keys)).values()) > _MAX_COLLISIONS
 
 
-class BaseEncoder:
+class Encoder:
+    """Turns values into nodes, and collects their tensors in `tensors`."""
+
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
+        # The ids of the containers around the current value, by which a cycle is noticed.
         self.ancestors: set[int] = set()
+        # The memory that `tensors` already use. safetensors refuses two tensors that share memory.
         self.storages: set[tuple[torch.device, int]] = set()
-        # Holds each original, so that its address is not reused by a tensor that a mapping makes on access.
-        self.views: dict[Any, tuple[torch.Tensor, list[str]]] = {}
+        # The node of each distinct view of memory, so that a tied weight is stored once. The tensor is kept with its
+        # node, or a mapping that makes its tensors on access could give the same address to the next tensor.
+        self.views: dict[tuple[object, ...], tuple[torch.Tensor, list[str]]] = {}
 
-    def encode(self, value: Any, path: Path, hashed: bool = False) -> Any:
+    def encode(self, value: Any, path: Path, hashed: bool = False) -> Node:
         """Returns the node for `value`. `hashed` is set inside a key or a member of a set."""
         # Types must match exactly: an enum or a named tuple would come back as something else.
         kind = type(value)
@@ -85,21 +104,20 @@ class BaseEncoder:
             return self.encode_tensor(value, path)
         if kind in _COLLECTIONS.values() or (isinstance(value, Mapping) and not hashed):
             return self.encode_container(value, path, hashed)
-        return self.encode_other(value, path, hashed)
-
-    def encode_other(self, value: Any, path: Path, hashed: bool) -> Any:
-        kind = type(value)
+        if is_subclass(value) and not hashed:
+            _, *settings, parts = to_stored(take_apart(value))
+            return ["subclass", self.encode(settings, path), self.encode(parts, path)]
         what = "a key or set member" if hashed else "a value"
         raise TypeError(
-            f"Cannot flatten {named(path)}: it has {what} of type `{kind.__module__}.{kind.__qualname__}`, and "
+            f"Cannot flatten {_named(path)}: it has {what} of type `{kind.__module__}.{kind.__qualname__}`, and "
             "nothing is pickled. Convert it to plain Python values or tensors."
         )
 
     def encode_container(self, value: Any, path: Path, hashed: bool) -> list[Any]:
         if id(value) in self.ancestors:
-            raise ValueError(f"Cannot flatten {named(path)}: it contains itself.")
+            raise ValueError(f"Cannot flatten {_named(path)}: it contains itself.")
         if isinstance(value, (Mapping, set, frozenset)) and _collide(value):
-            raise ValueError(f"Cannot flatten {named(path)}: more than {_MAX_COLLISIONS} of its keys have one hash.")
+            raise ValueError(f"Cannot flatten {_named(path)}: more than {_MAX_COLLISIONS} of its keys have one hash.")
         _check_depth(path)
         self.ancestors.add(id(value))
         kind = type(value)
@@ -120,7 +138,7 @@ class BaseEncoder:
     def encode_tensor(self, tensor: torch.Tensor, path: Path) -> list[str]:
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
             raise TypeError(
-                f"Cannot flatten {named(path)}: sparse, quantized, nested and meta tensors have no format."
+                f"Cannot flatten {_named(path)}: sparse, quantized, nested and meta tensors have no format."
             )
         # `Module.state_dict` gives tied weights as two objects on the same memory. Empty tensors have no address.
         address = (tensor.device, tensor.data_ptr()) if tensor.numel() else id(tensor)
@@ -132,6 +150,7 @@ class BaseEncoder:
         return self.views[view][1]
 
     def unshared(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` as safetensors takes it: contiguous, real, and on memory that no earlier tensor uses."""
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
         if tensor.is_complex():
             # safetensors lacks most complex types.
@@ -150,16 +169,18 @@ class BaseEncoder:
         return name
 
 
-def damaged(path: Path, node: Any) -> ValueError:
-    return ValueError(f"The metadata is damaged at {named(path)}: cannot read {reprlib.repr(node)}.")
+def _damaged(path: Path, node: object) -> ValueError:
+    return ValueError(f"The metadata is damaged at {_named(path)}: cannot read {reprlib.repr(node)}.")
 
 
-class BaseDecoder:
+class Decoder:
+    """Turns nodes back into values. `used` has those of `tensors` that a node has named."""
+
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self.tensors = tensors
         self.used: dict[str, torch.Tensor] = {}
 
-    def decode(self, node: Any, path: Path) -> Any:
+    def decode(self, node: Node, path: Path) -> Any:
         match node:
             case None | bool() | int() | float() | str():
                 return node
@@ -175,23 +196,30 @@ class BaseDecoder:
             case ["list" | "tuple" as kind, *items]:
                 _check_depth(path)
                 return _COLLECTIONS[kind]([self.decode(item, (*path, index)) for index, item in enumerate(items)])
-        return self.decode_other(node, path)
-
-    def decode_other(self, node: Any, path: Path) -> Any:
+            case ["subclass", ["list", *_] as settings, ["dict", *_] as parts]:
+                return self.decode_subclass(self.decode(settings, path), self.decode(parts, path), path)
         try:
             return _decode_leaf(node)
         except (ValueError, RuntimeError):
-            raise damaged(path, node) from None
+            raise _damaged(path, node) from None
 
-    def decode_keys(self, nodes: list[Any], path: Path) -> list[Any]:
+    def decode_subclass(self, settings: list[Any], parts: dict[str, Any], path: Path) -> Any:
+        try:
+            return put_together(from_stored((SUBCLASS, *settings, parts)))
+        except StateMismatchError as error:
+            raise ValueError(f"The tensor at {_named(path)} {error}") from None
+        except UNSUPPORTED as error:
+            raise _damaged(path, tuple(settings)) from error
+
+    def decode_keys(self, nodes: list[Node], path: Path) -> list[Any]:
         keys = [self.decode(node, (*path, _KEY)) for node in nodes]
         if not all(map(_is_key, keys)) or _collide(keys) or len(set(keys)) != len(keys):
-            raise damaged(path, nodes)
+            raise _damaged(path, nodes)
         return keys
 
     def decode_tensor(self, name: str, is_complex: bool, path: Path) -> torch.Tensor:
         if name not in self.tensors:
-            raise ValueError(f"The tensor {name!r} for {named(path)} is missing. Is the metadata from another file?")
+            raise ValueError(f"The tensor {name!r} for {_named(path)} is missing. Is the metadata from another file?")
         if name not in self.used:
             tensor = self.tensors[name]
             if is_complex and tensor.data_ptr() % (2 * tensor.itemsize):
@@ -200,17 +228,17 @@ class BaseDecoder:
             try:
                 self.used[name] = torch.view_as_complex(tensor) if is_complex else tensor
             except RuntimeError:
-                raise damaged(path, ["complex_tensor", name]) from None
+                raise _damaged(path, ["complex_tensor", name]) from None
         return self.used[name]
 
 
-def _is_key(value: Any) -> bool:
+def _is_key(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_key, value))
     return not isinstance(value, (dict, list, set, torch.Tensor))
 
 
-def _decode_leaf(node: Any) -> Any:
+def _decode_leaf(node: Node) -> object:
     match node:
         case ["int", str(text)]:
             return int(text, 16)

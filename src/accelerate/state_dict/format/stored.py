@@ -11,7 +11,13 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""What a reader of another tool's files gives a load beside the public layout: tensors in pieces, and notes."""
+"""
+What `read_state_dict` passes on to a load, beyond the public layout.
+
+A checkpoint on disk may hold a tensor in pieces, which must not be joined before a process knows which part it needs.
+And a reader knows things about the format that the load needs, such as which entries the format never has. The reader
+notes those in the state's header.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +30,13 @@ from ..geometry.boxes import index_of, whole
 from ..geometry.shard import CPU, Shard
 
 
-# In a header: the keys beside it that the files cannot be relied on to have. A load skips what only one side has there.
+# In a header: the entries that this kind of checkpoint may lack, such as the dataloaders in a folder from `save_state`.
+# Under these entries, a load skips what only the state or only the job has, where it would otherwise raise.
 OPTIONAL = "optional_keys"
-# In the header of a model's weights: the library whose names they may have, which is one of the two below.
+# In the header of a model's weights: the library that may have renamed the weights when it saved them.
 LIBRARY = "library"
 TRANSFORMERS, PEFT = "transformers", "peft"
-# Beside `PEFT`: those of the adapter's options that scale its weights.
+# In the header of a PEFT adapter: the options that scale its weights, such as `lora_alpha`.
 SCALING = "scaling"
 
 

@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Reads a folder from DeepSpeed's `save_checkpoint`, without DeepSpeed."""
+"""
+Reads a folder from DeepSpeed's `save_checkpoint`, without DeepSpeed.
+
+The fp32 master weights are the model's true values, so they take the place of the 16-bit weights. `ranks.py` opens the
+files, and `zero.py` and `stage0.py` find each parameter's master and optimizer state in them, with and without ZeRO.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,7 @@ from .zero import Unsplittable, ZeroPartitions, frozen_weights
 
 
 class Checkpoint(NamedTuple):
-    """One engine's state, in our layout."""
+    """The state of one DeepSpeed engine, in the public layout."""
 
     model: dict[str, Any]
     optimizer: dict[str, Any] | None
@@ -68,7 +73,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     with reading(files.model_paths[0]):
         weights = {without_wrappers(name): value for name, value in saved["module"].items()}
         if files.is_stage3:
-            # In place of a parameter, the module has an empty tensor. One that no optimizer steps may not be in any file.
+            # The module has an empty tensor in place of each parameter. Those are dropped, so that a parameter which
+            # is in no partition is reported as missing.
             buffers = set(map(without_wrappers, saved["buffer_names"]))
             weights = {name: value for name, value in weights.items() if name in buffers or not _is_empty(value)}
             weights.update(frozen_weights(files))
@@ -104,7 +110,10 @@ def _model(saved: dict[str, Any], weights: dict[str, Any], masters: dict[str, An
 
 
 def _as_in_torch(optimizer: dict[str, Any]) -> dict[str, Any]:
-    """DeepSpeed's optimizers count in integers. The fused ones may count on one parameter of a group, and leave 0 elsewhere."""
+    """
+    `optimizer` with step counts as torch has them: a tensor for each parameter. DeepSpeed's optimizers use integers, and
+    its fused ones may count on only one parameter of a group and leave 0 on the others.
+    """
     state, groups = dict(optimizer["state"]), []
     for group in optimizer["param_groups"]:
         steps = {key: step for key in group["params"] if type(step := find(state, (key, "step"))) is int}
@@ -116,12 +125,15 @@ def _as_in_torch(optimizer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _header(saved: dict[str, Any], wrapper: dict[str, Any]) -> dict[str, Any]:
-    """As `engines/deepspeed/extras.py` has it. `wrapper` is the state of what DeepSpeed puts around the optimizer."""
+    """
+    The engine's counters and loss scale, as a get puts them in the optimizer's header. `wrapper` is the state of the
+    class that DeepSpeed wraps the optimizer in.
+    """
     counters = {name: int(saved[name]) for name in ("global_steps", "global_samples", "skipped_steps")}
-    # DeepSpeed does not save this one, and its own load leaves it at 0 as well.
+    # DeepSpeed does not save `micro_steps`, and its own load leaves it at 0 as well.
     extras: dict[str, Any] = {**counters, "micro_steps": 0, "overflow": bool(wrapper.get("overflow"))}
     if wrapper.get("dynamic_loss_scale"):
-        # At stage 0 the wrapper has these itself, and in earlier releases no hysteresis.
+        # At stage 0 the scaler's fields are the wrapper's own, and earlier releases have no hysteresis among them.
         fields = vars(wrapper["loss_scaler"]) if "loss_scaler" in wrapper else wrapper
         extras["loss_scaler"] = {name: kind(fields.get(name, 1)) for name, kind in LOSS_SCALER.items()}
     if saved["lr_scheduler"] is not None and (kind := find(saved, ("ds_config", "scheduler", "type"))):

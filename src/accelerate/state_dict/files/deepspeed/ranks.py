@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from ...format.tree import find
-from ..pickles import ENUM_MEMBER, Record
+from ..pickles import ENUM_MEMBER, Stub
 from ..single import read_file, reading, require_file, unreadable
 from ..training import steps_in
 
@@ -32,7 +32,7 @@ _CLASSES = (
     "deepspeed.runtime.zero.config.ZeroStageEnum",
     "deepspeed.utils.tensor_fragment.fragment_address",
 )
-ALLOWED = [(Record, name) for name in (*_CLASSES, ENUM_MEMBER)]
+ALLOWED = [(Stub, name) for name in (*_CLASSES, ENUM_MEMBER)]
 # Not the `._` file that macOS puts beside each one on other systems' disks.
 STATE_FILES = "[!.]*_states.pt"
 # Pipeline stages, tensor-parallel slices and experts have files with other names.
@@ -64,12 +64,13 @@ class RankFiles:
             self.model_paths = [folder / f"zero_pp_rank_{rank}_{whole.name}" for rank in range(self.processes)]
             for path in self.model_paths:
                 require_file(path)
-            # Without frozen parameters the others have nothing of their own, and one is enough to compare with.
+            # The other processes' model files add only their pieces of frozen parameters. If there are none, one more
+            # file is opened, to compare the step counts.
             self.models += map(_open, self.model_paths[1 : None if first.get("frozen_param_shapes") else 2])
         _compare(self.model_paths, [model.get("global_steps") for model in self.models], "steps")
 
         self.optimizer_paths: list[Path] = []
-        # For each process: the state of what DeepSpeed puts around the optimizer.
+        # For each process: the state of the class that DeepSpeed wraps the optimizer in.
         self.optimizers: list[dict[str, Any]] = []
         if first.get("param_shapes"):
             self._open_optimizers(folder, names)

@@ -12,10 +12,11 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Without ZeRO, the model's file has the optimizer too, and does not say which parameter a master or a slot is for.
+Finds the master weights and the optimizer's state in a checkpoint that DeepSpeed wrote without ZeRO.
 
-A master rounds to its weight, which tells most of them. Parameters of an optimizer that stay in doubt keep their numbers,
-and a load then goes by their position in the live optimizer.
+The file does not say which parameter a master belongs to. But a master rounds to its 16-bit weight, which identifies
+nearly all of them. If any stays in doubt, the optimizer's parameters keep their numbers in place of names, and a load
+matches them by their position in the live optimizer.
 """
 
 from __future__ import annotations
@@ -81,7 +82,10 @@ def _owners(masters: Sequence[torch.Tensor], weights: Mapping[Any, torch.Tensor]
 def _from_flat_groups(
     flats: Sequence[torch.Tensor], optimizer: dict[str, Any], weights: Mapping[str, torch.Tensor]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A fused optimizer steps one tensor for each group. The weights are views of a like one, which the file preserves."""
+    """
+    A fused optimizer has one flat master for each parameter group. The group's weights are views of a flat 16-bit
+    buffer with the same layout. `torch.save` preserves views, so a weight's offset also locates its master.
+    """
     members = defaultdict(list)
     for name, weight in weights.items():
         members[weight.data_ptr() - weight.storage_offset() * weight.itemsize].append(name)
