@@ -12,19 +12,17 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Where each parameter lies in the flat partitions that ZeRO's processes have saved.
+Finds each parameter's master weights and optimizer state in the flat partitions that ZeRO's processes have saved.
 
-At stages 1 and 2 a group's parameters are laid end to end, and that is cut into one partition for each process. At
-stage 3 each parameter is cut by itself, and a process lays its pieces of a sub-group end to end.
+`geometry/zero.py` says where ZeRO puts a parameter. This module applies that layout to the files, checks that every size
+adds up, and gives each parameter a `StoredTensor` whose pieces are views of the partitions.
 """
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +31,7 @@ from ...format.stored import LazyViews, StoredTensor
 from ...format.tree import ATOMS
 from ...geometry.boxes import Boxes, Shape, cached, strides_of, volume
 from ...geometry.ranges import flat_range
+from ...geometry.zero import Span, end_to_end, piece_size, span_of_piece, spans_in_group
 from ...objects.names import without_wrappers
 from ..training import steps_in
 from .ranks import RankFiles, inner_state, mixed
@@ -46,6 +45,8 @@ class Unsplittable(Exception):
 
 
 class _Layout(NamedTuple):
+    """Where the boxes of one parameter lie in the processes' partitions."""
+
     shape: Shape
     boxes: Boxes
     # For each box: the process that has it, and how far into that process's partition it starts.
@@ -60,31 +61,23 @@ class _Layout(NamedTuple):
         return StoredTensor(self.shape, partitions[0].dtype, self.boxes, LazyViews(len(self.boxes), view))
 
 
-def _layout(shape: Shape, ranges: Iterable[tuple[int, int, int, int]]) -> _Layout:
-    """Each of `ranges` is a process, the elements that it has from and up to, and where in its partition they start."""
+def _layout(shape: Shape, spans: Mapping[int, Span]) -> _Layout:
+    """`spans` has the part of the parameter that each process holds."""
     boxes, places = [], []
-    for rank, first, stop, start in ranges:
-        for box in flat_range(shape, first, stop):
+    for rank, (start, stop, offset) in spans.items():
+        for box in flat_range(shape, start, stop):
             boxes.append(box)
-            places.append((rank, start))
-            start += volume(box)
+            places.append((rank, offset))
+            offset += volume(box)
     return _Layout(shape, tuple(boxes), tuple(places))
 
 
 @cached
-def _cut_by_itself(shape: Shape, processes: int) -> tuple[_Layout, int]:
-    """A parameter at stage 3, and the length of each piece. The last ones end in padding, or are nothing else."""
-    total = math.prod(shape)
-    size = -(-total // processes)
-    return _layout(shape, ((r, r * size, min((r + 1) * size, total), 0) for r in range(processes))), size
-
-
-def _cut_in_group(shape: Shape, start: int, bounds: Sequence[int]) -> _Layout:
-    """A parameter that lies from `start` on in a group whose partitions begin and end at `bounds`."""
-    stop = start + math.prod(shape)
-    ranks = range(bisect.bisect(bounds, start) - 1, bisect.bisect_left(bounds, stop))
-    spans = ((rank, max(start, bounds[rank]), min(stop, bounds[rank + 1])) for rank in ranks)
-    return _layout(shape, ((rank, first - start, last - start, first - bounds[rank]) for rank, first, last in spans))
+def _stage3_layout(shape: Shape, processes: int) -> tuple[_Layout, int]:
+    """The layout of a parameter at stage 3, and the length of each process's piece with its padding."""
+    numel = math.prod(shape)
+    size = piece_size(numel, processes)
+    return _layout(shape, {rank: span_of_piece(numel, size, rank) for rank in range(processes)}), size
 
 
 def _flat(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -95,7 +88,7 @@ def frozen_weights(files: RankFiles) -> dict[str, StoredTensor]:
     """At stage 3, each process's model file has its pieces of the frozen parameters."""
     weights = {}
     for name, shape in (files.models[0].get("frozen_param_shapes") or {}).items():
-        layout, size = _cut_by_itself(tuple(shape), files.processes)
+        layout, size = _stage3_layout(tuple(shape), files.processes)
         pieces = _flat(model["frozen_param_fragments"][name] for model in files.models)
         for path, piece in zip(files.model_paths, pieces):
             if len(piece) != size:
@@ -105,6 +98,8 @@ def frozen_weights(files: RankFiles) -> dict[str, StoredTensor]:
 
 
 class ZeroPartitions:
+    """The flat partitions in the optimizer files of one checkpoint."""
+
     def __init__(self, files: RankFiles) -> None:
         self.files = files
         key = "fp32_flat_groups" if files.is_stage3 else "single_partition_of_fp32_groups"
@@ -124,7 +119,7 @@ class ZeroPartitions:
     def _place_at_stage3(self, i: int, shapes: dict[str, Shape]) -> dict[str, tuple[_Layout, int]]:
         members, offset = {}, 0
         for name, shape in shapes.items():
-            layout, size = _cut_by_itself(shape, self.files.processes)
+            layout, size = _stage3_layout(shape, self.files.processes)
             members[name], offset = (layout, offset), offset + size
         for rank, flat in enumerate(self.flats[i]):
             if len(flat) != offset:
@@ -136,12 +131,15 @@ class ZeroPartitions:
         paddings = self.files.optimizers[0].get("param_alignment_paddings")
         gaps = paddings[i] if paddings else [0] * len(shapes)
         sizes = (math.prod(shape) + gap for shape, gap in zip(shapes.values(), gaps, strict=True))
-        *starts, total = itertools.accumulate(sizes, initial=0)
-        bounds = list(itertools.accumulate(map(len, self.flats[i]), initial=0))
+        *starts, total = end_to_end(sizes)
+        bounds = end_to_end(map(len, self.flats[i]))
         # The group is padded to an even length for each process, and the files may or may not have that padding.
         if not 0 <= bounds[-1] - total < 2 * self.files.processes:
             raise self._misfit(self.files.processes - 1)
-        return {name: (_cut_in_group(shape, at, bounds), 0) for (name, shape), at in zip(shapes.items(), starts)}
+        return {
+            name: (_layout(shape, spans_in_group(start, math.prod(shape), bounds)), 0)
+            for (name, shape), start in zip(shapes.items(), starts)
+        }
 
     def _misfit(self, rank: int) -> ValueError:
         return mixed(self.files.optimizer_paths[rank], self.files.model_paths[0], "disagree on the parameters' sizes")
@@ -159,12 +157,15 @@ class ZeroPartitions:
             )
 
     def _compare_with_weights(self) -> None:
+        """Raise if, in a sample of parameters, none of a file's masters rounds to the saved weight."""
         files, saved = self.files, self.files.models[0]
         weights = {without_wrappers(name): value for name, value in saved["module"].items()}
         agree: list[list[bool]] = [[] for _ in files.optimizers]
         for flats, members in zip(self.flats, self.members):
             for name, (layout, _) in members.items():
-                for i, (rank, _) in enumerate(layout.places if name in weights else ()):
+                if name not in weights:
+                    continue
+                for i, (rank, _) in enumerate(layout.places):
                     if len(agree[rank]) < _SAMPLED_PARAMETERS:
                         ours = layout.tensor(flats).views[i].reshape(-1)[:_SAMPLED_ELEMENTS]
                         start = sum(map(volume, layout.boxes[:i]))
