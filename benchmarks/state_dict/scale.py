@@ -23,7 +23,7 @@ from typing import NamedTuple
 import torch
 
 from accelerate.state_dict.geometry.boxes import Boxes, Shape
-from accelerate.state_dict.geometry.mesh import place
+from accelerate.state_dict.geometry.mesh import Split, place
 from accelerate.state_dict.geometry.ranges import flat_range
 from accelerate.state_dict.transport.comm import BUCKET_BYTES, buckets_per_round
 from accelerate.state_dict.transport.plan import FEW_BYTES, Schedule, cut, nbytes, rounds_for
@@ -56,7 +56,7 @@ def llama_70b() -> list[Shape]:
 
 def _held(engine: str, shape: Shape, rank: int, size: int) -> Boxes:
     if engine == "fsdp2":
-        return place(shape, ((0, 1, size, rank),))[1]
+        return place(shape, (Split(0, 1, size, rank),))[1]
     total = math.prod(shape)
     each = -(-total // size)
     return flat_range(shape, min(rank * each, total), min((rank + 1) * each, total))

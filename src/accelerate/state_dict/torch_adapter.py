@@ -12,8 +12,10 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-The private names of torch's modules, optimizers and tensors that every engine needs, as of torch 2.13. A folder that
-needs others has its own `adapter.py`. Check these files against a new release.
+The private names of torch's modules, optimizers and tensors that every engine needs, as of torch 2.13.
+
+Any release of torch may change these, so no other file uses them directly. A folder that needs further private names has
+an `adapter.py` of its own. The adapters are the files to check against a new release.
 """
 
 from __future__ import annotations
@@ -29,12 +31,15 @@ from torch import nn
 
 # The attributes under which torch.compile, FSDP1, activation checkpointing and XLA's SPMD FSDP keep their module.
 WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_module")
-# Those whose wrapper has hooks that keep the attribute out of the keys of a `state_dict`.
+# The attributes of `WRAPPED` whose wrapper has hooks that keep them out of the keys of a `state_dict`.
 UNLISTED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 # The package that FSDP2's hooks come from.
 FSDP2_CODE = "torch.distributed.fsdp._fully_shard"
 # Ends the key under which a module's `state_dict` has its `get_extra_state()`.
 EXTRA_STATE = "_extra_state"
+
+# A `(table, key, value)`: one entry that `engines.base.swapped` sets for a while, such as a module's parameter or hook.
+Swap = tuple[dict[Any, Any], Any, object]
 
 # A module's own tables, by name. Its public iterators leave out the second name of a tied weight, and are read-only.
 _Table = Callable[[nn.Module], dict[Any, Any]]
@@ -47,13 +52,13 @@ load_pre_hooks: _Table = attrgetter("_load_state_dict_pre_hooks")
 load_post_hooks: _Table = attrgetter("_load_state_dict_post_hooks")
 
 
-def children_swap(module: nn.Module, table: dict[str, Any]) -> tuple[dict[str, Any], str, Any]:
-    """What `swapped` takes to make `module` show `table` as its children."""
+def children_swap(module: nn.Module, table: dict[str, nn.Module]) -> Swap:
+    """Makes `module` show `table` as its children."""
     return vars(module), "_modules", table
 
 
-def parameters_swap(module: nn.Module, table: dict[str, Any]) -> tuple[dict[str, Any], str, Any]:
-    """Likewise for its own parameters."""
+def parameters_swap(module: nn.Module, table: dict[str, nn.Parameter]) -> Swap:
+    """Makes `module` show `table` as its own parameters."""
     return vars(module), "_parameters", table
 
 
@@ -77,13 +82,14 @@ def module_versions(state: Mapping[str, Any]) -> Any:
 
 
 def with_module_versions(state: Mapping[str, Any], versions: Any) -> dict[str, Any]:
+    """A copy of `state` that carries `versions`, for `load_state_dict` to pass to each module."""
     marked = OrderedDict(state)
     marked._metadata = versions  # type: ignore[attr-defined]
     return marked
 
 
 def optimizer_load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
-    """Those that run before a load, and those that run after it."""
+    """The hooks that run before a load, and the hooks that run after it."""
     before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
     return list(before.values()), list(after.values())
 
@@ -94,7 +100,7 @@ def has_scheduler(optimizer: Any) -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Goes up with each change in place. Inference tensors keep no count."""
+    """A counter that goes up with each change to `tensor` in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -104,5 +110,8 @@ def users_of(storage: torch.UntypedStorage) -> int:
 
 
 def swap_data(a: torch.Tensor, b: torch.Tensor) -> None:
-    """Unlike `torch.utils.swap_tensors`, this keeps their attributes, and allows the weak references that RNNs hold."""
+    """
+    Exchange the data of `a` and `b`. Unlike `torch.utils.swap_tensors`, this leaves each with its own attributes, and
+    allows the weak references that RNNs hold to their weights.
+    """
     torch._C._swap_tensor_impl(a, b)

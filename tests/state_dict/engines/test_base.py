@@ -11,12 +11,11 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""The engine for whole tensors, and the refusal of jobs that no engine serves."""
+"""The engine for whole tensors, and the choice of an engine."""
 
 import copy
 import unittest
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -30,20 +29,9 @@ from accelerate.state_dict.objects.names import ModelIndex
 from ..harness import assert_same, launch, make_accelerator
 
 
-only_the_base = mock.patch.object(engines, "_ENGINES", engines._ENGINES[-1:])
-
-
-@pytest.mark.parametrize(
-    "kind, name",
-    [
-        (DistributedType.MEGATRON_LM, "Megatron-LM"),
-        (DistributedType.DEEPSPEED, "DeepSpeed"),
-        (DistributedType.XLA, "XLA"),
-    ],
-)
-def test_a_job_with_no_engine_is_refused_by_name(kind, name):
-    with only_the_base, pytest.raises(NotImplementedError, match=f"under {name} .*save_state"):
-        engines.engine_class(SimpleNamespace(distributed_type=kind))
+def test_megatron_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="under Megatron-LM .*save_state"):
+        engines.engine_class(SimpleNamespace(distributed_type=DistributedType.MEGATRON_LM))
 
 
 def wrapped_by_hand():
@@ -51,21 +39,15 @@ def wrapped_by_hand():
 
     accelerator = make_accelerator("ddp")
     device = torch.empty(0, device=accelerator.device).device
-    models = {
-        "FSDP1": FullyShardedDataParallel(nn.Linear(2, 2), device_id=device),
-        "FSDP": fully_shard(nn.Linear(2, 2)),
-        "tensor parallelism": nn.Linear(2, 2),
-    }
-    # As transformers marks a model that it has split.
-    models["tensor parallelism"].tp_size = 2
-    with only_the_base:
-        assert engines.engine_class(accelerator, [accelerator.prepare(nn.Linear(2, 2))]) is Engine
-        for name, model in models.items():
-            with pytest.raises(NotImplementedError, match=f"under {name} "):
-                engines.engine_class(accelerator, [model])
+    for name, model in [
+        ("FSDP1Engine", nn.Sequential(FullyShardedDataParallel(nn.Linear(2, 2), device_id=device))),
+        ("DTensorEngine", fully_shard(nn.Linear(2, 2))),
+        ("DTensorEngine", accelerator.prepare(nn.Linear(2, 2))),
+    ]:
+        assert engines.engine_class(accelerator, [model]).__name__ == name
 
 
-class RefusalTest(unittest.TestCase):
+class ChoiceTest(unittest.TestCase):
     def test_a_model_that_was_sharded_by_hand(self):
         launch(wrapped_by_hand, 2)
 

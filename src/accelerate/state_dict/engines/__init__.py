@@ -11,18 +11,36 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Chooses the engine. Each is imported only when a job uses it."""
+"""
+Engines say where the data of a job's models and optimizers lives, so that the rest of the package does not have to know
+which library spread it over the processes. An engine only describes data. `transport/` moves it.
+
+    base.py       `Engine`: one process. Each other engine subclasses it, and overrides what differs.
+    dtensor/      DDP, FSDP2, HSDP and tensor parallelism
+    fsdp1/        FSDP1
+    deepspeed/    ZeRO 0 to 3, AutoTP, mixtures of experts and pipelines
+    xla.py        torch_xla, with or without SPMD
+
+The other modules serve every engine: `tensors.py` describes one plain tensor, `optimizer.py` an optimizer, and
+`flat.py` a parameter inside a flat partition. `nesting.py`, `zero_redundancy.py`, `offload.py` and `bitsandbytes.py`
+handle optimizers and weights that any job may have.
+
+To add an engine:
+
+1. Make a folder here with a subclass of `Engine`. `base.py` lists what an engine has to say.
+2. Keep the private names of the engine's library in that folder's `adapter.py`, which says which release they are from.
+3. Give the engine a branch in `engine_class` below.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from ...utils import DistributedType, get_model_tp_size, model_has_dtensor
+from ...utils import DistributedType
 from ..transport.runtime import Runtime
 from .base import Engine, modules_of
 
@@ -31,54 +49,36 @@ if TYPE_CHECKING:
     from ...accelerator import Accelerator
 
 
-# The names of the jobs that an engine serves, its module and its class. The first match wins, and any other is refused.
-_ENGINES = [
-    (["XLA"], ".xla", "XLAEngine"),
-    (["DeepSpeed"], ".deepspeed", "DeepSpeedEngine"),
-    (["FSDP1"], ".fsdp1", "FSDP1Engine"),
-    # Users also make DTensors by hand, whatever the launch configuration.
-    (["FSDP", "tensor parallelism", "DDP"], ".dtensor", "DTensorEngine"),
-    (["one process", "DDP"], ".base", "Engine"),
-]
-_LIBRARIES = {
-    DistributedType.MEGATRON_LM: "Megatron-LM",
-    DistributedType.DEEPSPEED: "DeepSpeed",
-    DistributedType.XLA: "XLA",
-}
-
-
 def engine_class(accelerator: Accelerator, models: Sequence[nn.Module] = ()) -> type[Engine]:
-    name = _job_name(accelerator, models)
-    for names, module, kind in _ENGINES:
-        if name in names:
-            return getattr(import_module(module, __name__), kind)
-    raise NotImplementedError(
-        f"The state of a job under {name} cannot be described as whole tensors. Use `accelerator.save_state` and "
-        "`accelerator.load_state`."
-    )
+    """The engine for this job. Each is imported only when it is chosen, since its library may not be installed."""
+    if accelerator.distributed_type == DistributedType.MEGATRON_LM:
+        raise NotImplementedError(
+            "The state of a job under Megatron-LM cannot be described as whole tensors. Use `accelerator.save_state` "
+            "and `accelerator.load_state`."
+        )
+    if accelerator.distributed_type == DistributedType.XLA:
+        from .xla import XLAEngine
+
+        return XLAEngine
+    if accelerator.distributed_type == DistributedType.DEEPSPEED:
+        from .deepspeed import DeepSpeedEngine
+
+        return DeepSpeedEngine
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return Engine
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    # Users also wrap models and make DTensors by hand, so the launch configuration does not tell which engine is needed.
+    if any(issubclass(kind, FullyShardedDataParallel) for kind in set(map(type, modules_of(models)))):
+        from .fsdp1 import FSDP1Engine
+
+        return FSDP1Engine
+    from .dtensor import DTensorEngine
+
+    return DTensorEngine
 
 
 def runtime_for(accelerator: Accelerator) -> Runtime:
+    """How this job's device moves data, for one call."""
     kind = engine_class(accelerator).runtime
     return kind.of_process(accelerator.device, accelerator.process_index, accelerator.num_processes)
-
-
-def _job_name(accelerator: Accelerator, models: Sequence[nn.Module]) -> str:
-    if accelerator.distributed_type in _LIBRARIES:
-        return _LIBRARIES[accelerator.distributed_type]
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return "one process"
-    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-
-    # By the models too, since users also wrap them by hand.
-    kinds = set(map(type, modules_of(models)))
-    if any(issubclass(kind, FullyShardedDataParallel) for kind in kinds):
-        return "FSDP1"
-    if accelerator.distributed_type == DistributedType.FSDP or any(issubclass(kind, FSDPModule) for kind in kinds):
-        return "FSDP"
-    return "tensor parallelism" if any(map(_is_tensor_parallel, models)) else "DDP"
-
-
-def _is_tensor_parallel(model: nn.Module) -> bool:
-    size = get_model_tp_size(getattr(model, "module", model))
-    return (isinstance(size, int) and size > 1) or model_has_dtensor(model)

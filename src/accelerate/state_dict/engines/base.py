@@ -11,253 +11,208 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""One process and DDP, where every tensor is whole. The other engines override what differs."""
+"""
+What every engine has to say. `Engine` itself answers for one process, where each tensor is whole and lies in its module,
+so another engine overrides only what differs:
+
+    traits              Fixed facts about the engine's library.
+    runtime             How the device moves data, if torch's process groups cannot.
+    tensors             For a tensor that knows its own placement, such as a DTensor: this process's part of it.
+    partitioned         For parameters whose values lie elsewhere, such as in a flat partition or in master weights:
+                        this process's part of each.
+    exposed             How to make a model's own `state_dict` and hooks run without gathering anything.
+    optimizer           Which tensors an optimizer steps on this process, and which parameters lie in each.
+    before_load,
+    after_model_load    How to drop or refresh the copies of the weights that would hide a load.
+
+An engine raises `NotImplementedError`, with the cause and the alternative, for whatever it cannot describe. It must never
+pass off a slice as a whole tensor. If only the slice's place in the whole is unknown, it raises `NotReshardableError`:
+each process then saves its own piece, which loads only on the same layout.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..format import subclass
-from ..format.tree import ATOMS, is_subclass
 from ..geometry.boxes import Shape, cached
-from ..geometry.composite import Composite
-from ..geometry.shard import Placement, SavedTensor, Shard, whole_shard
-from ..torch_adapter import WRAPPED, children, own_parameters, swap_data
+from ..geometry.shard import Shard
+from ..torch_adapter import WRAPPED, Swap, children, own_parameters
 from ..transport.runtime import Runtime
-from .bitsandbytes import is_packed
 from .offload import Offloaded
-from .optimizer import LocalOptimizer, SteppedTensor
-from .zero_redundancy import RedundancyFreeOptimizer
+from .optimizer import LocalOptimizer, stepped_parameters
+from .tensors import PlainTensors
+from .zero_redundancy import RedundancyFreeOptimizer, is_zero_redundancy
 
 
 if TYPE_CHECKING:
     from ...accelerator import Accelerator
+    from ...optimizer import AcceleratedOptimizer
 
-# The first that takes an optimizer reads and writes it.
-_OPTIMIZERS: list[type[LocalOptimizer]] = [
-    RedundancyFreeOptimizer,
-    LocalOptimizer,
-]
+
+@dataclass(frozen=True)
+class Traits:
+    """Facts about an engine that do not depend on the model."""
+
+    # The classes that hold the real model as `.module`, and so put "module." before its names.
+    wrappers: tuple[type[nn.Module], ...] = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    # Whether `prepare` throws away what an optimizer held before, so that a load has to come after it.
+    discards_optimizer_state: bool = False
+    # Whether the engine scales fp16 losses itself, in place of `accelerator.scaler`.
+    scales_loss: bool = False
 
 
 class Partitioned(NamedTuple):
     """A parameter whose true values are not in the tensor that its module holds."""
 
     # What the module shows while its state is read: a meta parameter of the true shape, or a whole working copy.
-    stand_in: nn.Parameter
+    stand_in: torch.Tensor
     # Each `(module, attribute)` that has this parameter. Tied weights have several.
     holders: Sequence[tuple[nn.Module, str]]
-    # The true values, which are the master weights if there are any.
+    # This process's part of the true values, which are the master weights if there are any.
     shard: Shard
-    # Where `shard` is more precise than the model: the weights that the model computes with, for the same boxes.
+    # If `shard` is more precise than the model: the same part of the weights that the model computes with.
     rounded: Shard | None = None
 
 
 class Engine:
     """
-    Says where the data of this job's models and optimizers lives, and moves none of it. One is made for each call.
+    Says where the data of this job's models and optimizers lives, and moves none of it. Each call makes a new engine, so
+    what an engine caches cannot go stale between calls.
 
-    Only `after_model_load` may communicate: any other method can fail on one process while the others go on.
+    Only `after_model_load` may communicate. Any other method can fail on one process while the others go on, and a
+    collective in it would then hang.
     """
 
-    # How its device moves data.
     runtime: type[Runtime] = Runtime
-    # Modules that hold the real model as `.module`.
-    wrappers: tuple[type, ...] = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-    # Whether `prepare` throws away what an optimizer held before.
-    discards_optimizer_state = False
-    # Whether user code that reads a parameter sees this process's slice as an ordinary tensor.
-    shows_slices = False
-    # Whether the engine scales fp16 losses itself, in place of `accelerator.scaler`.
-    scales_loss = False
 
     def __init__(self, accelerator: Accelerator, models: Sequence[nn.Module]) -> None:
         self.accelerator = accelerator
         # The prepared models, then the others in the call.
         self.models = models
-        self.tensors = self.traits = self
 
-    @classmethod
-    def prepared_optimizers(cls, accelerator: Accelerator) -> list[Any]:
-        return accelerator._optimizers
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits()
 
-    def unwrapped(self, model: nn.Module) -> nn.Module:
-        """The user's own module, inside whatever wraps the whole of it."""
-        names = ("module",) if isinstance(model, self.wrappers) else WRAPPED
-        inner = next((children(model)[name] for name in names if name in children(model)), None)
-        return model if inner is None else self.unwrapped(inner)
+    @cached_property
+    def tensors(self) -> PlainTensors:
+        return PlainTensors()
 
-    def is_unmanaged(self, model: nn.Module) -> bool:
-        """Whether no engine spreads `model` over processes or keeps its copies equal, as with a pipeline stage."""
-        if self.partitioned or isinstance(model, self.wrappers) or any(map(self.is_distributed, model.parameters())):
-            return False
-        return not any(isinstance(module, self.wrappers) for module in model.modules())
+    # Where the weights are.
 
-    def is_model_parallel(self, model: nn.Module) -> bool:
-        """Whether the engine has given other layers, experts or slices of `model` to other processes."""
-        return False
-
-    def steps_copies(self, model: nn.Module) -> bool:
-        """Whether processes each step their own copy of some weights, beside other weights that differ between them."""
-        return False
-
-    def shard(self, tensor: torch.Tensor) -> Shard:
-        """This process's part of `tensor`."""
-        return self.own_shard(tensor)
-
-    def own_shard(self, tensor: torch.Tensor) -> Shard:
-        """The memory of a tensor that is not distributed, whatever it is a part of."""
-        if type(tensor) not in (torch.Tensor, nn.Parameter):
-            if not is_its_memory(tensor):
-                advice = " If it is frozen, leave it out with `trainable_only=True`."
-                lack = "" if hasattr(tensor, "__tensor_flatten__") else " without `__tensor_flatten__`"
-                raise TypeError(
-                    f"is a `{type(tensor).__name__}`, a tensor subclass whose data cannot be described{lack}."
-                    + advice * isinstance(tensor, nn.Parameter)
-                )
-            tensor = tensor.detach().as_subclass(torch.Tensor)
-        if tensor.is_meta:
-            raise ValueError("is on the meta device, and has no data yet. Load or initialize it first.")
-        return whole_shard(tensor)
-
-    def local(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor whose memory holds this process's part of `tensor`."""
-        return tensor
-
-    def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Raise `NotReshardableError` if some of these are pieces whose places in the whole model are not known."""
-
-    def sharding_spec(self, tensor: torch.Tensor) -> Any:
-        """Plain values that say which piece of a distributed tensor this process has."""
-        return None
-
-    def from_sharding_spec(self, near: Iterable[Any]) -> Callable[[torch.Tensor, Any], torch.Tensor | None]:
-        """What makes a distributed tensor from its piece and its note, or gives `None` if no mesh is like its own."""
-        return lambda local, note: None
-
-    def incoming_shard(self, tensor: torch.Tensor) -> Shard:
-        """Like `shard`, for a tensor of the state that is being loaded, which is only read."""
-        return self.shard(tensor)
-
-    def is_distributed(self, tensor: Any) -> bool:
-        """Whether `tensor` is one, and itself knows that it spans processes."""
-        return False
-
-    def needs_same_sharding(self, tensor: torch.Tensor, shape: Shape) -> bool:
-        """Whether a saved tensor of `shape` that takes the place of `tensor` must be made by `empty_like`."""
-        return self.is_distributed(tensor)
-
-    def empty_like(self, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
-        """A new plain tensor with the shape and partitioning of `tensor`, and by default on its device."""
-        if is_subclass(tensor):
-            return torch.empty(tensor.shape, dtype=dtype, device=device or tensor.device)
-        return torch.empty_like(tensor, dtype=dtype, device=device)
-
-    def has_parts(self, value: Any) -> bool:
-        """Whether this process's part of `value` is a tensor subclass that holds other tensors."""
-        local = value if type(value) is torch.Tensor else self.local(value)
-        return type(local) is not torch.Tensor and is_subclass(local)
-
-    def composite(self, tensor: torch.Tensor) -> Composite[Shard]:
-        """Like `shard`, for a tensor that `has_parts`."""
-        return subclass.take_apart(self.local(tensor)).map(self.shard)
-
-    def empty_subclass_like(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-        """Like `empty_like`, for a tensor that `has_parts`. The new tensor is of the same class."""
-        parts = subclass.take_apart(self.local(tensor))
-        return subclass.put_together(parts.map(lambda part: self.empty_like(part, part.dtype, device)))
-
-    def empty_subclass(self, saved: Composite[Any], like: Any, device: torch.device) -> torch.Tensor:
-        """A new tensor of the `saved` subclass, which is sharded as `like` is if that is a distributed tensor."""
-        return subclass.empty(saved, device)
-
-    def materialize(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
-        """Give the meta `tensor` the memory of `new`, from `empty_like`. Optimizers and ties go by its identity."""
-        swap_data(tensor, new.detach().requires_grad_(tensor.requires_grad))
-        if is_subclass(tensor):
-            vars(tensor).update(vars(new))
-
-    def placement(self, tensor: torch.Tensor) -> Placement | None:
-        """How `tensor` is sharded, if it is distributed."""
-        return None
-
-    def sharder(self, held: Iterable[Any]) -> Callable[[SavedTensor], torch.Tensor | None] | None:
-        """
-        What makes a new tensor that is sharded as a saved one was, or gives `None` if no mesh fits. The meshes are the
-        job's and those among `held`. Returns `None` if there are none.
-        """
-        return None
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        """Each module of `models`, once."""
+        return modules_of(self.models)
 
     @cached_property
     def partitioned(self) -> dict[int, Partitioned]:
         """The partitioned parameters of all of `models`, by the `id` of the stand-in."""
         return {}
 
+    @cached_property
+    def offloaded(self) -> Offloaded:
+        """The weights that Accelerate's big-model hooks keep outside their modules."""
+        return Offloaded(self.modules)
+
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
-        """While this is open, `model` holds its sharded parameters or their stand-ins, so its own methods see them."""
+        """
+        While this is open, `model` holds its sharded parameters or their stand-ins. Its own `state_dict`, its
+        `load_state_dict` and the user's hooks then see the true names and shapes, and nothing is gathered.
+        """
         with swapped(self._stand_in_swaps), swapped(self.offloaded.swaps):
             yield
 
     @cached_property
-    def offloaded(self) -> Offloaded:
-        return Offloaded(self._modules)
-
-    @cached_property
-    def _modules(self) -> list[nn.Module]:
-        return modules_of(self.models)
-
-    @cached_property
-    def _stand_in_swaps(self) -> list[tuple[dict[str, Any], str, nn.Parameter]]:
+    def _stand_in_swaps(self) -> list[Swap]:
         entries = self.partitioned.values()
         return [(own_parameters(module), name, e.stand_in) for e in entries for module, name in e.holders]
 
+    def exported_weights(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
+        """
+        What `save_model` writes: the weights with the names and dtypes that the library's own gather would give them.
+        Names that share a shard are tied. `bare` takes the wrappers' prefixes out of a key of the model.
+        """
+        return {bare(key): self.tensors.shard(value) for key, value in self._exposed_tensors(model).items()}
+
+    def _exposed_tensors(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        with self.exposed(model):
+            state = model.state_dict(keep_vars=True)
+        if others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
+            raise TypeError(f"{others[0]!r} is not a tensor.")
+        return state
+
+    # How a model is spread over the processes.
+
+    def unwrapped(self, model: nn.Module) -> nn.Module:
+        """The user's own module, inside whatever wraps the whole of it."""
+        names = ("module",) if isinstance(model, self.traits.wrappers) else WRAPPED
+        inner = next((children(model)[name] for name in names if name in children(model)), None)
+        return model if inner is None else self.unwrapped(inner)
+
+    @property
+    def shows_slices(self) -> bool:
+        """Whether user code that reads a parameter may see only this process's slice, as an ordinary tensor."""
+        return False
+
+    def is_unmanaged(self, model: nn.Module) -> bool:
+        """Whether nothing spreads `model` over processes or keeps its copies equal, as with a torch pipeline stage."""
+        if self.partitioned or any(isinstance(module, self.traits.wrappers) for module in model.modules()):
+            return False
+        return not any(map(self.tensors.is_distributed, model.parameters()))
+
+    def is_model_parallel(self, model: nn.Module) -> bool:
+        """Whether the engine has given other layers, experts or slices of `model` to other processes."""
+        return False
+
+    def steps_copies(self, model: nn.Module) -> bool:
+        """
+        Whether the processes of a model-parallel job each step their own copy of some weights, as pipeline stages do
+        with a tied layer. Such copies can drift apart.
+        """
+        return False
+
+    # Around a load.
+
     def before_load(self) -> None:
-        """Drop gathered copies of the parameters, which would hide a load."""
+        """Drop gathered copies of the parameters, which the next forward would use in place of the loaded shards."""
 
     def after_model_load(self, model: nn.Module) -> None:
         """Refresh what is derived from the shards of `model`. Runs on every process, also after a hook has failed."""
 
     def keeps_masters(self, model: nn.Module) -> bool:
-        """Whether the master weights of `model` came from `master_weights`, with no step taken since."""
+        """
+        Whether an optimizer's load has restored the master weights of `model`, with no step taken since. A load of the
+        rounded weights must then not overwrite the masters.
+        """
         return False
 
-    def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
-        """What `optimizer` steps on this process. It is the one that an `AcceleratedOptimizer` wraps."""
-        units = [SteppedTensor(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
-        return next(kind for kind in _OPTIMIZERS if kind.takes(optimizer))(optimizer, units)
+    # Optimizers and schedulers.
 
-    def own_loader(self, obj: Any) -> Callable[[Any], object] | None:
-        """What loads this process's `obj.state_dict()`, if that is the engine's and `load_state_dict` does not."""
+    @classmethod
+    def prepared_optimizers(cls, accelerator: Accelerator) -> list[AcceleratedOptimizer]:
+        return accelerator._optimizers
+
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
+        """What `optimizer` steps on this process. Pass the optimizer inside an `AcceleratedOptimizer`."""
+        kind = RedundancyFreeOptimizer if is_zero_redundancy(optimizer) else LocalOptimizer
+        return kind(optimizer, stepped_parameters(optimizer))
+
+    def own_loader(self, obj: object) -> Callable[[Any], object] | None:
+        """If `obj` is the engine's, and its `load_state_dict` cannot take its own `state_dict()`: a function that can."""
         return None
 
     def steps_scheduler(self, scheduler: object) -> bool:
-        """Whether the engine itself steps this prepared scheduler, once for each optimizer step."""
+        """Whether the engine steps this prepared scheduler once a step. Accelerate steps it once for each process."""
         return False
-
-
-def is_its_memory(tensor: torch.Tensor) -> bool:
-    """Whether a subclass is a parameter that `state_dict` gives as a plain tensor, with nothing lost."""
-    if not isinstance(tensor, nn.Parameter) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return False
-    return any(test(tensor) for test in _NOTHING_LOST)
-
-
-def _has_plain_attributes(tensor: torch.Tensor) -> bool:
-    return all(type(value) in ATOMS for value in vars(tensor).values())
-
-
-# Each tells of some parameters that their attributes are no state, or are saved in another way.
-_NOTHING_LOST: list[Callable[[torch.Tensor], bool]] = [
-    is_packed,
-    _has_plain_attributes,
-]
 
 
 def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
@@ -265,7 +220,7 @@ def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def stand_in(shape: Shape, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
-    """A parameter with no data, for a module to show in place of one whose values are partitioned."""
+    """A parameter with no data, for a module to show in place of a parameter whose values are partitioned."""
     return nn.Parameter(_meta_tensor(shape, dtype), requires_grad)
 
 
@@ -278,8 +233,8 @@ _ABSENT = object()
 
 
 @contextmanager
-def swapped(swaps: Sequence[tuple[dict[Any, Any], Any, Any]]) -> Iterator[None]:
-    """Set each `(table, key, value)` for the length of the block."""
+def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
+    """For each `(table, key, value)`, set `table[key] = value` for the length of the block."""
     before = [dict.get(table, key, _ABSENT) for table, key, _ in swaps]
     try:
         for table, key, value in swaps:

@@ -21,6 +21,7 @@ from __future__ import annotations
 
 import json
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,26 +29,27 @@ import torch
 from torch import nn
 
 
-class Scales:
-    """Those of one layer. Their keys are the ones that its own `state_dict` has, without the layer's prefix."""
+class Scales(ABC):
+    """The scales of one quantized layer, under the keys of the layer's own `state_dict`, without its prefix."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
 
+    @abstractmethod
     def entries(self) -> dict[str, torch.Tensor]:
-        raise NotImplementedError
+        """The scales and the settings, or nothing if the weight has not been quantized yet."""
 
+    @abstractmethod
     def is_settings(self, key: str) -> bool:
         """Whether this entry says how the weight is packed. Its length may differ from one save to the next."""
-        raise NotImplementedError
 
-    def read_settings(self, tensor: torch.Tensor) -> Any:
+    @abstractmethod
+    def read_settings(self, tensor: torch.Tensor) -> object:
         """What must be equal in two settings for their weights to be packed alike."""
-        raise NotImplementedError
 
+    @abstractmethod
     def load(self, entries: Mapping[str, torch.Tensor]) -> None:
-        """Runs once the weight has been written."""
-        raise NotImplementedError
+        """Take over the saved `entries`. Runs once the weight has been written."""
 
 
 class _FourBit(Scales):
@@ -63,7 +65,7 @@ class _FourBit(Scales):
     def is_settings(self, key: str) -> bool:
         return key.startswith("weight.quant_state.")
 
-    def read_settings(self, tensor: torch.Tensor) -> Any:
+    def read_settings(self, tensor: torch.Tensor) -> object:
         settings = json.loads(bytes(tensor.tolist()))
         # The offset is a statistic of the weight, and the dtype only the one that it is unpacked to.
         return {**settings, "nested_offset": type(settings.get("nested_offset")).__name__, "dtype": None}
@@ -88,7 +90,7 @@ class _EightBit(Scales):
     def is_settings(self, key: str) -> bool:
         return key == "weight_format"
 
-    def read_settings(self, tensor: torch.Tensor) -> Any:
+    def read_settings(self, tensor: torch.Tensor) -> object:
         return tensor.tolist()
 
     def load(self, entries: Mapping[str, torch.Tensor]) -> None:
@@ -98,8 +100,9 @@ class _EightBit(Scales):
                 holder.CB = self.module.weight.data
 
 
-def is_among(objects: Iterable[Any]) -> bool:
-    """Whether any of these modules and parameters is one of its quantized layers or weights."""
+def is_among(objects: Iterable[object]) -> bool:
+    """Whether any of these modules and parameters is a quantized layer or weight of bitsandbytes."""
+    # Importing bitsandbytes is slow, and a job that has not done so has none of its objects.
     layers = sys.modules.get("bitsandbytes.nn")
     if layers is None:
         return False
@@ -114,10 +117,12 @@ def scales_of(module: nn.Module) -> Scales | None:
     return _EightBit(module) if isinstance(module, layers.Linear8bitLt) else None
 
 
-def has_scales(tensor: Any) -> bool:
+def has_scales(tensor: object) -> bool:
+    """Whether `tensor` is a weight that has been quantized already, and carries its scales."""
     return is_packed(tensor) and any(vars(tensor).get(name) is not None for name in ("quant_state", "SCB"))
 
 
-def is_packed(tensor: torch.Tensor) -> bool:
+def is_packed(tensor: object) -> bool:
+    """Whether `tensor` is of one of the classes of bitsandbytes for quantized weights."""
     layers = sys.modules.get("bitsandbytes.nn")
     return layers is not None and isinstance(tensor, (layers.Params4bit, layers.Int8Params))

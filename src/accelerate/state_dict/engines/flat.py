@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Flat partitions: an engine lays parameters end to end, and gives each process a range of the result."""
+"""
+FSDP1 and ZeRO flatten parameters, lay them end to end, and give each process a range of the result: a flat partition.
+
+The weights, the master weights and each of the optimizer's per-element slots have that same layout. So one `Member` finds
+a parameter's part in any of them.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +33,11 @@ from ..geometry.slices import Slice
 class Member(NamedTuple):
     """A parameter's place in a flat partition: its elements `start` to `stop` lie there from `offset` on."""
 
-    # The parameter as an exposed model shows it, so the stand-in if it has one.
-    parameter: torch.nn.Parameter
+    # The parameter as `Engine.exposed` shows it, which is its stand-in if it has one.
+    parameter: torch.Tensor
+    # The shape of the whole parameter.
     shape: Shape
+    # Equal if all of the parameter lies on other processes.
     start: int
     stop: int
     offset: int
@@ -45,6 +52,7 @@ class Member(NamedTuple):
             return self.sliced.place(flat.shard(self.offset, self.sliced.local_shape, self.start, self.stop))
         if self.order is None:
             return flat.shard(self.offset, self.shape, self.start, self.stop)
+        # Find the boxes with the dimensions in their stored order, and then permute them back.
         stored = flat.shard(self.offset, tuple(self.shape[dim] for dim in self.order), self.start, self.stop)
         back = [self.order.index(dim) for dim in range(len(self.order))]
         boxes = tuple((tuple(o[i] for i in back), tuple(n[i] for i in back)) for o, n in stored.boxes)

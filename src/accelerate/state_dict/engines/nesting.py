@@ -11,7 +11,18 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""An optimizer's `state_dict` that has another shape than torch's, as that of a wrapper around other optimizers has."""
+"""
+torch's optimizers give a `state_dict` with two entries, "state" and "param_groups". A wrapper around other optimizers may
+put those deeper, beside state of its own:
+
+    {"base": {"state": ..., "param_groups": ...}, "k": 5}
+
+`unnest` brings the two entries to the top, where the slots can get their parameters' names, and `nest` puts them back:
+
+    {"state": ..., "param_groups": ..., "wrapper": {"base": {}, "k": 5}}
+
+All that these functions handle is the user's own data, of any type.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +33,7 @@ from ..format.layout import Path
 from ..format.tree import dicts_with, find
 
 
-# The key for all of such a `state_dict` but torch's two entries.
+# The key under which `unnest` keeps everything but torch's two entries.
 WRAPPER = "wrapper"
 _ENTRIES = ("state", "param_groups")
 
@@ -65,6 +76,7 @@ def nest(packed: dict[str, Any], path: Path | None) -> Any:
 
 
 def _replaced(tree: Any, path: Path, value: Any) -> Any:
+    """A copy of `tree` with `value` at `path`. Only the containers on that path are copied."""
     if not path:
         return value
     item = _replaced(tree[path[0]], path[1:], value)

@@ -11,37 +11,48 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""An optimizer as an engine runs it on one process: which tensors it steps, and which parameters those hold."""
+"""
+An optimizer as an engine runs it on one process: which tensors it steps, and which parameters lie in those tensors.
+
+Under FSDP1 and ZeRO an optimizer steps flat partitions or master weights, and not the model's parameters. Each tensor that
+it steps is called a unit, and each entry of its state for a unit, such as `exp_avg` or `step`, is called a slot.
+`LocalOptimizer` reads and writes the slots by unit. Naming them after parameters is the job of `objects/optimizer/`.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
 from ..format.layout import Path
 from ..torch_adapter import optimizer_load_hooks
+from .flat import Member
 from .nesting import find_entries, nest, unnest
 
 
 class SteppedTensor(NamedTuple):
-    """A tensor that the optimizer steps, and keeps one set of slots for, such as `exp_avg` and `step`."""
+    """A unit: a tensor that the optimizer steps, and keeps one set of slots for."""
 
-    # Its key in `optimizer.state`.
+    # The parameter, or else the flat partition.
     tensor: torch.Tensor
+    # The position of its group in `param_groups`.
     group: int
-    # What a new per-element slot is modelled on.
+    # A tensor with the shape, dtype, device and sharding that a new per-element slot is to have.
     like: torch.Tensor
-    # Where an engine has flattened parameters into `tensor`: the `parameter` and the `shape` of each, also of those
-    # that lie on other processes. `None` if `tensor` is itself a parameter of the model.
-    members: Sequence[Any] | None = None
-    # Whether the optimizer never steps it on this process, because all of its elements lie on others.
+    # The parameters that the engine has flattened into `tensor`, also those that lie wholly on other processes. `None`
+    # if `tensor` is itself a parameter of the model.
+    members: Sequence[Member] | None = None
+    # Whether the optimizer never steps the unit on this process, because all of its elements lie on others.
     idle: bool = False
 
 
 class OptimizerState(NamedTuple):
+    """An optimizer's `state_dict`, taken apart. The values are whatever the optimizer's class keeps."""
+
     # Each group's options, without "params".
     groups: list[dict[str, Any]]
     # Each unit's slots, in the order of the units.
@@ -50,12 +61,12 @@ class OptimizerState(NamedTuple):
     shared: dict[Any, Any]
     # What the optimizer's class or hooks add beside "state" and "param_groups".
     other: dict[str, Any]
-    # Where its own `state_dict` has those two: `()` unless it nests them, and `None` if nowhere.
+    # Where its own `state_dict` has those two entries: `()` at the top, or `None` if nowhere. See `nesting.py`.
     nesting: Path | None
 
 
 class LocalOptimizer:
-    """An optimizer whose own `state_dict` lists `units`, in their order."""
+    """Reads and writes an optimizer whose own `state_dict` lists `units`, in their order."""
 
     # Whether some units are idle on some processes, so that no process has the slots of all.
     keys_differ = False
@@ -64,12 +75,8 @@ class LocalOptimizer:
     # Whether the engine has taken frozen and empty parameters out of the groups.
     drops_frozen = False
 
-    @staticmethod
-    def takes(optimizer: torch.optim.Optimizer) -> bool:
-        return True
-
-    def __init__(self, optimizer: torch.optim.Optimizer, units: Sequence[SteppedTensor]) -> None:
-        # The one that holds `state` and `param_groups`, inside any wrapper of the engine's.
+    def __init__(self, optimizer: Optimizer, units: Sequence[SteppedTensor]) -> None:
+        # The optimizer that holds `state` and `param_groups`, inside any wrapper of the engine's.
         self.optimizer = optimizer
         self.units = units
 
@@ -83,13 +90,13 @@ class LocalOptimizer:
         slots = [state.get(index, {}) for index in indexes]
         for index in indexes:
             state.pop(index, None)
-        options = [{k: v for k, v in group.items() if k != "params"} for group in groups]
-        return OptimizerState(options, slots, state, packed, nesting)
+        return OptimizerState(list(map(options_of, groups)), slots, state, packed, nesting)
 
     def _own_state_dict(self) -> dict[str, Any]:
-        # Adagrad makes its slots at once, and keeps them when FSDP2 replaces the parameters. torch fails on those.
+        # Adagrad makes its slots when it is built, and keeps them after FSDP2 has replaced the parameters. torch's
+        # `state_dict` fails on slots whose parameter is in no group, so hide those from it.
         optimizer = self.optimizer
-        state: Any = getattr(optimizer, "state", {})
+        state = getattr(optimizer, "state", {})
         stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         stale = {id(key) for key in state if id(key) not in stepped and isinstance(key, torch.Tensor)}
         if not stale:
@@ -98,7 +105,7 @@ class LocalOptimizer:
         try:
             return optimizer.state_dict()
         finally:
-            optimizer.state = state
+            optimizer.state = state  # type: ignore[assignment]
 
     def write(self, new: OptimizerState) -> None:
         """Make `new` the optimizer's state, with no copy or cast. Runs the optimizer's load hooks."""
@@ -111,9 +118,11 @@ class LocalOptimizer:
 
         live_groups = optimizer.param_groups
         if new.nesting is None:
-            # `packed` does not have them where the code below could find them.
+            # `packed` has no "param_groups" for the code below to take the options from.
             adopt_options(live_groups, groups)
-        if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
+        if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+            # The class has its own way to load, which usually ends in torch's and so replaces `param_groups`. Put the
+            # live list back afterwards, with the loaded options.
             holders = _holders(optimizer, live_groups, [])
             optimizer.load_state_dict(packed)
             loaded = (holder.param_groups for holder in holders if holder.param_groups is not live_groups)
@@ -140,22 +149,31 @@ class LocalOptimizer:
         return {}
 
     def check_extras(self, header: dict[str, Any]) -> None:
-        """Raise `StateMismatchError` if `load_extras` could not use `header`, which may be empty or from another engine."""
+        """Raise `StateMismatchError` if `load_extras` could not use `header`. It may be empty, or another engine's."""
 
     def load_extras(self, header: dict[str, Any], masters_loaded: bool) -> None:
         """Runs after `write`. `masters_loaded` says whether the state had `master_weights` that were all used."""
 
 
+def stepped_parameters(optimizer: Optimizer) -> list[SteppedTensor]:
+    """A unit for each tensor in the groups of `optimizer`, taken as a parameter of the model."""
+    return [SteppedTensor(p, i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"]]
+
+
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
 def adopt_options(live_groups: list[dict[str, Any]], groups: Sequence[dict[str, Any]]) -> None:
-    # Schedulers, engines and users hold on to the live list and its dicts.
+    """Update `live_groups` in place, since schedulers, engines and users hold on to the live list and its dicts."""
     for live, group in zip(live_groups, groups):
-        live.update({k: v for k, v in group.items() if k != "params"})
+        live.update(options_of(group))
 
 
-def _holders(optimizer: Any, groups: list[dict[str, Any]], found: list[Any]) -> list[Any]:
-    """`optimizer` and those inside it that share its `groups`, as Lookahead and SAM do with the one that steps."""
+def _holders(optimizer: Optimizer, groups: list[dict[str, Any]], found: list[Optimizer]) -> list[Optimizer]:
+    """`optimizer` and the optimizers inside it that share its `groups`, as the base of Lookahead or SAM does."""
     found.append(optimizer)
     for inner in vars(optimizer).values():
-        if isinstance(inner, torch.optim.Optimizer) and inner.param_groups is groups and inner not in found:
+        if isinstance(inner, Optimizer) and inner.param_groups is groups and inner not in found:
             _holders(inner, groups, found)
     return found

@@ -11,12 +11,18 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""torch_xla. Each process holds whole tensors, which SPMD may split between that process's devices."""
+"""
+torch_xla. Each process holds whole tensors, which SPMD may split between that process's devices.
+
+XLA has no process group, so this engine also names a runtime of its own, in `transport/xla/`. The wrappers of torch_xla
+that keep flat slices are refused.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -31,6 +37,7 @@ from ..geometry.shard import Shard
 from ..transport.xla import XLARuntime, adapter
 from .base import Engine
 from .optimizer import LocalOptimizer
+from .tensors import PlainTensors
 
 
 if TYPE_CHECKING:
@@ -42,16 +49,8 @@ _FSDP = (
 )
 
 
-class XLAEngine(Engine):
-    runtime = XLARuntime
-
-    def __init__(self, accelerator: Accelerator, models: Sequence[nn.Module]) -> None:
-        super().__init__(accelerator, models)
-        if xr.is_spmd() and xr.process_count() > 1:
-            raise NotImplementedError(
-                "SPMD on several hosts is not supported: each host holds only some of a tensor, and Accelerate counts "
-                "them all as one process. Use `torch_xla.experimental.distributed_checkpoint`."
-            )
+class XLATensors(PlainTensors):
+    """A tensor that SPMD splits between devices is still whole to its process, but has to keep its tiling in a load."""
 
     def shard(self, tensor: torch.Tensor) -> Shard:
         tensor = _unwrapped(tensor)
@@ -73,6 +72,22 @@ class XLAEngine(Engine):
         if adapter.is_tiled(tensor):
             adapter.tile_like(new, tensor)
         return new
+
+
+class XLAEngine(Engine):
+    runtime = XLARuntime
+
+    def __init__(self, accelerator: Accelerator, models: Sequence[nn.Module]) -> None:
+        super().__init__(accelerator, models)
+        if xr.is_spmd() and xr.process_count() > 1:
+            raise NotImplementedError(
+                "SPMD on several hosts is not supported: each host holds only some of a tensor, and Accelerate counts "
+                "them all as one process. Use `torch_xla.experimental.distributed_checkpoint`."
+            )
+
+    @cached_property
+    def tensors(self) -> XLATensors:
+        return XLATensors()
 
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
@@ -96,4 +111,5 @@ class XLAEngine(Engine):
 
 
 def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The XLA tensor inside the wrapper that `mark_sharding` returns."""
     return tensor.global_tensor if isinstance(tensor, XLAShardedTensor) else tensor

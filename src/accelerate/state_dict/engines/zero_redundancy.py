@@ -16,32 +16,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from .optimizer import LocalOptimizer, OptimizerState, SteppedTensor, adopt_options
+from .optimizer import LocalOptimizer, OptimizerState, SteppedTensor, adopt_options, options_of, stepped_parameters
+
+
+def is_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
+    # By name, because importing its package compiles TorchScript, which is slow.
+    return "torch.distributed.optim.zero_redundancy_optimizer" in (cls.__module__ for cls in type(optimizer).__mro__)
 
 
 class RedundancyFreeOptimizer(LocalOptimizer):
-    """The outer optimizer has every parameter and the current options. The one inside it steps this process's share."""
+    """The outer optimizer has every parameter and the current options. An inner one steps this process's share."""
 
     keys_differ = True
 
-    @staticmethod
-    def takes(optimizer: torch.optim.Optimizer) -> bool:
-        # By name, because importing its package compiles TorchScript and takes a second.
-        modules = (cls.__module__ for cls in type(optimizer).__mro__)
-        return "torch.distributed.optim.zero_redundancy_optimizer" in modules
-
-    def __init__(self, outer: Any, units: Sequence[SteppedTensor]) -> None:
+    def __init__(self, outer: torch.optim.Optimizer, units: Sequence[SteppedTensor]) -> None:
         inner = getattr(outer, "optim", None)
         if not isinstance(inner, torch.optim.Optimizer):
             raise NotImplementedError(
                 "With `overlap_with_ddp=True`, `ZeroRedundancyOptimizer` spreads its state over the processes only "
                 "once training has begun, and keeps it in an optimizer that has no `state_dict`. Turn that option off."
             )
-        own = [SteppedTensor(p, i, p) for i, group in enumerate(inner.param_groups) for p in group["params"]]
+        own = stepped_parameters(inner)
         self._outer, self._own = outer, LocalOptimizer(inner, own)
         stepped = {id(unit.tensor) for unit in own}
         super().__init__(inner, [unit._replace(idle=id(unit.tensor) not in stepped) for unit in units])
@@ -50,7 +48,7 @@ class RedundancyFreeOptimizer(LocalOptimizer):
         state = self._own.read()
         slots = {id(unit.tensor): each for unit, each in zip(self._own.units, state.slots)}
         # A scheduler changes the outer groups, and the next step copies them to the inner ones.
-        groups = [{k: v for k, v in group.items() if k != "params"} for group in self._outer.param_groups]
+        groups = list(map(options_of, self._outer.param_groups))
         return state._replace(groups=groups, slots=[slots.get(id(unit.tensor), {}) for unit in self.units])
 
     def write(self, new: OptimizerState) -> None:

@@ -31,6 +31,8 @@ from typing import TypeVar
 Shape = tuple[int, ...]
 Box = tuple[Shape, Shape]
 Boxes = tuple[Box, ...]
+# What selects a box from a tensor, as in `tensor[index]`.
+Index = slice | tuple[slice, ...]
 Key = TypeVar("Key", bound=Hashable)
 
 cached = lru_cache(maxsize=8192)
@@ -67,7 +69,7 @@ def intersect(a: Box, b: Box) -> Box | None:
 
 
 @cached
-def index_of(inner: Box, outer: Box) -> slice | tuple[slice, ...]:
+def index_of(inner: Box, outer: Box) -> Index:
     """What selects `inner` from a tensor that holds `outer`."""
     index = [slice(i - j, i - j + n) for i, n, j in zip(*inner, outer[0])]
     while index and inner[1][len(index) - 1] == outer[1][len(index) - 1]:

@@ -17,26 +17,36 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import NamedTuple
 
-from .boxes import Boxes, Shape, cached, index_of, whole
+from .boxes import Boxes, Index, Shape, cached, index_of, whole
 
 
 # The `(start, length)` runs of one dimension that a process holds, in the order that it holds them.
 Runs = list[tuple[int, int]]
-# One split of a tensor: the dimension, the stride factor, the number of chunks, and which one this process has.
-Split = tuple[int, int, int, int]
+
+
+class Split(NamedTuple):
+    """What one axis of a mesh does to a tensor."""
+
+    dim: int
+    # Above 1, the dimension is first cut into this many groups, and a process gets its chunk of each group.
+    factor: int
+    # The size of the axis, and this process's coordinate on it.
+    chunks: int
+    chunk: int
 
 
 @cached
-def place(shape: Shape, splits: tuple[Split, ...]) -> tuple[Shape, Boxes, Any]:
-    """The local shape and boxes that `splits` leave a process with, and what selects each from its local tensor."""
+def place(shape: Shape, splits: tuple[Split, ...]) -> tuple[Shape, Boxes, tuple[Index, ...]]:
+    """The local shape and boxes that `splits` leave a process with, and what selects each box from its local tensor."""
     runs: list[Runs] = [[(0, n)] for n in shape]
     for dim, factor, count, index in _unstrided(splits):
         groups = [_chunk(runs[dim], factor, i) for i in range(factor)]
         runs[dim] = [run for group in groups for run in _chunk(group, count, index)]
     local_shape = tuple(sum(length for _, length in held) for held in runs)
     starts = [itertools.accumulate((length for _, length in held), initial=0) for held in runs]
+    # Each choice of one run in every dimension is a box.
     boxes, indexes = [], []
     for block in itertools.product(*map(zip, runs, starts)):
         size = tuple(length for (_, length), _ in block)
@@ -52,9 +62,9 @@ def _unstrided(splits: tuple[Split, ...]) -> list[Split]:
     the sizes are uneven or if tensor parallelism's split is strided too, as that of a fused weight is.
     """
     for i, (dim, factor, count, index) in enumerate(splits):
-        later = [split for split in splits[i + 1 :] if split[0] == dim]
-        if factor > 1 and factor == math.prod(split[2] for split in later):
-            return [*splits[:i], *_unstrided(splits[i + 1 :]), (dim, 1, count, index)]
+        later = [split for split in splits[i + 1 :] if split.dim == dim]
+        if factor > 1 and factor == math.prod(split.chunks for split in later):
+            return [*splits[:i], *_unstrided(splits[i + 1 :]), Split(dim, 1, count, index)]
     return list(splits)
 
 

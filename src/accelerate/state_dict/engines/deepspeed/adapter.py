@@ -12,10 +12,10 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Where DeepSpeed keeps its state, as of 0.20.3. Its public `safe_get_*` and `safe_set_*` will not do: they hang with two
-parameter groups, are wrong under `round_robin_gradients`, and cannot set the state of a fresh engine.
+Where DeepSpeed keeps its state, as of 0.20.3. This is the file to check against a new release of DeepSpeed.
 
-`outer` is `engine.optimizer`: one of `WRAPPERS`, or at stage 0 in fp32 the torch optimizer itself, or `None`.
+DeepSpeed's public `safe_get_*` and `safe_set_*` will not do: they hang with two parameter groups, are wrong under
+`round_robin_gradients`, and cannot set the state of a fresh engine. `geometry/zero.py` draws the layout that is read here.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -43,6 +43,7 @@ from deepspeed.utils import groups
 from torch import nn
 
 from ...geometry.boxes import Shape
+from ...geometry.zero import end_to_end, span_in_group, span_of_piece
 from ..flat import Member
 
 
@@ -56,6 +57,15 @@ STAGE_0 = (FP16_Optimizer, FP16_UnfusedOptimizer)
 # `BF16_Optimizer` is ZeRO-1 with fp32 gradients. A ZeRO-3 engine with no optimizer has a `DeepSpeedZeRoOffload` instead.
 WRAPPERS = (*STAGE_0, Stage12, BF16_Optimizer, Stage3, DeepSpeedZeRoOffload)
 
+# An `engine.optimizer`: one of `WRAPPERS`, or at stage 0 in fp32 the torch optimizer itself, or `None`. The wrappers have
+# no common interface and no annotations.
+Outer: TypeAlias = Any
+# A parameter that may have the `ds_*` attributes that ZeRO-3 sets on it.
+ZeroParameter: TypeAlias = Any
+
+
+# Master weights and flat partitions.
+
 
 class Partition(NamedTuple):
     """A tensor of master weights that this process steps."""
@@ -68,42 +78,44 @@ class Partition(NamedTuple):
     members: Sequence[Member] | None
 
 
-def inner_optimizer(outer: Any) -> torch.optim.Optimizer:
+def inner_optimizer(outer: Outer) -> torch.optim.Optimizer:
     """The optimizer that has the slots."""
     return outer.optimizer if isinstance(outer, WRAPPERS) else outer
 
 
-def partitions(outer: Any) -> Iterator[Partition]:
+def partitions(outer: Outer) -> Iterator[Partition]:
+    """What this process steps, in the optimizer's own order. Nothing if `outer` keeps no masters."""
     if isinstance(outer, FP16_UnfusedOptimizer):
         for i, pairs in enumerate(map(zip, outer.fp32_groups, outer.fp16_groups)):
             yield from (Partition(i, master, parameter, None) for master, parameter in pairs)
     elif isinstance(outer, FP16_Optimizer):
         for i, (master, parameters) in enumerate(zip(outer.fp32_groups_flat, outer.fp16_groups)):
-            members = _members(parameters, _end_to_end(parameters), 0, master.numel())
+            members = _members(parameters, _positions(parameters), 0, master.numel())
             yield Partition(i, master, outer.fp16_groups_flat[i], members)
     elif isinstance(outer, Stage3):
         # Each parameter is split between the processes, and a sub-group lays this process's pieces end to end.
         for i, parameters in enumerate(outer.fp16_groups):
             rank = dist.get_rank(parameters[0].ds_process_group)
-            offsets = itertools.accumulate((parameter.ds_tensor.ds_numel for parameter in parameters), initial=0)
+            offsets = end_to_end(parameter.ds_tensor.ds_numel for parameter in parameters)
             members = [_piece(parameter, rank, offset) for parameter, offset in zip(parameters, offsets)]
             master, weights = outer.fp32_partitioned_groups_flat[i], outer.fp16_partitioned_groups_flat[i]
             yield Partition(outer.sub_group_to_group_id[i], master, weights, members)
+    # Stages 1 and 2.
     for i, (weights, processes) in enumerate(split_weights(outer)):
         if isinstance(outer, BF16_Optimizer):
             master, parameters = outer.fp32_groups_flat_partition[i], outer.bf16_groups[i]
-            places = _end_to_end(parameters)
+            places = _positions(parameters)
         else:
             # With `round_robin_gradients` the buffer has the parameters in another order than the group. Newer releases
             # may pad between them and list the offsets. Older ones lay them end to end.
             master, parameters = outer.single_partition_of_fp32_groups[i], outer.bit16_groups[i]
             stored, padded = outer.round_robin_bit16_groups[i], getattr(outer, "round_robin_bit16_offsets", None)
-            places = dict(zip(map(id, stored), padded[i])) if padded else _end_to_end(stored)
+            places = dict(zip(map(id, stored), padded[i])) if padded else _positions(stored)
         rank, size = dist.get_rank(processes), master.numel()
         yield Partition(i, master, weights[rank], _members(parameters, places, rank * size, (rank + 1) * size))
 
 
-def split_weights(outer: Any) -> Iterable[tuple[Sequence[torch.Tensor], dist.ProcessGroup]]:
+def split_weights(outer: Outer) -> Iterable[tuple[Sequence[torch.Tensor], dist.ProcessGroup]]:
     """At stages 1 and 2 a group's weights are one buffer. For each: its pieces, and the processes that step them."""
     if isinstance(outer, BF16_Optimizer):
         return zip(outer.bf16_partitioned_groups, outer.real_dp_process_group)
@@ -112,58 +124,56 @@ def split_weights(outer: Any) -> Iterable[tuple[Sequence[torch.Tensor], dist.Pro
     return ()
 
 
-def _end_to_end(parameters: Sequence[nn.Parameter]) -> dict[int, int]:
-    return dict(zip(map(id, parameters), itertools.accumulate(map(torch.numel, parameters), initial=0)))
+def _positions(parameters: Sequence[nn.Parameter]) -> dict[int, int]:
+    """Where each of `parameters` starts if they are laid end to end, by its `id`."""
+    return dict(zip(map(id, parameters), end_to_end(map(torch.numel, parameters))))
 
 
 def _members(parameters: Sequence[nn.Parameter], offsets: dict[int, int], start: int, stop: int) -> list[Member]:
     """The members of elements `start` to `stop` of a buffer that has each parameter at the offset for its `id`."""
-    members = []
-    for parameter in parameters:
-        offset = offsets[id(parameter)]
-        first, last = max(start - offset, 0), min(stop - offset, parameter.numel())
-        place = (first, last, offset + first - start) if first < last else (0, 0, 0)
-        members.append(Member(parameter, tuple(parameter.shape), *place))
-    return members
+    return [Member(p, tuple(p.shape), *span_in_group(offsets[id(p)], p.numel(), start, stop)) for p in parameters]
 
 
-def _piece(parameter: Any, rank: int, offset: int) -> Member:
-    # All pieces have one size, so those of the last processes are partly or wholly padding.
-    size, total = parameter.ds_tensor.ds_numel, parameter.ds_numel
-    return Member(parameter, tuple(parameter.ds_shape), min(rank * size, total), min((rank + 1) * size, total), offset)
+def _piece(parameter: ZeroParameter, rank: int, offset: int) -> Member:
+    """The piece of a ZeRO-3 parameter that `rank` has, as a member of a partition in which it lies at `offset`."""
+    span = span_of_piece(parameter.ds_numel, parameter.ds_tensor.ds_numel, rank, offset)
+    return Member(parameter, tuple(parameter.ds_shape), *span)
 
 
 def is_partitioned(tensor: torch.Tensor) -> bool:
-    """Whether it is a ZeRO-3 parameter. Its own shape is then empty."""
+    """Whether `tensor` is a ZeRO-3 parameter. Its own shape is then empty."""
     return "ds_tensor" in tensor.__dict__
 
 
-def shape_of(parameter: Any) -> Shape:
-    """Its shape before ZeRO-3 partitioned it."""
+def shape_of(parameter: ZeroParameter) -> Shape:
+    """The shape of `parameter` before ZeRO-3 partitioned it."""
     return tuple(parameter.ds_shape if is_partitioned(parameter) else parameter.shape)
 
 
-def own_piece(parameter: Any) -> tuple[Member, torch.Tensor]:
+def own_piece(parameter: ZeroParameter) -> tuple[Member, torch.Tensor]:
     """This process's part of a ZeRO-3 parameter, and the flat tensor that holds it."""
     return _piece(parameter, dist.get_rank(parameter.ds_process_group), 0), parameter.ds_tensor
 
 
-def loss_scaler(outer: Any) -> Any:
+# Loss scaling, and keeping DeepSpeed's own copies and views current after a load.
+
+
+def loss_scaler(outer: Outer) -> Any:
     """The object that has `cur_scale`, if the loss scale is dynamic."""
     if isinstance(outer, STAGE_0):
         # Earlier releases keep these fields on the wrapper itself.
-        scaler = getattr(outer, "loss_scale_config", outer)
+        scaler = outer.loss_scale_config if hasattr(outer, "loss_scale_config") else outer
         return scaler if scaler.dynamic_loss_scale else None
     return outer.loss_scaler if isinstance(outer, (Stage12, Stage3)) and outer.loss_scaler.dynamic else None
 
 
-def grad_scaler(engine: Any) -> Any:
+def grad_scaler(engine: DeepSpeedEngine) -> Any:
     """The `GradScaler` of fp16 `torch_autocast`."""
     own = getattr(engine.optimizer, "torch_autocast_gradscaler", None)
     return own or vars(engine).get("torch_autocast_z0_gradscaler")
 
 
-def backup_slots(outer: Any) -> list[tuple[dict[Any, Any], torch.Tensor]]:
+def backup_slots(outer: Outer) -> list[tuple[dict[Any, Any], torch.Tensor]]:
     """With partial offload, a second optimizer steps the masters that stay on the device. Gives each with its `state`."""
     backup = getattr(outer, "backup_optimizer", None)
     if backup is None:
@@ -172,7 +182,7 @@ def backup_slots(outer: Any) -> list[tuple[dict[Any, Any], torch.Tensor]]:
     return [(backup.state, master) for i, master in enumerate(masters) if outer.subgroup_to_device[i] != "cpu"]
 
 
-def relink_parameters(outer: Any) -> None:
+def relink_parameters(outer: Outer) -> None:
     """Make each parameter a view of the flat buffer again, in case the user or a hook has assigned to its `data`."""
     if isinstance(outer, BF16_Optimizer):
         for parameters, flat in zip(outer.bf16_groups, outer.bf16_groups_flat):
@@ -182,7 +192,7 @@ def relink_parameters(outer: Any) -> None:
             outer._update_model_bit16_weights(group)
 
 
-def relink_slots(outer: Any) -> None:
+def relink_slots(outer: Outer) -> None:
     """DeepSpeed keeps views of the slots, as for `safe_get_full_optimizer_state`. Take them anew from the loaded slots."""
     if isinstance(outer, Stage3):
         kept = getattr(outer, "muon_momentum_buffer_partitioned_groups_flat", {})
@@ -198,7 +208,7 @@ def relink_slots(outer: Any) -> None:
             outer._lazy_init_hp_params_optimizer_state()
 
 
-def regather(parameters: Iterable[Any], outers: Sequence[Any]) -> None:
+def regather(parameters: Iterable[ZeroParameter], outers: Sequence[Outer]) -> None:
     """
     Drop every copy that was gathered from the ZeRO-3 partitions of `parameters`, and gather those that must stay again.
     `outers` are those of the engines that have any of them. Called on every process.
@@ -226,6 +236,9 @@ def regather(parameters: Iterable[Any], outers: Sequence[Any]) -> None:
         stay[0].all_gather(stay)
 
 
+# What kind of engine, optimizer or parameter this is.
+
+
 def is_in_use(parameter: torch.Tensor) -> bool:
     """Whether some engine's optimizer has taken `parameter` over, or its hooks are fetching it."""
     marks = parameter.__dict__
@@ -237,12 +250,13 @@ def is_in_use(parameter: torch.Tensor) -> bool:
     )
 
 
-def is_accumulating(engine: Any) -> bool:
+def is_accumulating(engine: DeepSpeedEngine) -> bool:
+    """Whether `engine` holds gradients of a step that it has not taken yet."""
     # Accelerate sets this before each backward pass, and steps at once if it is true.
     return engine._is_gradient_accumulation_boundary is False
 
 
-def has_own_tensor_parallelism(engine: Any) -> bool:
+def has_own_tensor_parallelism(engine: DeepSpeedEngine) -> bool:
     """Whether the model's own code splits its weights, as Megatron's does, so that DeepSpeed does not know how."""
     if isinstance(engine, PipelineEngine):
         # Its `mp_world_size` also counts the stages.
@@ -251,7 +265,7 @@ def has_own_tensor_parallelism(engine: Any) -> bool:
     return engine.mp_world_size > 1 and not (hasattr(type(engine), "autotp_size") and engine.autotp_size() > 1)
 
 
-def slice_note(engine: Any) -> str | None:
+def sharding_spec(engine: DeepSpeedEngine) -> str | None:
     """Which of the model's slices, or which share of AutoEP's experts, this process has. The shapes do not tell."""
     if (layer := autoep_layer(engine)) is not None:
         return f"share {layer.ep_rank} of {layer.ep_size}"
@@ -260,44 +274,45 @@ def slice_note(engine: Any) -> str | None:
     return None
 
 
-def autoep_layer(engine: Any) -> Any:
+def autoep_layer(engine: DeepSpeedEngine) -> nn.Module | None:
+    """The first layer whose experts AutoEP has split between processes, if there is one."""
     modules = engine.modules() if engine.has_moe_layers else ()
     return next((module for module in modules if getattr(type(module), "_is_autoep_layer", False)), None)
 
 
-def uses_nvme(engine: Any) -> bool:
+def uses_nvme(engine: DeepSpeedEngine) -> bool:
     offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
     return any(offload is not None and offload.device == "nvme" for offload in offloads)
 
 
-def token_schedule(engine: Any) -> Any:
+def token_schedule(engine: DeepSpeedEngine) -> Any:
     """What counts the tokens that random layerwise token dropping keeps, if that is on."""
     return engine.random_ltd_scheduler if engine.random_ltd_enabled() else None
 
 
-def uses_deepcompile(engine: Any) -> bool:
+def uses_deepcompile(engine: DeepSpeedEngine) -> bool:
     # Earlier releases keep no flag. There, compiling a ZeRO engine starts it if the config asks for it.
     asked = hasattr(type(engine), "is_deepcompile_enabled") and engine.is_deepcompile_enabled()
     return vars(engine).get("_deepcompile_active", asked and engine.is_compiled and engine.zero_optimization())
 
 
-def is_unknown_engine(engine: Any) -> bool:
+def is_unknown_engine(engine: DeepSpeedEngine) -> bool:
     # By exact class, since the hybrid engine keeps copies of the weights. Older releases have no `DualPipeVEngine`.
     kind = type(engine)
     return kind not in (DeepSpeedEngine, PipelineEngine) and kind.__module__ != "deepspeed.runtime.pipe.dualpipev"
 
 
-def has_unknown_wrapper(engine: Any) -> bool:
+def has_unknown_wrapper(engine: DeepSpeedEngine) -> bool:
     # By exact class, since ZenFlow, SuperOffload, Reflow and MiCS are subclasses that keep their state elsewhere.
     outer = engine.optimizer
     return outer is not None and outer is not engine.basic_optimizer and type(outer) not in WRAPPERS
 
 
-def has_offloaded_states(outer: Any) -> bool:
+def has_offloaded_states(outer: Outer) -> bool:
     return bool(getattr(outer, "offloaded_states", None))
 
 
-def drives(engine: Any, optimizer: torch.optim.Optimizer) -> bool:
+def drives(engine: DeepSpeedEngine, optimizer: torch.optim.Optimizer) -> bool:
     """Whether `optimizer` is that of `engine`, or the user's original, whose groups a replacement has taken over."""
     if optimizer is engine.optimizer or optimizer is engine.basic_optimizer:
         return True
@@ -305,12 +320,12 @@ def drives(engine: Any, optimizer: torch.optim.Optimizer) -> bool:
     return any(id(group) in taken for group in optimizer.param_groups)
 
 
-def is_placeholder(optimizer: Any) -> bool:
+def is_placeholder(optimizer: Outer) -> bool:
     """Whether `optimizer` is what an engine has in place of one. `prepare` lists it among the optimizers."""
     return isinstance(optimizer, DeepSpeedZeRoOffload) or not getattr(optimizer, "using_real_optimizer", True)
 
 
-def partition_loader(outer: Any, count: int) -> Callable[[Any], object] | None:
+def partition_loader(outer: Outer, count: int) -> Callable[[Any], object] | None:
     """What loads this process's `outer.state_dict()` at stages 1 to 3, in a job of `count` processes."""
     if not isinstance(outer, (Stage12, BF16_Optimizer, Stage3)):
         return None
@@ -318,12 +333,12 @@ def partition_loader(outer: Any, count: int) -> Callable[[Any], object] | None:
     return lambda state: outer.load_state_dict([state] * count, load_from_fp32_weights=True)
 
 
-def overflow(outer: Any) -> bool:
+def overflow(outer: Outer) -> bool:
     """Whether the last step was skipped, which Accelerate asks before it steps a scheduler."""
     return bool(getattr(outer, "overflow", False))
 
 
-def set_overflow(outer: Any, value: bool) -> None:
+def set_overflow(outer: Outer, value: bool) -> None:
     if hasattr(outer, "overflow"):
         outer.overflow = value
 
@@ -347,7 +362,7 @@ class Conventions(NamedTuple):
     keeps_fp32: bool
 
 
-def conventions(optimizer: Any) -> Conventions:
+def conventions(optimizer: Outer) -> Conventions:
     if is_muon(optimizer):
         # It hands the parameters that are not matrices to a second optimizer, or else runs an Adam of its own on them.
         helper = optimizer.aux_optimizer
@@ -357,7 +372,7 @@ def conventions(optimizer: Any) -> Conventions:
     return Conventions(bool(own), bool(own & {"FusedAdam", "FusedLion"}), fp32)
 
 
-def whole_momentum(outer: Any, group: int) -> list[Member] | None:
+def whole_momentum(outer: Outer, group: int) -> list[Member] | None:
     """
     Muon needs whole matrices. So at stages 1 and 2, unless it is offloaded, the momentum of a partition is not laid out
     like that partition: it has the whole of each parameter that reaches into it. Gives their places in that case.
@@ -366,7 +381,7 @@ def whole_momentum(outer: Any, group: int) -> list[Member] | None:
         return None
     if not outer.optimizer.param_groups[group]["use_muon"]:
         return None
-    places, members = _end_to_end(outer.params_in_partition[group]), []
+    places, members = _positions(outer.params_in_partition[group]), []
     for parameter in outer.bit16_groups[group]:
         stop = parameter.numel() if id(parameter) in places else 0
         members.append(Member(parameter, tuple(parameter.shape), 0, stop, places.get(id(parameter), 0)))
@@ -374,13 +389,13 @@ def whole_momentum(outer: Any, group: int) -> list[Member] | None:
 
 
 def is_quantized(parameter: torch.Tensor) -> bool:
-    """Whether ZeRO-3 or an `OptimizedLinear` has quantized it."""
+    """Whether ZeRO-3 or an `OptimizedLinear` has quantized `parameter`."""
     marks = parameter.__dict__
     return hasattr(marks.get("ds_tensor"), "ds_quant_scale") or (is_lora_base(parameter) and "quantizer" in marks)
 
 
 def is_lora_base(parameter: torch.Tensor) -> bool:
-    """Whether it is the frozen weight of an `OptimizedLinear`."""
+    """Whether `parameter` is the frozen weight of an `OptimizedLinear`."""
     return bool(parameter.__dict__.get("ds_optim_param"))
 
 
@@ -392,6 +407,9 @@ def is_expert(parameter: torch.Tensor) -> bool:
     return parameter.__dict__.get("allreduce") is False
 
 
+# Experts, pipelines and AutoTP.
+
+
 def local_experts(module: nn.Module) -> tuple[nn.ModuleList, int, int] | None:
     """For an MoE layer: this process's experts, its rank among the processes that share them out, and their number."""
     if not isinstance(module, MOELayer) or (module.ep_size > 1 and module.ep_group is None):
@@ -401,15 +419,16 @@ def local_experts(module: nn.Module) -> tuple[nn.ModuleList, int, int] | None:
 
 
 def is_stage(module: nn.Module) -> bool:
+    """Whether `module` is this process's stage of a pipeline that has several."""
     return isinstance(module, PipelineModule) and module.num_stages > 1
 
 
-def has_tied_layers(module: Any) -> bool:
-    """Whether it is a stage of a pipeline that ties layers, on this stage or on others."""
+def has_tied_layers(module: PipelineModule) -> bool:
+    """Whether `module` is a stage of a pipeline that ties layers, on this stage or on others."""
     return is_stage(module) and any(hasattr(spec, "tied_weight_attr") for spec in module._layer_specs)
 
 
-def later_copies(stage: Any) -> Iterator[tuple[nn.Module, int, set[int]]]:
+def later_copies(stage: PipelineModule) -> Iterator[tuple[nn.Module, int, set[int]]]:
     """Each tied layer that an earlier stage has too: the layer, its number here, and the ids of its tied weights."""
     for key, tie in stage.tied_comms.items():
         if stage.global_rank != tie["ranks"][0]:
@@ -430,22 +449,23 @@ class SliceRecord(NamedTuple):
     # The shapes in which it viewed the whole parameter and this process's slice when it cut the one into the other.
     view: Shape
     local_view: Shape
-    # Each block's size, and then its offset and strides in each of the two views.
-    pieces: list[tuple[Shape, Any, Any]]
+    # Each block's size, and then its `(offset, strides)` in `view` and in `local_view`.
+    pieces: list[tuple[Shape, tuple[int, Shape], tuple[int, Shape]]]
 
 
 def is_split_layer(module: nn.Module) -> bool:
+    """Whether `module` is one of the layers that AutoTP puts in place of a layer that it has split."""
     return type(module).__module__ == "deepspeed.module_inject.layers" and getattr(module, "tp_world_size", 1) > 1
 
 
 def is_tensor_parallel(parameter: torch.Tensor, holders: Sequence[nn.Module] = ()) -> bool:
-    """Whether it may be a slice. A deep copy of a model loses the marks on its parameters, but keeps AutoTP's layers."""
+    """Whether `parameter` may be a slice. A deep copy of a model loses its parameters' marks, but keeps AutoTP's layers."""
     marks = parameter.__dict__
     return bool(marks.get("tensor_model_parallel")) or _RECORD in marks or any(map(is_split_layer, holders))
 
 
 def slice_record(parameter: torch.Tensor, holders: Sequence[nn.Module]) -> SliceRecord | None:
-    """`None` if there is none, as in older releases, or if the slice is not a plain copy of blocks of the whole."""
+    """AutoTP's record. `None` if it has none, as in older releases, or the slice is no plain copy of blocks of the whole."""
     meta = parameter.__dict__.get(_RECORD)
     if not meta or any(type(holder).__name__ in _MISRECORDED for holder in holders):
         return None

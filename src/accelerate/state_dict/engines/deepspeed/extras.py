@@ -36,6 +36,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import deepspeed
+
 from ...errors import StateMismatchError
 from ...format.layout import LOSS_SCALER
 from ...format.tree import find
@@ -48,15 +50,17 @@ _OPTIONAL = ("loss_scaler", "grad_scaler", "random_ltd")
 
 # For each engine whose masters were loaded from `master_weights`, its step count at the time. Until its next step, a
 # load of the rounded weights must not overwrite those masters.
-_masters_loaded_at: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_masters_loaded_at: WeakKeyDictionary[deepspeed.DeepSpeedEngine, int] = WeakKeyDictionary()
 
 
-def has_loaded_masters(engine: Any) -> bool:
+def has_loaded_masters(engine: deepspeed.DeepSpeedEngine) -> bool:
     return _masters_loaded_at.get(engine) == engine.global_steps
 
 
 class Extras:
-    def __init__(self, engine: Any, prepared_schedulers: Sequence[object]) -> None:
+    """Gets, checks and loads the "deepspeed" entry of an optimizer's header, for one engine."""
+
+    def __init__(self, engine: deepspeed.DeepSpeedEngine, prepared_schedulers: Sequence[object]) -> None:
         self.engine, self.outer = engine, engine.optimizer
         self.loss_scaler, self.grad_scaler = adapter.loss_scaler(self.outer), adapter.grad_scaler(engine)
         self.token_schedule = adapter.token_schedule(engine)
@@ -88,7 +92,7 @@ class Extras:
         if KEY not in header:
             return
         saved, live, scheduler = header[KEY], self.get()[KEY], self.engine.lr_scheduler
-        # Some are checked only if both sides have them, since the state may be from another precision or config.
+        # The optional fields are checked only if both sides have them, since the state may be from another precision or config.
         fields = [
             *adapter.COUNTERS,
             "overflow",

@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""The optimizer inside DeepSpeed's wrapper, which steps master weights in place of the model's parameters."""
+"""
+The optimizer inside DeepSpeed's wrapper, which steps master weights in place of the model's parameters.
+
+Its state is read and written as a torch optimizer's would be, so that it can move to another engine. This hides where
+DeepSpeed differs: groups that are empty between steps, step counts that are ints, and slots in a second optimizer.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,7 @@ from torch import nn
 from ...geometry.slices import Slice
 from ..base import swapped
 from ..flat import Member
-from ..optimizer import LocalOptimizer, OptimizerState, SteppedTensor
+from ..optimizer import LocalOptimizer, OptimizerState, SteppedTensor, stepped_parameters
 from . import adapter
 from .extras import Extras
 from .wrapper import Wrapper
@@ -40,10 +45,11 @@ class DeepSpeedOptimizer(LocalOptimizer):
         """`stand_ins` and AutoTP's `slices` are by the `id` of the parameter."""
         self._outer, self._extras, inner = wrapper.outer, extras, wrapper.inner
         self._conventions = adapter.conventions(inner)
+        # At stage 0 in fp32 there are no masters, and the optimizer steps the parameters themselves.
         units = [
             SteppedTensor(weights if members is None else master, group, master, members)
             for group, master, weights, members in wrapper.partitions
-        ] or [SteppedTensor(p, i, p) for i, group in enumerate(inner.param_groups) for p in group["params"]]
+        ] or stepped_parameters(inner)
         # `inner` keeps its slots under the masters, so reading and writing them goes through a second list of units.
         self._stepped = LocalOptimizer(inner, [unit._replace(tensor=unit.like) for unit in units])
         super().__init__(inner, [_as_shown(self._with_slot_layout(unit), stand_ins, slices) for unit in units])
@@ -53,6 +59,7 @@ class DeepSpeedOptimizer(LocalOptimizer):
 
     def _with_slot_layout(self, unit: SteppedTensor) -> SteppedTensor:
         """`unit` with a `like` that has the size and the dtype of its slots, where those are not its master's."""
+        # Each `like` is expanded from one element, so that it takes no memory.
         if (members := adapter.whole_momentum(self._outer, unit.group)) is not None:
             like = unit.like.new_empty(()).expand(sum(member.stop for member in members))
             return unit._replace(like=like, members=members)
@@ -70,6 +77,7 @@ class DeepSpeedOptimizer(LocalOptimizer):
         return swapped([(group, "params", listed) for group, listed in zip(self.optimizer.param_groups, masters)])
 
     def read(self) -> OptimizerState:
+        # With partial offload some slots are in a second optimizer. Show them in the first while it is read.
         backups = adapter.backup_slots(self._outer)
         with self._listed(), swapped([(self.optimizer.state, key, state.get(key, {})) for state, key in backups]):
             state = self._stepped.read()
@@ -77,7 +85,8 @@ class DeepSpeedOptimizer(LocalOptimizer):
             return state
         steps = [slots.get("step") for slots in state.slots]
         if self._conventions.counts_per_group:
-            # Give every parameter the count of its group's last one. A flat partition is alone in its group.
+            # Give every parameter the count of its group's last parameter. A flat partition needs no such help, since it
+            # is alone in its group while it is stepped.
             if all(unit.members is None for unit in self._stepped.units):
                 last = {unit.group: step for unit, step in zip(self.units, steps) if step is not None}
                 steps = [None if step is None else last[unit.group] for unit, step in zip(self.units, steps)]
@@ -105,8 +114,10 @@ class DeepSpeedOptimizer(LocalOptimizer):
         Each master with the momentum that Muon is to have for it. That has the dtype of the gradients, so it must not go
         through Muon's `load_state_dict`, which would cast it to the dtype of the master.
         """
+        if not adapter.is_muon(self.optimizer):
+            return []
         found = []
-        for unit, slots in zip(self._stepped.units, new.slots) if adapter.is_muon(self.optimizer) else ():
+        for unit, slots in zip(self._stepped.units, new.slots):
             if adapter.MOMENTUM in slots:
                 found.append((unit.tensor, slots[adapter.MOMENTUM]))
             elif (live := self.optimizer.state.get(unit.tensor, {}).get(adapter.MOMENTUM)) is not None:
@@ -131,7 +142,7 @@ def _as_shown(
     members = unit.members
     if members is None and id(unit.tensor) in slices:
         # At stage 0 a slice is stepped by itself, which makes it a flat partition with one member.
-        members = [Member(unit.tensor, tuple(unit.tensor.shape), 0, unit.tensor.numel(), 0)]  # type: ignore[arg-type]
+        members = [Member(unit.tensor, tuple(unit.tensor.shape), 0, unit.tensor.numel(), 0)]
     if members is None or not stand_ins:
         return unit
     shown = []
@@ -142,6 +153,6 @@ def _as_shown(
     return unit._replace(members=shown)
 
 
-def _with_tensor_step(slots: dict[str, Any], step: Any) -> dict[str, Any]:
+def _with_tensor_step(slots: dict[str, Any], step: float | None) -> dict[str, Any]:
     """torch's optimizers count their steps in a tensor."""
     return slots if step is None else {**slots, "step": torch.tensor(float(step), dtype=torch.float32)}

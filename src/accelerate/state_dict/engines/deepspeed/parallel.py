@@ -11,30 +11,35 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Makes a model that DeepSpeed has split between processes show the names and the shapes of the unsplit model."""
+"""
+Makes a model that DeepSpeed has split between processes show the names and the shapes of the unsplit model.
+
+DeepSpeed numbers each process's experts from 0, so one name stands for different weights on different processes.
+`SplitModules` renames them while the model is read. AutoTP keeps the names and shrinks the weights, and `slice_of` finds
+where such a slice belongs.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
 from ...geometry.boxes import Box, Shape, strides_of, volume
 from ...geometry.slices import Slice, merged_offsets
-from ...torch_adapter import children, children_swap, own_parameters, parameters_swap
+from ...torch_adapter import Swap, children, children_swap, own_parameters, parameters_swap
 from ..base import modules_of
 from . import adapter
 
 
-class Parts:
-    """The experts and the pipeline stages among `modules`. Other processes have other ones."""
+class SplitModules:
+    """The experts and the pipeline stages among `modules`. Other processes have other experts and stages."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         # While these are in place, each parameter has a name that stands for the same weight on every process.
-        self.swaps: list[tuple[dict[str, Any], str, Any]] = []
+        self.swaps: list[Swap] = []
         # The modules that have other children on each process.
         self.containers: set[nn.Module] = set()
         # The ids of the parameters of the experts whose global numbers are known.
@@ -48,7 +53,7 @@ class Parts:
             elif isinstance(module, adapter.PipelineEngine):
                 # The engine lists the model's loss function as a second child of its own.
                 self.swaps.append(children_swap(module, {"module": module.module}))
-        # The modules below those.
+        # The modules below `containers`, whose names mean nothing without the whole model.
         self.inside = set(modules_of(child for each in self.containers for child in each.children()))
 
     def _number_experts(self, experts: nn.ModuleList, rank: int, size: int) -> None:
@@ -83,7 +88,10 @@ def slice_of(parameter: torch.Tensor, holders: Sequence[nn.Module]) -> Slice | N
     if _merged(record.view, len(shape)) != shape or _merged(record.local_view, len(shape)) != local_shape:
         return None
     blocks: list[tuple[Box, Shape]] = []
-    for size, (start, strides), (local_start, local_strides) in (p for p in record.pieces if math.prod(p[0])):
+    for size, (start, strides), (local_start, local_strides) in record.pieces:
+        if 0 in size:
+            continue
+        # A block that is transposed, or skips elements, is not a box.
         if (tuple(strides), tuple(local_strides)) != (strides_of(record.view), strides_of(record.local_view)):
             return None
         here = merged_offsets(size, local_start, local_strides, local_shape)

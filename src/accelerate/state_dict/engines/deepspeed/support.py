@@ -11,12 +11,14 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Which of DeepSpeed's setups can be described. For each of the others, the cause and what to do instead."""
+"""
+Which of DeepSpeed's setups can be described. Each function returns `None` for a setup that is fine, and else the words of
+an error: the cause, and what to do instead. The caller raises that error only if the call needs the state in question.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import deepspeed
 import torch
@@ -34,7 +36,7 @@ NOT_THIS_ACCELERATOR = (
 )
 
 
-def engine_problem(engine: Any) -> str | None:
+def engine_problem(engine: deepspeed.DeepSpeedEngine) -> str | None:
     """Why neither the model nor the optimizer of `engine` can be described."""
     if problem := _too_old(adapter.OLDEST_RELEASE, "its state"):
         return problem
@@ -53,8 +55,8 @@ def engine_problem(engine: Any) -> str | None:
     return f"DeepSpeed's {cause}. {_INSTEAD}"
 
 
-def why_bound(engine: Any) -> str | None:
-    """Why the state of `engine` is bound to its partitioning: where it lies is known, but not its place in the whole."""
+def why_not_reshardable(engine: deepspeed.DeepSpeedEngine) -> str | None:
+    """Why the state of `engine` is not reshardable: this process's piece can be found, but not its place in the whole."""
     if adapter.has_own_tensor_parallelism(engine):
         return "With tensor parallelism through DeepSpeed's `mpu`, only the model's own code knows where its slices belong"
     if adapter.autoep_layer(engine) is not None:
@@ -62,8 +64,8 @@ def why_bound(engine: Any) -> str | None:
     return None
 
 
-def why_parameter_bound(parameter: torch.Tensor, holders: Sequence[nn.Module]) -> str | None:
-    """The same for one parameter, of which AutoTP has no usable record."""
+def why_parameter_not_reshardable(parameter: torch.Tensor, holders: Sequence[nn.Module]) -> str | None:
+    """Like `why_not_reshardable`, for one parameter of which AutoTP has no usable record."""
     if adapter.is_tensor_parallel(parameter, holders):
         return (
             "DeepSpeed has no usable record of where a tensor-parallel slice lies in the whole weight. That is so in "
@@ -97,7 +99,7 @@ def _too_old(release: str, what: str) -> str | None:
 def parameter_problem(parameter: torch.Tensor, is_placed: bool) -> str | None:
     """
     Why `parameter` cannot be described, as the rest of a sentence that starts with its path. `is_placed` says that it
-    is bound, or a slice or an expert whose place in the unsplit model is known.
+    is known not to be reshardable, or is a slice or an expert whose place in the unsplit model is known.
     """
     if not is_placed and (adapter.is_tensor_parallel(parameter) or adapter.is_lora_base(parameter)):
         return "is one process's slice of a weight. Pass the module that holds it as a target of its own."
@@ -110,7 +112,7 @@ def parameter_problem(parameter: torch.Tensor, is_placed: bool) -> str | None:
     return None
 
 
-def looks_taken_over(optimizer: Any) -> bool:
+def looks_taken_over(optimizer: torch.optim.Optimizer) -> bool:
     """Whether `optimizer` is one of DeepSpeed's wrappers, or ZeRO has emptied its groups or put flat partitions there."""
     if isinstance(optimizer, adapter.WRAPPERS):
         return True

@@ -22,22 +22,30 @@ from typing import Any
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
-
-# The placements that split a tensor. Each has a `dim`, and the strided one has a `split_factor`.
-SPLITTING = (Shard, _StridedShard)
-
-# Has `mesh`, `placements` and `shape`. The public properties go through DTensor's dispatch, which is slow.
-spec_of: Callable[[DTensor], Any] = attrgetter("_spec")
+from ...geometry.boxes import Shape
 
 
-def placement_for(split: tuple[int, int] | None) -> Any:
-    """The placement that splits a dimension with a stride factor, or replicates."""
+# A DTensor's `mesh`, `placements` and `shape`. The public properties go through DTensor's dispatch, which is slow.
+spec_of: Callable[[DTensor], DTensorSpec] = attrgetter("_spec")
+
+
+def split_of(placement: Any, ndim: int) -> tuple[int, int] | None:
+    """The dimension that `placement` splits and its stride factor, or `None` if it is not a kind that splits."""
+    if type(placement) not in (Shard, _StridedShard):
+        return None
+    return placement.dim % ndim, int(getattr(placement, "split_factor", 1))
+
+
+def placement_for(split: tuple[int, int] | str | None) -> Placement:
+    """Undoes `split_of`. A string names a reduction that is still to be done."""
     if split is None:
         return Replicate()
+    if isinstance(split, str):
+        return Partial(split)
     dim, factor = split
     return Shard(dim) if factor == 1 else _StridedShard(dim, split_factor=factor)
 
@@ -52,7 +60,7 @@ def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:
     tensor._local_tensor = local
 
 
-def with_spec(local: torch.Tensor, spec: Any) -> DTensor:
+def with_spec(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
     return DTensor(local, spec, requires_grad=False)
 
 
@@ -62,9 +70,10 @@ def with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
     return with_spec(local, dataclasses.replace(spec_of(tensor), tensor_meta=meta))
 
 
-def from_piece(local: torch.Tensor, mesh: Any, splits: Any, shape: Any, stride: Any) -> DTensor:
-    """`splits` are as `placement_for` takes them, or the name of a reduction that is still to be done."""
-    placements = tuple(Partial(split) if isinstance(split, str) else placement_for(split) for split in splits)
+def from_piece(
+    local: torch.Tensor, mesh: DeviceMesh, placements: tuple[Placement, ...], shape: Shape, stride: Shape
+) -> DTensor:
+    """A DTensor of `shape` over `local`. Nothing is checked, and nothing communicates."""
     return with_spec(local, DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), stride, local.dtype)))
 
 
@@ -73,7 +82,7 @@ def gathered_on_meta(tensor: torch.Tensor, count: int) -> torch.Tensor:
     return torch.ops._c10d_functional.all_gather_into_tensor(tensor, count, "")
 
 
-def split_order(spec: Any) -> tuple[Any, ...]:
+def split_order(spec: DTensorSpec) -> tuple[Any, ...]:
     """For each split dimension, its `mesh_dims` in the order in which they were applied. Older releases do not say."""
     return getattr(spec, "shard_order", None) or ()
 

@@ -14,15 +14,14 @@
 """
 A DTensor whose local tensor is a subclass, such as a quantized weight under FSDP2.
 
-Only the class knows how its parts follow its rows: a scale may belong to a row, to a block or to the whole. So it is asked
-to join and to cut tensors on the meta device, and the shapes of the results tell where this process's parts lie.
+Only the class knows how its parts follow its rows: a scale may belong to a row, to a block or to the whole. So the class is
+asked to join and to cut tensors on the meta device, and the shapes of the results tell where this process's parts lie.
 """
 
 from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -31,14 +30,16 @@ from ...format import subclass
 from ...format.layout import Path
 from ...format.subclass import META, UNSUPPORTED
 from ...format.tree import rebuild
-from ...geometry.boxes import Box, Boxes, Shape
+from ...geometry.boxes import Box, Boxes, Index, Shape
 from ...geometry.composite import Composite
 from ...geometry.shard import Shard, whole_shard
+from ..tensors import Part
 from . import adapter
 
 
-def joined(own: Composite[torch.Tensor], shape: Shape, boxes: Boxes, indexes: Any) -> Composite[Shard]:
+def joined(own: Composite[torch.Tensor], shape: Shape, boxes: Boxes, indexes: tuple[Index, ...]) -> Composite[Shard]:
     """The whole tensor of `shape`, with this process's shard of each part. `own` is the local tensor, with `boxes`."""
+    # A subclass that only wraps one plain tensor is sharded as that tensor is.
     if (values := subclass.plain_values(own)) is not None:
         views = (values,) if len(boxes) == 1 else [values[index] for index in indexes]
         shards = own.map(lambda _: Shard(shape, values.dtype, boxes, views))
@@ -60,11 +61,16 @@ def joined(own: Composite[torch.Tensor], shape: Shape, boxes: Boxes, indexes: An
     return rebuild(whole, shard)
 
 
-def _join(own: Any, shape: Shape, box: Box) -> tuple[Any, dict[Any, Shape]]:
-    """The record of the whole on the meta device, and for each of its parts the offset of this process's."""
+def _join(own: Composite[torch.Tensor], shape: Shape, box: Box) -> tuple[Composite[torch.Tensor], dict[Path, Shape]]:
+    """
+    The whole tensor on the meta device, and where each part of `own` lies in that part of the whole.
+
+    It repeats `own` along each sharded dimension until it has the whole `shape`. An axis of a part that grows with it is
+    split as that dimension is. Raises `ValueError` if a part grows in any other way than in proportion.
+    """
     tensor, sizes = subclass.empty(own, META), subclass.layout(own)
     offsets = {path: [0] * len(size) for path, (size, _) in sizes.items()}
-    spread: set[Any] = set()
+    spread: set[tuple[Path, int]] = set()
     for dim, (total, start, count) in enumerate(zip(shape, *box)):
         if count == total:
             continue
@@ -90,27 +96,31 @@ def _join(own: Any, shape: Shape, box: Box) -> tuple[Any, dict[Any, Shape]]:
 
 
 def _repeat(tensor: torch.Tensor, count: int, dim: int) -> torch.Tensor:
-    # A class that can be sharded keeps its parts in one of the two. `DTensor.full_tensor` would use the first.
+    # A class that can be sharded supports either an all-gather or `cat`, and may dequantize in the other. The all-gather
+    # comes first, since that is what `DTensor.full_tensor` uses.
     with suppress(*UNSUPPORTED):
         if dim == 0 and type(gathered := adapter.gathered_on_meta(tensor, count)) is type(tensor):
             return gathered
     return torch.cat([tensor] * count, dim)
 
 
-def cut(record: Composite[Any], boxes: Boxes) -> Composite[torch.Tensor]:
-    """The record, on the meta device, of the piece that has `boxes` of the tensor of `record`."""
-    tensor = subclass.empty(record, META)
+def cut(whole: Composite[Part], boxes: Boxes) -> Composite[torch.Tensor]:
+    """The piece of `whole` that has `boxes`, on the meta device."""
+    tensor = subclass.empty(whole, META)
     try:
         (box,) = boxes
-        for dim, (start, count) in enumerate(zip(*box)):
+        offset, size = box
+        for dim, (start, count) in enumerate(zip(offset, size)):
             tensor = tensor if count == tensor.shape[dim] else tensor.narrow(dim, start, count)
         piece = subclass.take_apart(tensor)
         # The parts are read from where a join puts them, so it has to undo the cut.
-        if box[1] != record.shape and subclass.layout(_join(piece, record.shape, box)[0]) != subclass.layout(record):
-            raise ValueError("Joining the piece gives other parts.")
+        if size != whole.shape:
+            rejoined, _ = _join(piece, whole.shape, box)
+            if subclass.layout(rejoined) != subclass.layout(whole):
+                raise ValueError("Joining the piece gives other parts.")
     except UNSUPPORTED as error:
         raise ValueError(
-            f"is a `{record.name}` that cannot be cut exactly into this job's shards, and nothing is "
+            f"is a `{whole.name}` that cannot be cut exactly into this job's shards, and nothing is "
             "dequantized. Load it under DDP, or on a number of processes whose shards end where its blocks do."
         ) from error
     return piece

@@ -11,11 +11,16 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""FSDP1, which keeps each wrapped module's parameters in one flat tensor and gives each process a range of it."""
+"""
+FSDP1, which keeps each wrapped module's parameters in one flat tensor and gives each process a range of it.
+
+The modules hold nothing that tells a parameter's shape or place, so every parameter is `Partitioned`, and gets a stand-in.
+The job may have DTensors and FSDP2 models too, which are described as they are under `DTensorEngine`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -23,19 +28,28 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
+from ....utils import DistributedType
 from ...geometry.ranges import FlatTensor
-from ..base import Partitioned, swapped
-from ..dtensor import DTensorEngine
-from ..flat import Member
+from ...geometry.shard import Shard
+from ..base import Engine, Partitioned, Traits, swapped
+from ..dtensor.tensors import DTensors, refuse_fsdp1_slices
 from ..optimizer import LocalOptimizer, SteppedTensor
 from . import adapter
 
 
-class FSDP1Engine(DTensorEngine):
+class FSDP1Engine(Engine):
     shows_slices = True
 
     @cached_property
-    def fsdp_modules(self) -> list[FSDP]:
+    def traits(self) -> Traits:
+        return Traits(discards_optimizer_state=self.accelerator.distributed_type == DistributedType.FSDP)
+
+    @cached_property
+    def tensors(self) -> DTensors:
+        return DTensors(self)
+
+    @cached_property
+    def _wrappers(self) -> list[FSDP]:
         wrappers = list(dict.fromkeys(module for model in self.models for module in FSDP.fsdp_modules(model)))
         for wrapper in wrappers:
             adapter.initialize(wrapper)
@@ -43,7 +57,7 @@ class FSDP1Engine(DTensorEngine):
 
     @cached_property
     def _flats(self) -> list[adapter.FlatParameter]:
-        return list(filter(None, map(adapter.flat_parameter, self.fsdp_modules)))
+        return list(filter(None, map(adapter.flat_parameter, self._wrappers)))
 
     @cached_property
     def partitioned(self) -> dict[int, Partitioned]:
@@ -56,19 +70,29 @@ class FSDP1Engine(DTensorEngine):
 
     @contextmanager
     def exposed(self, model: nn.Module) -> Iterator[None]:
-        swaps = [swap for wrapper in self.fsdp_modules for swap in adapter.swaps_against_gathering(wrapper)]
+        swaps = [swap for wrapper in self._wrappers for swap in adapter.swaps_against_gathering(wrapper)]
         # Without `use_orig_params` a module has a view of the flat parameter as an attribute, which hides a stand-in.
         for entry in self.partitioned.values():
             swaps += [(vars(module), name, entry.stand_in) for module, name in entry.holders if name in vars(module)]
+        self.tensors.reshard()
         with swapped(swaps), super().exposed(model):
             yield
 
+    def exported_weights(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
+        # FSDP1's own gather keeps the prefixes of other wrappers, and undoes mixed precision's cast of the buffers.
+        dtypes = {id(b): dtype for wrapper in self._wrappers for b, dtype in adapter.original_buffer_dtypes(wrapper)}
+        shards = {}
+        for key, value in self._exposed_tensors(model).items():
+            shard = self.partitioned[id(value)].shard if id(value) in self.partitioned else self.tensors.shard(value)
+            shards[key] = shard.astype(dtypes.get(id(value), shard.dtype))
+        return shards
+
     def before_load(self) -> None:
-        if any(map(adapter.is_summoned, self.fsdp_modules)):
+        if any(map(adapter.is_summoned, self._wrappers)):
             raise RuntimeError(
                 "The end of `summon_full_params` would write its copy of the weights over the load. Load outside it."
             )
-        super().before_load()
+        self.tensors.reshard()
         # After a forward with no backward some modules stay gathered, and the next forward would use that copy.
         for flat in self._flats:
             flat.drop_gathered_copy()
@@ -82,24 +106,28 @@ class FSDP1Engine(DTensorEngine):
                 flat.point_parameters_at_shard()
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
-        known: dict[int, tuple[torch.Tensor, list[Member] | None, bool]] = {}
+        # The tensors that FSDP1 gives an optimizer to step, by `id`: each one's `like`, `members` and `idle`.
+        managed = {}
         for flat in self._flats:
-            known[id(flat.tensor)] = (flat.local, flat.members, False)
-            # With `use_orig_params`, the optimizer steps each parameter's slice, and passes over the empty ones.
+            managed[id(flat.tensor)] = (flat.local, flat.members, False)
+            # With `use_orig_params`, the optimizer steps each parameter's slice, and passes over the empty ones. A
+            # slice is then a flat partition with one member.
             for parameter, member in zip(flat.originals, flat.members):
                 count = member.stop - member.start
                 like = flat.local[member.offset : member.offset + count]
                 if count and not flat.is_sharded:
+                    # Under `NO_SHARD` the parameter keeps its shape, and so do its slots.
                     like = member.shard(FlatTensor(flat.local)).views[0]
-                known[id(parameter)] = (like, [member._replace(offset=0)], not count)
+                managed[id(parameter)] = (like, [member._replace(offset=0)], not count)
 
         units = [
-            SteppedTensor(tensor, position, *known.get(id(tensor), (tensor, None, False)))
+            SteppedTensor(tensor, position, *managed.get(id(tensor), (tensor, None, False)))
             for position, group in enumerate(optimizer.param_groups)
             for tensor in group["params"]
         ]
-        self._refuse_slices(unit.tensor for unit in units if unit.members is None)
+        refuse_fsdp1_slices(unit.tensor for unit in units if unit.members is None)
         local = LocalOptimizer(optimizer, units)
         local.keys_differ = any(flat.originals for flat in self._flats)
+        # Without `use_orig_params`, the groups list flat parameters, in which the user's order is lost.
         local.ordered = local.keys_differ or all(unit.members is None for unit in units)
         return local

@@ -23,6 +23,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _state_dict_utils
 from torch.distributed.fsdp._common_utils import TrainingState, clean_tensor_name
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.utils import _replace_by_prefix
 
 from ... import torch_adapter
@@ -36,12 +37,15 @@ _INNER = "_fsdp_wrapped_module."
 class FlatParameter:
     """The parameters of one FSDP module, which lie end to end in a tensor that the processes share out."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: FlatParamHandle) -> None:
         self._handle = handle
-        self.tensor = flat = handle.flat_param
+        # FSDP sets its attributes from outside the class, where a type checker does not see them.
+        flat: Any = handle.flat_param
+        self.tensor = flat
         if any(extension is not None for extension in flat._param_extensions):
             raise NotImplementedError("FSDP1 over tensor-parallel parameters is not supported. Use FSDP2 for that.")
-        self.local = flat._local_shard
+        # This process's range of the flat tensor.
+        self.local: torch.Tensor = flat._local_shard
         self.is_sharded = handle.uses_sharded_strategy
         # The user's own parameters, with `use_orig_params`.
         self.originals = flat._params or ()
@@ -72,6 +76,7 @@ class FlatParameter:
         self._handle._prefetched = False
 
     def point_parameters_at_shard(self) -> None:
+        """Make the flat parameter, and the user's own parameters, views of `local` again."""
         self._handle._use_sharded_flat_param()
 
 
@@ -85,21 +90,24 @@ def initialize(module: FSDP) -> None:
 
 
 def is_summoned(module: FSDP) -> bool:
+    """Whether the caller is inside `summon_full_params`."""
     return module.training_state == TrainingState.SUMMON_FULL_PARAMS
 
 
 def original_buffer_dtypes(module: FSDP) -> Iterator[tuple[torch.Tensor, torch.dtype]]:
     """Each buffer below the root `module`, with the dtype that it had before mixed precision cast it."""
-    for name, buffer in module.named_buffers() if module._is_root else ():
+    if not module._is_root:
+        return
+    for name, buffer in module.named_buffers():
         yield buffer, module._buffer_name_to_orig_dtype.get(clean_tensor_name(name), buffer.dtype)
 
 
-def swaps_against_gathering(module: FSDP) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
+def swaps_against_gathering(module: FSDP) -> Iterator[torch_adapter.Swap]:
     """
     What to swap so that `state_dict` and `load_state_dict` keep FSDP's names, run the user's hooks, and move no data.
 
-    FSDP's own hooks gather each module whole on every process before they name its parameters. In the benchmark a
-    get through them takes 3 to 4 times as long, and up to 160 MiB more.
+    FSDP's own hooks gather each module whole on every process before they name its parameters, which takes several
+    times as long as our gather, and memory that grows with the module.
     """
     for table, ours in (
         (torch_adapter.state_dict_pre_hooks(module), _do_nothing),
@@ -114,13 +122,13 @@ def swaps_against_gathering(module: FSDP) -> Iterator[tuple[dict[Any, Any], Any,
         yield torch_adapter.own_parameters(module.module), "_flat_param", None
 
 
-def _do_nothing(*args: Any) -> None:
+def _do_nothing(*args: object) -> None:
     pass
 
 
-def _drop_inner_name(module: nn.Module, state: dict[str, Any], prefix: str, *args: Any) -> None:
+def _drop_inner_name(module: nn.Module, state: dict[str, Any], prefix: str, *args: object) -> None:
     _replace_by_prefix(state, prefix + _INNER, prefix)
 
 
-def _add_inner_name(state: dict[str, Any], prefix: str, *args: Any) -> None:
+def _add_inner_name(state: dict[str, Any], prefix: str, *args: object) -> None:
     _replace_by_prefix(state, prefix, prefix + _INNER)
