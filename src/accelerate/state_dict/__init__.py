@@ -14,7 +14,7 @@
 """
 The code behind `Accelerator.get_state_dict` and `Accelerator.load_from_state_dict`.
 
-`get` and `load` are the two pipelines. `objects` says what the state of each kind of target is, `engines` says where its
-data lives, and `transport` moves it. Nothing is imported here, so that `import accelerate` pays only for the names that
-it exports.
+Start with `pipeline/get.py` and `pipeline/load.py`, which show each call from top to bottom. They ask `objects` what the
+state of a model, an optimizer or another target is. That asks `engines` where the data lives, and `transport` moves it.
+Nothing is imported here, so that `import accelerate` pays only for the names that it exports.
 """

@@ -11,7 +11,15 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""The errors that the pipelines tell apart."""
+"""The errors that a get or a load treats in a way of its own, and how a message names processes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+# A message stays short on any number of processes.
+_RANKS_SHOWN, _MESSAGES_SHOWN = 16, 4
 
 
 class StateMismatchError(ValueError):
@@ -23,17 +31,25 @@ class ProcessCountError(StateMismatchError):
 
 
 class NotReshardableError(NotImplementedError):
-    """The place of a process's state in the whole is not known."""
-
-
-class DifferentCallsError(ValueError):
-    """The processes passed different targets or options."""
+    """A process's state cannot be mapped back to whole tensors. The sharded form then saves it as the process has it."""
 
 
 class ProcessLostError(RuntimeError):
     """A process is absent or has died, so the others cannot even agree on an error."""
 
 
-def name_processes(ranks: list[int]) -> str:
-    listed = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
+def name_processes(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else ""
+    listed = ", ".join(map(str, ranks[:_RANKS_SHOWN])) + more
     return f"process {listed}" if len(ranks) == 1 else f"processes {listed}"
+
+
+def by_process(messages: Sequence[str]) -> str:
+    """One line for each distinct message, which names the processes that have it. `messages` has one for each rank."""
+    ranks: dict[str, list[int]] = {}
+    for rank, message in enumerate(messages):
+        if message:
+            ranks.setdefault(message, []).append(rank)
+    lines = [f"On {name_processes(group)}: {message}" for message, group in ranks.items()]
+    more = [f"... and {len(lines) - _MESSAGES_SHOWN} more."] if len(lines) > _MESSAGES_SHOWN else []
+    return "\n".join(lines[:_MESSAGES_SHOWN] + more)

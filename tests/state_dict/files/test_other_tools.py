@@ -38,7 +38,7 @@ from ..engines.deepspeed.setups import ALL_SETUPS, build_op, engine_counters
 from ..engines.splitting import Run, language_model
 from ..harness import (
     ROUNDING,
-    HostPeak,
+    AnonymousPeak,
     Job,
     PlainJob,
     assert_same,
@@ -169,7 +169,7 @@ def load_large(writer, folder):
     accelerator.save_state(folder)
     expected = rows(accelerator, model)
     accelerator, model = prepared("fsdp2")
-    peak = HostPeak()
+    peak = AnonymousPeak()
     accelerator.load_from_state_dict(read_state_dict(folder)["models"][0], model)
     assert peak.rise() < 96 << 20
     assert_same(rows(accelerator, model), expected)

@@ -26,7 +26,7 @@ from accelerate.utils.imports import is_bnb_available
 
 from ..harness import (
     ROUNDING,
-    HostPeak,
+    AnonymousPeak,
     assert_same,
     assert_sharded,
     launch,
@@ -234,7 +234,7 @@ def load_large_and_empty(folder):
         model = MixtralForCausalLM(config)
     total = sum(parameter.nbytes for parameter in model.parameters())
     accelerator, model = prepare("fsdp2", model)
-    peak = HostPeak()
+    peak = AnonymousPeak()
     accelerator.load_from_state_dict(read_state_dict(folder), model)
     assert total > 384 << 20 and peak.rise() < total // 2 + (96 << 20)
     last = read_state_dict(folder)["model.layers.1.block_sparse_moe.experts.7.w3.weight"]

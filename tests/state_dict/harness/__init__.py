@@ -47,6 +47,6 @@ from .engines import (
 )
 from .folders import temporary_folder
 from .job import Job, Model, PlainJob, global_batch
-from .memory import HostPeak, require_peak_memory
+from .memory import AnonymousPeak, HostPeak, require_peak_memory
 from .processes import CAN_EMULATE, NUM_GPUS, launch, launch_outcomes, on_accelerator, on_emulated_device
 from .tiers import tiered

@@ -14,6 +14,7 @@
 """Peak host memory, as Linux reports it."""
 
 import os
+import threading
 import unittest
 from pathlib import Path
 
@@ -33,6 +34,26 @@ class HostPeak:
     def rise(self):
         """The most bytes that this process has had beyond those at the start."""
         return _status("VmHWM") - self.before
+
+
+class AnonymousPeak:
+    """
+    Like `HostPeak`, without the pages of mapped files, which the system takes back whenever it needs the room. Linux keeps
+    no peak of the rest, so a thread samples it until `rise` is called.
+    """
+
+    def __init__(self):
+        self.before = self.highest = _status("RssAnon")
+        self.done = threading.Event()
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    def _sample(self):
+        while not self.done.wait(0.001):
+            self.highest = max(self.highest, _status("RssAnon"))
+
+    def rise(self):
+        self.done.set()
+        return max(self.highest, _status("RssAnon")) - self.before
 
 
 def _status(field):

@@ -15,14 +15,9 @@
 
 import copy
 import unittest
-from unittest import mock
 
 import torch
 from torch import nn
-
-from accelerate.state_dict.get.base import BaseGet
-from accelerate.state_dict.objects.model.live import LiveModel
-from accelerate.utils import is_bnb_available
 
 from ..checks import assert_raises_everywhere, on_main
 from ..harness import Model, assert_same, launch, make_accelerator
@@ -60,32 +55,9 @@ def load_code():
     assert_same(ours.state_dict(), torchs.state_dict())
 
 
-def stages():
-    accelerator = make_accelerator("ddp")
-    stage = nn.ModuleDict({f"layer{accelerator.process_index}": nn.Linear(2, 2)})
-    options = dict(unwrap=True, form=None, all_processes=None, trainable_only=None, dtype=None, out=None)
-    assert_raises_everywhere(NotImplementedError, "pipeline stages", BaseGet.run, accelerator, stage, **options)
-
-
-def packed_weights():
-    from bitsandbytes.nn import Linear4bit
-
-    accelerator, model = make_accelerator("single"), nn.Sequential(Linear4bit(64, 2).to("cpu"))
-    with mock.patch("accelerate.state_dict.objects.model.Live", LiveModel):
-        assert_raises_everywhere(TypeError, "0.weight: .* its scales", accelerator.get_state_dict, {"model": model})
-        assert list(accelerator.get_state_dict(model, trainable_only=True)) == ["0.bias"]
-
-
 class ModelTest(unittest.TestCase):
     def test_there_and_back(self):
         launch(there_and_back, 2)
 
     def test_modules_that_adapt_while_they_load(self):
         launch(load_code, 2)
-
-    def test_the_base_refuses_models_that_differ_between_processes(self):
-        launch(stages, 2)
-
-    @unittest.skipUnless(is_bnb_available(), "test requires bitsandbytes")
-    def test_the_base_refuses_packed_weights(self):
-        launch(packed_weights, 1)

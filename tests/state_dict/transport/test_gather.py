@@ -21,7 +21,7 @@ import torch
 from accelerate.state_dict.geometry.shard import SavedTensor, Shard, whole_shard
 from accelerate.state_dict.transport.call import Call
 from accelerate.state_dict.transport.deliver import plan_deliveries
-from accelerate.state_dict.transport.gather import gather, union
+from accelerate.state_dict.transport.gather import gather, merge_keys
 from accelerate.state_dict.transport.runtime import Runtime
 
 from ..harness import assert_same, launch, make_accelerator
@@ -45,7 +45,7 @@ def there_and_back():
     # The small ones are alike, and so travel in a stack.
     tensors = [torch.arange(size * width).view(size, width) + i for i, width in enumerate([3, 3, 3, 100_000])]
     described = {"rows": [row_of(tensor, rank) for tensor in tensors], rank: whole_shard(torch.tensor(rank)), "n": 7}
-    union(call, [described], to_all=False)
+    merge_keys(call, [described], to_all=False)
     expected = {"rows": tensors, "n": 7, **{i: torch.tensor(i) for i in range(size)}}
     assert_same(gather(described, call, all_processes=False, out=None), {} if rank else expected)
     assert_same(gather(described, call, all_processes=True, out=None), expected)

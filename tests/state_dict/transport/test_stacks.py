@@ -26,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from accelerate.state_dict.geometry import ranges
-from accelerate.state_dict.get import sharded
+from accelerate.state_dict.pipeline import pack
 from accelerate.state_dict.transport import plan
 from accelerate.utils import is_deepspeed_available
 
@@ -108,7 +108,7 @@ def slots_after_a_step():
 
 
 def take_sharded(engine, bucket_bytes):
-    sharded.BUCKET_BYTES = bucket_bytes
+    pack.BUCKET_BYTES = bucket_bytes
     accelerator = make_accelerator(engine)
     model, optimizer = accelerator.prepare(*with_adam().values())
     accelerator.backward(model(Alike(0)(1).detach().to(accelerator.device)).sum())

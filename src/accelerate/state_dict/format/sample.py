@@ -32,3 +32,8 @@ def sample(tree: Any) -> str:
     # Frozen tensors are equal in any two states, so sample many. A prime stride avoids picking one kind only.
     chosen = shards if len(shards) <= _TENSORS else [shards[i * 7919 % len(shards)] for i in range(_TENSORS)]
     return repr([(shard.shape, shard.view(next(split(shard.boxes[0], 8))).tolist()) for shard in chosen])
+
+
+def plain_part(tree: Any) -> str:
+    """The keys and the immutable values in `tree`, which `sample` leaves out."""
+    return repr(rebuild(tree, lambda *_: None))

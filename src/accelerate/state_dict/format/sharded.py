@@ -12,12 +12,12 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-The sharded form: `{"process_<i>": {"_accelerate": header, "tensors": [...], "tree": (state, scattered)}}`.
+The sharded form: `{"process_<i>": {"_accelerate": header, "tensors": [...], "tree": (state, per_process_keys)}}`.
 
 Each of `tensors` is a stack of pieces that are alike, because a tensor costs more to allocate, save and read than a few
 kilobytes do. `state` has the full form's layout, with a reference into `tensors` for each tensor. It sits in a tuple
 because `torch.distributed.checkpoint` stores a tuple as it is, but takes dicts apart and loses their integer keys and the
-empty ones.
+empty ones. `per_process_keys` lists the dicts whose keys differ between processes, and whose union the whole state has.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from ..geometry.boxes import Boxes, Shape, cached, covers, index_of, unique_part
 from ..geometry.composite import Composite
 from ..geometry.shard import Shard
 from . import subclass
-from .layout import HEADER, Path, at, read_header
+from .layout import HEADER, Path, at, new_header, process_key, read_header
 from .tree import can_hold, find, is_dense, join, rebuild
 
 
@@ -43,8 +43,8 @@ SHARDED_VERSION = 2
 # A reference is `(TENSOR, shape, dtype, boxes, position of the first box's stack in "tensors", row)`. In version 1 it
 # has no row, and the tensors there are the pieces themselves.
 TENSOR = f"{HEADER}.tensor"
-DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 _PROCESS_KEY = re.compile(r"process_\d+")
 
 
@@ -64,6 +64,28 @@ class _Rows(Sequence[torch.Tensor]):
         return stack[row]
 
 
+def new_reference(shard: Shard, first: int, row: int) -> tuple[object, ...]:
+    """What the stored tree has for a shard whose boxes are in this `row` of the stacks from position `first` on."""
+    return TENSOR, shard.shape, _DTYPE_NAMES[shard.dtype], shard.boxes, first, row
+
+
+def new_dict(
+    state: Any,
+    tensors: list[torch.Tensor],
+    per_process_keys: Sequence[Path],
+    rank: int,
+    size: int,
+    header: dict[str, Any],
+) -> dict[str, Any]:
+    """One process's sharded dict. `header` has the `save_id`, which tells the dicts of one save from any others."""
+    header = {**new_header(size), "version": SHARDED_VERSION, "process_index": rank, **header}
+    return {process_key(rank): {HEADER: header, "tensors": tensors, "tree": (state, tuple(per_process_keys))}}
+
+
+def tensors_of(sharded: Any, rank: int) -> Sequence[Any]:
+    return find(sharded, (process_key(rank), "tensors")) or ()
+
+
 def is_sharded(state: Any) -> bool:
     if isinstance(state, (list, tuple)):
         return any(isinstance(item, Mapping) and parts_of(item) for item in state)
@@ -71,6 +93,7 @@ def is_sharded(state: Any) -> bool:
 
 
 def parts_of(state: Mapping[Any, Any]) -> dict[str, Any]:
+    """The `process_<i>` entries of a sharded dict. The user may have stored other entries beside them."""
     return {
         key: value
         for key, value in state.items()
@@ -122,10 +145,10 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> tuple[Any, di
         )
 
     trees = [_decode(by_rank[rank], path) for rank in sorted(by_rank)]
-    merged, scattered = trees[0]
+    merged, per_process_keys = trees[0]
     joined: set[tuple[int, int]] = set()
     for tree, _ in trees[1:]:
-        _merge(merged, tree, (), scattered, joined)
+        _merge(merged, tree, (), per_process_keys, joined)
     if not is_own:
         merged = rebuild(merged, _complete, path)
     # What the user stored beside it, such as an epoch.
@@ -140,13 +163,14 @@ def _damaged(path: Path, why: str) -> StateMismatchError:
 
 
 def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
+    """One process's state with a `Shard` for each reference, and its per-process keys. Any of it may be damaged."""
     tensors, tree = part.get("tensors"), part.get("tree")
     if not (isinstance(tensors, (list, tuple)) and isinstance(tree, (list, tuple)) and len(tree) == 2):
         raise _damaged(path, "it needs `tensors` and `tree`")
     if not (isinstance(tree[1], (list, tuple)) and all(isinstance(where, (list, tuple)) for where in tree[1])):
         raise _damaged(path, "its `tree` should end in a list of paths")
     shards: dict[tuple[Any, ...], Shard] = {}
-    # By what the references into one stack have in common.
+    # The references into one stack differ only in their row, so each stack is checked once.
     checked: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def check(reference: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -203,7 +227,7 @@ def _stands_for_tensor(value: Any) -> bool:
     return is_reference(value) or subclass.is_stored(value)
 
 
-def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: set[tuple[int, int]]) -> None:
+def _merge(ours: Any, theirs: Any, path: Path, per_process_keys: list[Path], joined: set[tuple[int, int]]) -> None:
     """Add another process's boxes to the first one's state. Where both have a whole value, the first one's stands."""
     if type(ours) is Shard:
         if type(theirs) is Shard and not ours.is_whole and theirs.shape == ours.shape:
@@ -212,23 +236,24 @@ def _merge(ours: Any, theirs: Any, path: Path, scattered: list[Path], joined: se
                 ours.boxes += theirs.boxes
                 ours.views.pairs += theirs.views.pairs  # type: ignore[attr-defined]
     elif isinstance(ours, Composite) and isinstance(theirs, Composite):
-        _merge(ours.parts, theirs.parts, path, scattered, joined)
+        _merge(ours.parts, theirs.parts, path, per_process_keys, joined)
     elif isinstance(ours, dict) and isinstance(theirs, dict):
         for key, value in theirs.items():
             if key in ours:
-                _merge(ours[key], value, (*path, key), scattered, joined)
-            elif path in scattered:
+                _merge(ours[key], value, (*path, key), per_process_keys, joined)
+            elif path in per_process_keys:
                 ours[key] = value
-    elif isinstance(ours, list) and path in scattered:
+    elif isinstance(ours, list) and path in per_process_keys:
         join(ours, theirs)
     elif isinstance(ours, (list, tuple)) and isinstance(theirs, (list, tuple)):
         for position, (a, b) in enumerate(zip(ours, theirs)):
-            _merge(a, b, (*path, position), scattered, joined)
+            _merge(a, b, (*path, position), per_process_keys, joined)
 
 
 def _complete(shard: Any, path: Path) -> Any:
+    """Drop the repeated boxes of a shard that has every process's, and make sure that the rest cover the tensor."""
     if type(shard) is Shard and not shard.is_complete:
-        # Of several replicas, the first stands.
+        # Where several processes saved the same box, the first one's copy is kept.
         pairs = dict(zip(reversed(shard.boxes), reversed(shard.views.pairs)))  # type: ignore[attr-defined]
         if not covers(tuple(pairs), whole(shard.shape)[0]):
             # Replicas may also be cut at different places.

@@ -11,4 +11,9 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""One module for each kind of target."""
+"""
+What the state of each kind of target is, and how it loads. A target is one object in a call, such as a model.
+
+`base.py` has the interface, and `scaler.py` is a short example of it. No target communicates: it describes where its
+tensors are, or where saved tensors should go, and the pipeline moves them.
+"""

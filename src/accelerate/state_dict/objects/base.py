@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""What a get and a load ask of each kind of target."""
+"""
+What a get and a load ask of each kind of target.
+
+A get calls `Target.describe`. A load calls `Target.check`, which changes nothing and returns a `LoadPlan`. Once every
+target has passed its check, the load calls `allocate` on every plan, and only then moves the data and calls `commit`.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,8 @@ import torch
 from ..errors import StateMismatchError
 from ..format.layout import Path, at, process_key
 from ..transport.deliver import ReadItem
-from .context import GetContext, LoadContext
+from .context import Described, GetContext, LoadContext
+from .place import place
 from .report import describe
 
 
@@ -71,12 +77,12 @@ class StatePlan(LoadPlan):
     state: Any
     live: Any
     device: torch.device | None = None
-    # The object that is loaded.
-    owner: Any = None
+    # The object that is loaded. See `place`.
+    owner: object = None
 
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         reads: list[ReadItem] = []
-        self.state = ctx.place(self.state, self.live, reads, self.device, self.owner)
+        self.state = place(self.state, self.live, reads, ctx, self.device, self.owner)
         return reads
 
     def commit(self, ctx: LoadContext) -> None:
@@ -88,8 +94,9 @@ class Target:
 
     # What error messages call this kind of target.
     kind = ""
-    # The types of its objects, and what a user is told to pass. See `takes`.
-    types: Any = ()
+    # The types of its objects. A kind that cannot go by types overrides `takes`.
+    types: type | tuple[type, ...] = ()
+    # What a user who has passed something else is told to pass.
     passed_as = ""
     # Lower numbers load first: models 0, optimizers 1, schedulers and scalers 2, dataloaders 3, custom 4, RNGs 5.
     load_order = 0
@@ -99,21 +106,32 @@ class Target:
     needs_values = False
     # Whether its plan has a `refresh`, a collective that updates the engine's copies after the commit.
     needs_refresh = False
+    # The keys of what `describe_local` returns. A kind with none has no state that cannot be resharded.
+    local_keys: frozenset[str] = frozenset()
 
     def __init__(self, obj: Any, path: Path) -> None:
         self.obj = obj
+        # The keys that lead to it in the dict of targets, and so to its state in the result.
         self.path = path
 
     @classmethod
-    def takes(cls, obj: Any) -> bool:
+    def takes(cls, obj: object) -> bool:
         return isinstance(obj, cls.types)
 
-    def describe(self, ctx: GetContext) -> Any:
-        """The state as this process holds it: a `Shard` for each tensor, and a copy of all else."""
+    def describe(self, ctx: GetContext) -> Described:
+        """The state as this process holds it. Raises `NotReshardableError` if it cannot be mapped to whole tensors."""
         raise NotImplementedError
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         """Report or raise what does not fit, and change nothing. Returns `None` if there is nothing to write."""
+        raise NotImplementedError
+
+    def describe_local(self, ctx: GetContext) -> dict[str, Any]:
+        """In place of `describe`, for state that cannot be resharded: this process's own, as it is."""
+        raise NotImplementedError
+
+    def check_local(self, saved: dict[str, Any], reason: str, ctx: LoadContext) -> LoadPlan:
+        """In place of `check`, for what `describe_local` gave this process. `reason` says why it was saved so."""
         raise NotImplementedError
 
     def check_raw(self, state: Any) -> None:
@@ -123,7 +141,7 @@ class Target:
         """Runs in place of `check` if the state has nothing for this target."""
         ctx.report.missing(self.path)
 
-    def scattered_dict(self, state: Any) -> Any:
+    def per_process_dict(self, state: Any) -> Any:
         """The dict in `state`, if any, of which each process saved only some keys while `check` needs them all."""
 
     def dict_with(self, section: Section, expected: str) -> Mapping[Any, Any]:
@@ -146,14 +164,15 @@ class PerProcessTarget(Target):
     """State with one entry for each process: `{"num_processes": 2, "process_0": ..., "process_1": ...}`."""
 
     def entry(self, ctx: GetContext) -> Any:
-        """This process's state, described."""
+        """This process's state, with a `Leaf` in place of each tensor."""
         raise NotImplementedError
 
-    def describe(self, ctx: GetContext) -> dict[str, Any]:
-        ctx.scattered.append(self.path)
-        return {"num_processes": ctx.size, process_key(ctx.rank): self.entry(ctx)}
+    def describe(self, ctx: GetContext) -> Described:
+        # No placements are kept: a full state has only the main process's header, which says nothing about the others.
+        return Described({"num_processes": ctx.size, process_key(ctx.rank): self.entry(ctx)}, [self.path])
 
     def saved_count(self, section: Section) -> int:
+        """The number of processes that saved the state."""
         count = self.dict_with(section, "num_processes")["num_processes"]
         if type(count) is not int or count < 1:
             raise StateMismatchError(at((*self.path, "num_processes"), "should be a positive integer."))

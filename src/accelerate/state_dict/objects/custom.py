@@ -22,9 +22,12 @@ from ..api import PerProcess, has_state
 from ..errors import StateMismatchError
 from ..format.layout import HEADER, Path, at, process_key
 from ..format.tree import find, from_numpy, is_dense, rebuild
-from ..geometry.shard import CPU, SavedTensor, Shard
+from ..geometry.shard import CPU, SavedTensor
+from ..transport.result import shards_of
 from .base import CallPlan, LoadPlan, PerProcessTarget, Section, StatePlan, Target
-from .context import GetContext, LoadContext
+from .context import Described, GetContext, LoadContext
+from .counterparts import check_counterparts, counterparts
+from .local import LocalStatePlan, describe_local_tensors
 from .report import describe
 
 
@@ -32,47 +35,57 @@ PLAIN_VALUES = (bool, int, float, complex, str)
 
 
 class CustomTarget(Target):
+    """Its state is whatever its `state_dict` returns. Sharded tensors in there are gathered and resharded."""
+
     kind = "custom object"
     passed_as = "an object with `state_dict` and `load_state_dict`"
     load_order = 4
+    # Its `load_state_dict` would not expect another key.
     has_header = False
+    local_keys = frozenset({"pieces"})
 
     @classmethod
-    def takes(cls, obj: Any) -> bool:
+    def takes(cls, obj: object) -> bool:
         return has_state(obj) and not isinstance(obj, type)
 
-    def describe(self, ctx: GetContext) -> Any:
-        return ctx.describe(self.obj.state_dict(), self.path, plain=False)
+    def describe(self, ctx: GetContext) -> Described:
+        return ctx.describe(self.obj.state_dict(), self.path)
 
-    def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
-        live = ctx.counterparts(self.obj, section.state)
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
+        live = counterparts(self.obj, section.state, ctx)
+        # A header of its own marks a whole checkpoint, unless the object keeps one of our states as its own.
         if not section.saved_path and section.header and not (isinstance(live, Mapping) and HEADER in live):
             raise self.wrong_section(section)
-        return self._plan(section.state, live, ctx)
+        return _plan(self, section.state, live, ctx)
 
-    def _plan(self, state: Any, live: Any, ctx: LoadContext) -> LoadPlan:
-        # Its keys are not compared with the live ones: a history may grow, and an average may not have begun.
-        ctx.check_counterparts(state, live, self.path)
-        return StatePlan(self.obj.load_state_dict, state, live, owner=self.obj)
+    def describe_local(self, ctx: GetContext) -> dict[str, Any]:
+        return {"pieces": describe_local_tensors(self.obj.state_dict(), self.path, ctx)}
+
+    def check_local(self, saved: dict[str, Any], reason: str, ctx: LoadContext) -> LoadPlan:
+        return LocalStatePlan(self.obj, saved["pieces"], self.path, ctx)
 
 
-class PerProcessCustomTarget(PerProcessTarget, CustomTarget):
+def _plan(target: Target, state: Any, live: Any, ctx: LoadContext) -> LoadPlan:
+    # The saved keys are not compared with the live ones: a history may grow, and an average may not have begun.
+    check_counterparts(state, live, target.path, ctx)
+    return StatePlan(target.obj.load_state_dict, state, live, owner=target.obj)
+
+
+class PerProcessCustomTarget(PerProcessTarget):
+    """A custom object in a `PerProcess`, which keeps every process's state and not only the main one's."""
+
     kind = "`PerProcess` object"
-    passed_as = ""
-    has_header = True
-
-    @classmethod
-    def takes(cls, obj: Any) -> bool:
-        return isinstance(obj, PerProcess)
+    types = PerProcess
+    load_order = CustomTarget.load_order
+    local_keys = CustomTarget.local_keys
 
     def entry(self, ctx: GetContext) -> Any:
-        def whole_only(value: Any, path: tuple[Any, ...]) -> Any:
-            if isinstance(value, Shard) and not value.is_whole:
-                raise TypeError(at(path, "is a DTensor, which spans processes. Pass its object without `PerProcess`."))
-            return value
-
-        path = (*self.path, process_key(ctx.rank))
-        return rebuild(ctx.describe(self.obj.state_dict(), path, plain=False), whole_only, path)
+        state = ctx.describe(self.obj.state_dict(), (*self.path, process_key(ctx.rank))).state
+        for shard, where in shards_of(state):
+            if not shard.is_whole:
+                why = "is a DTensor, which spans processes. Pass its object without `PerProcess`."
+                raise TypeError(at((*self.path, process_key(ctx.rank), *where), why))
+        return state
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         count = self.saved_count(section)
@@ -80,21 +93,28 @@ class PerProcessCustomTarget(PerProcessTarget, CustomTarget):
             self.refuse_count(f"has state for each of {count} processes, and there are {ctx.size} now.", ctx)
             return None
         state, live = self.saved_entry(section, ctx.rank), self.obj.state_dict()
+        # DeepSpeed's optimizers cannot load what their own `state_dict` returns, so the engine has a function that does.
         load = ctx.engine.own_loader(self.obj.obj)
         if load is None:
-            return self._plan(state, live, ctx)
-        # The engine checks nothing, and would fail on another setup's state once the model had been written.
+            return _plan(self, state, live, ctx)
+        # That function checks nothing, and would fail on another set-up's state once the model had been written.
         path = (*self.path, process_key(ctx.rank))
         if not isinstance(state, Mapping) or live.keys() - state.keys():
             raise self.wrong_section(section._replace(state=state))
         ctx.report.compare(state, live, path, builtin=False)
 
-        def same_shape(value: Any, where: Path) -> None:
+        def check_shape(value: Any, where: Path) -> None:
             if is_dense(value) and (saved := find(state, where)) is not None:
                 ctx.report.fits(saved, value.shape, value.dtype, (*path, *where))
 
-        rebuild(live, same_shape)
+        rebuild(live, check_shape)
         return StatePlan(load, state, live, CPU)
+
+    def describe_local(self, ctx: GetContext) -> dict[str, Any]:
+        return CustomTarget(self.obj, self.path).describe_local(ctx)
+
+    def check_local(self, saved: dict[str, Any], reason: str, ctx: LoadContext) -> LoadPlan:
+        return CustomTarget(self.obj, self.path).check_local(saved, reason, ctx)
 
 
 class ValueTarget(Target):
@@ -102,8 +122,8 @@ class ValueTarget(Target):
 
     kind = "value"
 
-    def describe(self, ctx: GetContext) -> Any:
-        return from_numpy(self.obj)
+    def describe(self, ctx: GetContext) -> Described:
+        return Described(from_numpy(self.obj))
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         value = section.state.number if isinstance(section.state, SavedTensor) else from_numpy(section.state)
@@ -116,13 +136,13 @@ class ValueTarget(Target):
 
 
 class StepTarget(Target):
-    """The accelerator's count of batches within gradient accumulation."""
+    """`Accelerator.step`, which counts batches to tell when gradient accumulation ends. Its object is the accelerator."""
 
     kind = "step"
     load_order = 2
 
-    def describe(self, ctx: GetContext) -> int:
-        return self.obj.step
+    def describe(self, ctx: GetContext) -> Described:
+        return Described(self.obj.step)
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         if type(section.state) is not int:

@@ -32,10 +32,13 @@ from ..transport.comm import BUCKET_BYTES
 
 
 RETAKE = "Load it with the code that saved it, then take it again with `accelerator.get_state_dict`."
+# How many problems of each kind an error lists.
 _LISTED = 20
 
 
 class Report:
+    """Missing and unexpected keys fail a load only if it is `strict`. Any other problem always does."""
+
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self.result = LoadResult()
@@ -52,6 +55,10 @@ class Report:
 
     def skipped(self, path: Path) -> None:
         self.result.skipped_keys.append(show(path))
+
+    def set_keys(self, missing: list[str], unexpected: list[str]) -> None:
+        """Replace this process's findings with those of the whole job."""
+        self.result.missing_keys, self.result.unexpected_keys = missing, unexpected
 
     def mismatch(self, path: Path, message: str) -> None:
         """A problem that `strict=False` does not excuse."""
@@ -95,6 +102,7 @@ def _shortened(problems: list[str]) -> list[str]:
 
 
 def _family(dtype: torch.dtype) -> tuple[bool, bool]:
+    """A load casts within the floating-point, the complex or the integer types, and never between them."""
     return dtype.is_floating_point, dtype.is_complex
 
 
@@ -106,7 +114,11 @@ def describe(value: Any) -> str:
         return f"a tensor of shape {value.shape}"
     if isinstance(value, Mapping):
         keys = [repr(key) for key in value]
-        return f"a dict with the keys {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}" if keys else "an empty dict"
+        return (
+            f"a dict with the keys {', '.join(keys[:8])}{', ...' if len(keys) > 8 else ''}"
+            if keys
+            else "an empty dict"
+        )
     return "None" if value is None else f"a `{type(value).__name__}`"
 
 

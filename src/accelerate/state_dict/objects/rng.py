@@ -33,7 +33,9 @@ from .context import GetContext, LoadContext
 
 
 class _RandomTarget(PerProcessTarget):
-    # Last, since loading the others may draw.
+    """Generator state belongs to one process. Where it cannot be carried over it is skipped, and training goes on."""
+
+    # These load last, since loading the other targets may draw random numbers.
     load_order = 5
     needs_values = True
 
@@ -74,7 +76,7 @@ class RNGTarget(_RandomTarget):
             "device_type": ctx.accelerator.device.type,
             "devices": ctx.runtime.rng_states(),
         }
-        return ctx.describe(entry, self.path, plain=True)
+        return ctx.describe(entry, self.path, convert_numpy=True).state
 
     def try_out(self, entry: Any, ctx: LoadContext) -> Callable[[], None]:
         version, words, gauss = entry["python"]
@@ -109,7 +111,7 @@ class GeneratorTarget(_RandomTarget):
     passed_as = "a `torch.Generator`"
 
     def entry(self, ctx: GetContext) -> Any:
-        return ctx.describe({"device_type": self.obj.device.type, "state": self.obj.get_state()}, self.path, True)
+        return ctx.describe({"device_type": self.obj.device.type, "state": self.obj.get_state()}, self.path).state
 
     def try_out(self, entry: Any, ctx: LoadContext) -> Callable[[], Any] | None:
         if entry["device_type"] != self.obj.device.type:

@@ -23,7 +23,7 @@ import torch
 from ..format.layout import HEADER
 from ..geometry.shard import SavedTensor
 from .base import CallPlan, LoadPlan, Section, Target
-from .context import GetContext, LoadContext
+from .context import Described, GetContext, LoadContext
 
 
 # In the header of a state whose engine scaled the loss itself, and so had no `GradScaler`.
@@ -38,8 +38,8 @@ class ScalerTarget(Target):
     passed_as = "a `GradScaler`"
     load_order = 2
 
-    def describe(self, ctx: GetContext) -> Any:
-        return None if self.obj is None else ctx.describe(self.obj.state_dict(), self.path, plain=True)
+    def describe(self, ctx: GetContext) -> Described:
+        return ctx.describe(None if self.obj is None else self.obj.state_dict(), self.path, convert_numpy=True)
 
     def check_absent(self, header: dict[str, Any], ctx: LoadContext) -> None:
         if self.obj is None:

@@ -23,13 +23,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ...scheduler import AcceleratedScheduler
 from ..format.layout import HEADER, Path, at, show
-from ..format.tree import find
+from ..format.tree import dicts_with, find
 from ..geometry.shard import CPU
+from ..torch_adapter import has_scheduler
 from .base import LoadPlan, Section, StatePlan, Target
-from .context import Context, GetContext, LoadContext
+from .context import Context, Described, GetContext, LoadContext
 from .report import Report, describe
 
 
+# In the header: how often each scheduler stepped for each optimizer step. A prepared one steps once for each process.
 TICKS = "scheduler_ticks"
 # Lists with an item for each parameter group or inner scheduler.
 _FIXED_LENGTH = ("base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums", "_schedulers")
@@ -51,9 +53,10 @@ class SchedulerTarget(Target):
             return 1
         return ctx.accelerator.num_processes if wrapper.step_with_optimizer and not wrapper.split_batches else 1
 
-    def describe(self, ctx: GetContext) -> Any:
-        ctx.header.setdefault(TICKS, {})[show(self.path)] = self._ticks(ctx)
-        return ctx.describe(_without_code(self.obj.state_dict()), self.path, plain=True)
+    def describe(self, ctx: GetContext) -> Described:
+        described = ctx.describe(_without_code(self.obj.state_dict()), self.path, convert_numpy=True)
+        described.header[TICKS] = {show(self.path): self._ticks(ctx)}
+        return described
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
         live = _without_code(self.obj.state_dict())
@@ -146,3 +149,39 @@ def _fit(
         elif key == "_schedulers":
             state[key] = [_fit(a, b, closed, (*path, key, i), report) for i, (a, b) in enumerate(zip(theirs, ours))]
     return state
+
+
+def warn_of_unsaved_schedulers(described: dict[str, Any], ctx: GetContext) -> None:
+    """`described` is the state of everything, which has only the schedulers that were prepared or registered."""
+    accelerator = ctx.accelerator
+    holders = zip(
+        [*accelerator._schedulers, *accelerator._custom_objects], described["schedulers"] + described["custom"]
+    )
+    driven: list[Any] = []
+    for holder, state in holders:
+        if _has_schedule(state):
+            inner = getattr(holder, "scheduler", holder)
+            # An object that saves a scheduler may not tell which optimizer that drives.
+            driven += getattr(getattr(inner, "optimizer", None), "param_groups", [None])[:1]
+    for i, optimizer in enumerate(ctx.engine.prepared_optimizers(accelerator)):
+        is_saved = any(group is None or any(group is own for own in optimizer.param_groups) for group in driven)
+        # DeepSpeed's own scheduler is in the optimizer's header.
+        if not is_saved and _is_scheduled(optimizer) and not _has_schedule(described["optimizers"][i].get(HEADER)):
+            ctx.warnings.append(
+                at(
+                    ("optimizers", i),
+                    "This optimizer has a scheduler that is neither prepared nor registered, so the state lacks it, "
+                    "and a resumed run would start its schedule again. Pass the scheduler to "
+                    "`accelerator.register_for_checkpointing`, or name the targets in a dict.",
+                )
+            )
+
+
+def _has_schedule(state: Any) -> bool:
+    return next(dicts_with(state, "last_epoch"), None) is not None
+
+
+def _is_scheduled(optimizer: Any) -> bool:
+    """The scheduler may have been built on any of the wrappers that `prepare` and DeepSpeed add."""
+    inner = getattr(optimizer, "optimizer", optimizer)
+    return has_scheduler(optimizer) or (inner is not optimizer and inner is not None and _is_scheduled(inner))

@@ -11,7 +11,13 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Keeps the processes in step, so that a failure on one is the same error on all and never a hang."""
+"""
+Keeps the processes of one call in step, so that an error on one of them is raised on all and none is left waiting.
+
+A process that raised on its own would leave the others in their next collective until it times out. So a call is cut into
+steps. A step catches whatever its block raises, and ends in one small all-reduce that tells every process whether any
+has failed. Only then are the error messages exchanged.
+"""
 
 from __future__ import annotations
 
@@ -21,21 +27,19 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 
-from ..errors import DifferentCallsError, NotReshardableError, ProcessLostError, StateMismatchError, name_processes
+from ..errors import NotReshardableError, ProcessLostError, StateMismatchError, by_process
 from .rendezvous import name_job
 from .runtime import Runtime
 
 
+Facts = TypeVar("Facts")
+
 # Errors of these types explain themselves. Any other is reported as a `RuntimeError` that names it.
 _PLAIN_ERRORS = (StateMismatchError, NotReshardableError, TypeError, ValueError, NotImplementedError, RuntimeError)
-_SHOWN = 4
-# How many yes-or-no facts a process can bring to a call. Both methods send this many, so that if one process gets while
-# another loads, their first collective still matches and can report that.
-_FLAGS = 4
 
 
 @contextmanager
@@ -47,8 +51,11 @@ def without_autograd() -> Iterator[None]:
 
 @dataclass
 class Step:
-    # Set it inside the block. Afterwards `differs` says whether it was not the same on every process.
+    """Lets a step compare a text between the processes, at no cost beyond its own all-reduce."""
+
+    # Set this inside the block.
     compare: str = ""
+    # After the block, this says whether `compare` was not the same on every process.
     differs: bool = False
 
 
@@ -58,59 +65,49 @@ class Call:
     def __init__(self, runtime: Runtime, method: str) -> None:
         self.runtime, self.comm = runtime, runtime.comm
         self.method = method
-        # The targets and options in words, which must be the same on every process. Set it inside `opening`.
-        self.signature = ""
-        # Facts that may differ between processes, such as "I was given a state". Set them inside `opening`. After
-        # it, each is true if it was true on any process.
-        self.flags = [False] * _FLAGS
-        # The same on every process, and on no other call.
+        # The same on every process, and on no other call. It is known after `opening`.
         self.id = ""
         self.when_summoned: Callable[[], object]
 
     @contextmanager
-    def opening(self) -> Iterator[None]:
-        """The first `step`. After the block, waits for every process, and checks that all made the same call."""
-        errors: list[Exception] = []
-        with _collecting(errors):
-            yield
-        signature = f"{self.method}({self.signature})"
-        self.id = self.comm.arrive(self.method, None if errors else _digest(f"{signature}{self.flags}"))
+    def opening(self) -> Iterator[Step]:
+        """
+        The first step of a call, which also compares the name of the method. It waits in the process group's store, and
+        not in a collective, so that it can name a process that never makes the call.
+        """
+        step = Step()
+        with _caught() as errors:
+            yield step
+        digest = checksum(f"{self.method}({step.compare})")
+        self.id = self.comm.arrive(self.method, None if errors else digest)
         if self.id:
-            # The rendezvous gives an id only if nobody failed and all made the same call, so no collective is needed.
+            # The store gives an id only if nobody failed and all made the same call, so no collective is needed.
             return
-        digest = _digest(signature)
-        # The call's id is drawn from the operating system, since a draw from the user's generators would change training.
+        # The id is drawn from the operating system, since a draw from the user's generators would change training.
         words = [0 if self.comm.rank else secrets.randbits(31) for _ in range(4)]
-        failed, highest, negated_lowest, *rest = self.comm.maximum(
-            [bool(errors), digest, -digest, *self.flags, *words]
-        )
+        failed, highest, negated_lowest, *words = self.comm.maximum([bool(errors), digest, -digest, *words])
         if failed:
-            self._raise_shared(errors, "")
-        if highest != -negated_lowest:
-            calls = _by_process([blob.decode() for blob in self.comm.all_gather(signature.encode(errors="replace"))])
-            raise DifferentCallsError(
-                "The processes made different calls. Each must pass the same targets, in the same order, and the same "
-                f"options.\n{calls}"
-            )
-        self.flags = [bool(flag) for flag in rest[:_FLAGS]]
-        self.id = "".join(f"{word:08x}" for word in rest[_FLAGS:])
+            self._raise_everywhere(errors)
+        step.differs = highest != -negated_lowest
+        self.id = "".join(f"{word:08x}" for word in words)
         if self.comm.size > 1:
             name_job(self.id)
 
     @contextmanager
-    def step(self, note: str = "") -> Iterator[Step]:
+    def step(self, progress: str = "") -> Iterator[Step]:
         """
         Run the block, then raise everywhere if it raised anywhere. Nothing that can fail on one process alone may come
-        before a collective in the block. `note` says how far the call got, and makes any error a `RuntimeError`.
+        before a collective in the block. `progress` says how far the call got, and makes any error a `RuntimeError`.
         """
-        step, errors = Step(), []  # type: ignore[var-annotated]
-        with _collecting(errors):
+        step = Step()
+        with _caught() as errors:
             yield step
-        while (status := self.comm.barrier(failed=bool(errors), digest=_digest(step.compare))).summoned:
-            with _collecting(errors):
+        while (status := self.comm.barrier(failed=bool(errors), digest=checksum(step.compare))).summoned:
+            with _caught() as more:
                 self.when_summoned()
+            errors += more
         if status.failed:
-            self._raise_shared(errors, note)
+            self._raise_everywhere(errors, progress)
         step.differs = status.differs
 
     def summon(self) -> None:
@@ -120,49 +117,54 @@ class Call:
         """
         self.comm.barrier(summons=True)
 
-    def differs(self, text: str) -> bool:
-        """Whether `text` is not the same on every process."""
-        return self.which_differ([text])[0]
+    def exchange(self, collect: Callable[[], Facts]) -> list[Facts]:
+        """What `collect` returns on each process, by rank, in one all-gather. If it raises anywhere, all raise."""
+        pickled = b""
+        with _caught() as errors:
+            pickled = pickle.dumps(collect())
+        everyone = self.comm.all_gather(pickled)
+        if not all(everyone):
+            self._raise_everywhere(errors)
+        return list(map(pickle.loads, everyone))
 
     def which_differ(self, texts: Sequence[str]) -> list[bool]:
-        # The largest negated digest is the smallest digest, so one collective finds both ends of their range.
-        ends = self.comm.maximum([sign * digest for digest in map(_digest, texts) for sign in (1, -1)])
+        """For each of `texts`, whether it is not the same on every process. This takes one all-reduce."""
+        # The largest negated checksum is the smallest checksum, so one maximum finds both ends of their range.
+        ends = self.comm.maximum([sign * digest for digest in map(checksum, texts) for sign in (1, -1)])
         return [highest != -negated_lowest for highest, negated_lowest in zip(ends[::2], ends[1::2])]
 
-    def _raise_shared(self, errors: list[Exception], note: str) -> NoReturn:
+    def _raise_everywhere(self, errors: list[Exception], progress: str = "") -> NoReturn:
+        """Runs on every process once all know that some have failed. `errors` has this process's, if it is one of them."""
         error = errors.pop() if errors else None
-        kind, message = RuntimeError, ""
-        if error is not None:
-            if type(error) in _PLAIN_ERRORS and not note and str(error):
-                kind, message = type(error), str(error)  # type: ignore[assignment]
-            else:
-                message = f"{type(error).__name__}: {error}"
+        kind: type[Exception] = RuntimeError
+        if error is None:
+            message = ""
+        elif type(error) in _PLAIN_ERRORS and not progress and str(error):
+            kind, message = type(error), str(error)
+        else:
+            message = f"{type(error).__name__}: {error}"
         outcomes = [pickle.loads(blob) for blob in self.comm.all_gather(pickle.dumps((kind, message)))]
         self.comm.leave()
         kind = next(kind for kind, message in outcomes if message)
         messages = [message for _, message in outcomes]
-        text = messages[0] if len(set(messages)) == 1 else _by_process(messages)
-        raise kind(f"{text}\n{note}" if note else text) from error
+        text = messages[0] if len(set(messages)) == 1 else by_process(messages)
+        raise kind(f"{text}\n{progress}" if progress else text) from error
 
 
-@contextmanager
-def _collecting(errors: list[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except ProcessLostError:
-        raise
-    except Exception as error:
-        errors.append(error)
-
-
-def _digest(text: str) -> int:
+def checksum(text: str) -> int:
+    """It has 31 bits, so that it and its negative fit the 32-bit integers that every backend can reduce."""
     return zlib.crc32(text.encode(errors="replace")) >> 1
 
 
-def _by_process(messages: list[str]) -> str:
-    ranks: dict[str, list[int]] = {}
-    for rank, message in enumerate(messages):
-        if message:
-            ranks.setdefault(message, []).append(rank)
-    lines = [f"On {name_processes(group)}: {message}" for message, group in ranks.items()]
-    return "\n".join(lines[:_SHOWN] + ([f"... and {len(lines) - _SHOWN} more."] if len(lines) > _SHOWN else []))
+@contextmanager
+def _caught() -> Iterator[list[Exception]]:
+    """Gives a list that afterwards holds the error of the block, if there was one."""
+    errors: list[Exception] = []
+    try:
+        yield errors
+    except ProcessLostError:
+        # With a process gone, no collective could share the error.
+        raise
+    except Exception as error:
+        # The block runs users' code, which may raise anything. The caller raises it again, on every process.
+        errors.append(error)

@@ -51,11 +51,15 @@ def gather(described: Any, call: Call, all_processes: bool, out: Any) -> Any:
         return transfer.run()
 
 
-def union(call: Call, dicts: Sequence[Any], to_all: bool) -> None:
+def merge_keys(call: Call, dicts: Sequence[Any], to_all: bool) -> None:
     """
-    Add to each of `dicts` the entries that only other processes have in theirs, on the main process or on all. A
-    shard among them arrives as a description, without its data. A list counts as a dict with only keys.
+    Add to each of `dicts` the entries that only other processes have in theirs, on the main process or on all.
+
+    Every process passes equally many, with `None` for one that it lacks. A list counts as a dict with only keys. A shard
+    among the entries arrives as a description, without its data. This takes one all-reduce if the keys are the same
+    everywhere, and otherwise a gather, and with `to_all` a broadcast.
     """
+    dicts = [{} if entries is None else entries for entries in dicts]
     differ = call.which_differ([repr(list(entries)) for entries in dicts]) if dicts else ()
     uneven = list(itertools.compress(dicts, differ))
     if not uneven:

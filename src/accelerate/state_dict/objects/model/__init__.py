@@ -23,9 +23,10 @@ from torch import nn
 from ...format.layout import HEADER
 from ...torch_adapter import module_versions
 from ..base import LoadPlan, Section, Target
-from ..context import GetContext, LoadContext
+from ..context import Described, GetContext, LoadContext
 from ..names import match_names
 from .live import LiveModel
+from .local import BoundModel, BoundModelPlan
 from .masters import MasterWeights
 from .packed import PackedPlan, PackedWeights
 from .plan import ModelPlan
@@ -55,13 +56,21 @@ class ModelTarget(Target):
     passed_as = "a model"
     has_header = False
     needs_refresh = True
+    local_keys = frozenset({"weights", "scales", "others"})
 
-    def describe(self, ctx: GetContext) -> dict[str, Any]:
+    def describe(self, ctx: GetContext) -> Described:
         return Live(self.obj, self.path, ctx).describe(ctx)
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
         live = Live(self.obj, self.path, ctx, ctx.device)
         return Plan(live, self._by_bare_name(section, live), _versions(section.state, live), ctx)
+
+    def describe_local(self, ctx: GetContext) -> dict[str, Any]:
+        return BoundModel(self.obj, self.path, ctx).describe_local(ctx)
+
+    def check_local(self, saved: dict[str, Any], reason: str, ctx: LoadContext) -> LoadPlan:
+        ctx.report.hint(f"The state was bound to its partitioning since: {reason}")
+        return BoundModelPlan(BoundModel(self.obj, self.path, ctx, ctx.device), saved, ctx)
 
     def _by_bare_name(self, section: Section, live: LiveModel) -> dict[Any, Any]:
         state = section.state

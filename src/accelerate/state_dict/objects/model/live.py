@@ -29,7 +29,7 @@ from ...format.tree import is_dense
 from ...geometry.shard import SavedTensor, Shard
 from ...torch_adapter import EXTRA_STATE
 from ...transport.deliver import ReadItem
-from ..context import Context, GetContext, LoadContext
+from ..context import Context, Described, GetContext, LoadContext
 
 
 class LiveModel:
@@ -71,16 +71,15 @@ class LiveModel:
                 why = "is a weight of bitsandbytes, which has no meaning without its scales."
                 raise TypeError(at((*self.path, f"{prefix}weight"), f"{why} Leave it out with `trainable_only=True`."))
 
-    def describe(self, ctx: GetContext) -> dict[str, Any]:
+    def describe(self, ctx: GetContext) -> Described:
         pieces = self.pieces
         if ctx.dtype is not None:
             floats = {name: shard for name, shard in self.castable().items() if shard.dtype.is_floating_point}
             cast = {shard: shard.astype(ctx.dtype) for shard in floats.values()}
             pieces = {**pieces, **{name: cast[shard] for name, shard in floats.items()}}
-        return {
-            name: pieces[name] if name in pieces else ctx.describe(value, (*self.path, name), plain=False)
-            for name, value in self.entries.items()
-        }
+        described = ctx.describe({name: v for name, v in self.entries.items() if name not in pieces}, self.path)
+        described.state = {name: pieces[name] if name in pieces else described.state[name] for name in self.entries}
+        return described
 
     def castable(self) -> dict[str, Shard]:
         """The shards whose elements are their entries' values, so that another dtype can hold them."""
@@ -116,7 +115,7 @@ class LiveModel:
                     )
                 else:
                     tensor = self._writable(value, ctx, self.device) if self.device else value
-                    by_tensor[key] = ctx.piece(tensor, self.path, name)
+                    by_tensor[key] = ctx.leaf(tensor, self.path, name)
             pieces[name] = by_tensor[key]
         return pieces
 

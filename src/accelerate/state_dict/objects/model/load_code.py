@@ -30,7 +30,7 @@ from torch import nn
 from ... import torch_adapter
 from ...errors import ProcessLostError
 from ...format.layout import Path
-from ...format.tree import is_dense, rebuild
+from ...format.tree import is_composite, is_dense, rebuild
 from ...geometry.shard import CPU, SavedTensor
 from ...torch_adapter import load_post_hooks, load_pre_hooks, own_buffers, own_parameters
 from ..context import LoadContext
@@ -107,7 +107,7 @@ def _incoming(live: LiveModel, state: Mapping[str, Any], tensors: OnDemand) -> d
         return made[id(saved)]
 
     return {
-        live.keys.get(name) or live.index.own(name): rebuild(value, leaf, (name,), ctx.stands_for_tensor)
+        live.keys.get(name) or live.index.own(name): rebuild(value, leaf, (name,), is_composite)
         for name, value in state.items()
     }
 

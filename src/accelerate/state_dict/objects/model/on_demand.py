@@ -37,6 +37,7 @@ from ...transport.deliver import ReadItem
 from ...transport.heap import trim_heap
 from ...transport.plan import nbytes
 from ..context import LoadContext
+from ..fetch import fetch_now
 
 
 # With more than this in memory, what can be fetched again is emptied.
@@ -103,7 +104,7 @@ class OnDemand(TorchFunctionMode):
 
     def start(self) -> None:
         if self.eager:
-            self.ctx.fetch(self.eager)
+            fetch_now(self.eager, self.ctx)
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _LOOKS:
@@ -184,7 +185,7 @@ class OnDemand(TorchFunctionMode):
     def _do_noted(self) -> None:
         reads, self.noted = [read for _, read in self.noted.values()], {}
         if reads:
-            self.ctx.fetch(reads)
+            fetch_now(reads, self.ctx)
 
     def _fill(self, needed: Sequence[_Entry]) -> None:
         batch = [entry for entry in dict.fromkeys(needed) if not entry.filled]
@@ -208,7 +209,7 @@ class OnDemand(TorchFunctionMode):
             self._storage(entry).resize_(entry.size)
             entry.filled = True
         self.filled.update(dict.fromkeys(entries))
-        self.ctx.fetch([*((entry.source, self.engine.tensors.shard(entry.alias)) for entry in entries), *more])
+        fetch_now([*((entry.source, self.engine.tensors.shard(entry.alias)) for entry in entries), *more], self.ctx)
 
     def _empty(self, entries: Sequence[_Entry]) -> None:
         for entry in (entry for entry in entries if entry.filled):

@@ -29,7 +29,9 @@ from ...geometry.shard import CPU, SavedTensor, Shard, whole_shard
 from ...torch_adapter import own_parameters
 from ...transport.deliver import ReadItem
 from ..context import Context, LoadContext
+from ..fetch import fetch_now
 from ..names import ModelIndex
+from ..place import place
 from .subclasses import SubclassPlan, SubclassWeights
 
 
@@ -143,7 +145,7 @@ class ScalesPlan:
                 elif why := difference(value, packed.entries[key]):
                     ctx.report.mismatch((*self.path, key), why)
         if reads:
-            ctx.fetch(reads)
+            fetch_now(reads, ctx)
         for (scales, _, entries), key, tensor in settings:
             try:
                 was, now = scales.read_settings(tensor), scales.read_settings(entries[key])
@@ -163,7 +165,7 @@ class ScalesPlan:
             elif name in self.bare:
                 reads.append((saved[name], _comparing(shards[name], name, others)))
         if reads:
-            ctx.fetch(reads)
+            fetch_now(reads, ctx)
         for name in sorted(others):
             why = (
                 "is quantized, and the state has other bytes for it without their scales. Build the saved base model."
@@ -172,7 +174,7 @@ class ScalesPlan:
 
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         reads: list[ReadItem] = []
-        self.saved = ctx.place(self.saved, None, reads, CPU)
+        self.saved = place(self.saved, None, reads, ctx, CPU)
         return reads
 
     def commit(self) -> None:

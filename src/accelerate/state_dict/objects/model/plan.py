@@ -26,6 +26,8 @@ from ...torch_adapter import EXTRA_STATE
 from ...transport.deliver import ReadItem
 from ..base import LoadPlan
 from ..context import LoadContext
+from ..counterparts import check_counterparts
+from ..place import place
 from ..report import Report, check_own_pieces, same_values
 from .live import LiveModel
 from .load_code import Outcome, run_load_code
@@ -130,7 +132,7 @@ class ModelPlan(LoadPlan):
         self.missing = self._still_missing(outcome)
         self.unexpected = [name for name in self.unexpected if name not in more] + outcome.unexpected
         self.state, self.versions, self.runs_load_code = state, candidate, True
-        ctx.future.update(outcome.reshaped)
+        ctx.replacements.update(outcome.reshaped)
         return [name for name in unfit if name not in more]
 
     def _still_missing(self, outcome: Outcome) -> list[str]:
@@ -146,7 +148,7 @@ class ModelPlan(LoadPlan):
         live = self.live
         for name, value in self.state.items():
             if name in live.entries and name not in live.shards and not nn.parameter.is_lazy(live.entries[name]):
-                ctx.check_counterparts(value, live.entries[name], (*live.path, name))
+                check_counterparts(value, live.entries[name], (*live.path, name), ctx)
         absent = set(self.missing)
         for name, buffer in live.index.buffers.items():
             if name in absent or (name not in live.keys and live.materialized):
@@ -161,7 +163,7 @@ class ModelPlan(LoadPlan):
         # What the state lacks stays on the meta device, where using it is an error. Its new memory would be garbage.
         for name in absent & live.entries.keys():
             live.materialized.pop(id(live.entries[name]), None)
-        ctx.future.update({key: new for key, (_, new) in live.materialized.items()})
+        ctx.replacements.update({key: new for key, (_, new) in live.materialized.items()})
 
     def _warn_of_lost_ties(self, ctx: LoadContext) -> None:
         live, first = self.live, {}  # type: ignore[var-annotated]
@@ -203,8 +205,8 @@ class ModelPlan(LoadPlan):
             check_own_pieces([(s, to) for to, s in pairs.items() if getattr(s, "shape", None) == to.shape], live.path)
         for name, value in live.entries.items():
             if name in self.state and name not in shards and not nn.parameter.is_lazy(value):
-                self.state[name] = ctx.place(
-                    self.state[name], live.materialized.get(id(value), (value, value))[1], reads
+                self.state[name] = place(
+                    self.state[name], live.materialized.get(id(value), (value, value))[1], reads, ctx
                 )
         return reads
 

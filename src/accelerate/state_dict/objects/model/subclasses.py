@@ -29,6 +29,7 @@ from ...format.tree import is_composite, is_subclass
 from ...geometry.shard import Shard
 from ...transport.deliver import ReadItem
 from ..context import Context, LoadContext
+from ..place import place
 from ..report import Report, same_values
 from .live import LiveModel
 from .plan import ModelPlan
@@ -60,7 +61,7 @@ class SubclassWeights(LiveModel):
             return super().incoming(saved, path, reads, ctx)
         ctx.offered.update({("saved", self.path, path, where): part for where, part in saved.leaves().items()})
         counterpart = self.entries.get(path[0])
-        return ctx.place(saved, self.materialized.get(id(counterpart), (None, counterpart))[1], reads)
+        return place(saved, self.materialized.get(id(counterpart), (None, counterpart))[1], reads, ctx)
 
     def spare(self, tensor: torch.Tensor, name: str, ctx: Context) -> torch.Tensor:
         # One that is left out of the load is not written, and may be most of the model.

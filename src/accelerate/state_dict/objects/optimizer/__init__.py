@@ -22,14 +22,16 @@ import torch
 
 from ...engines.nesting import WRAPPER, find_entries, has_entries, unnest
 from ...errors import StateMismatchError
+from ...format.bound import refusal
 from ...format.layout import at
 from ...format.tree import find
 from ..base import LoadPlan, Section, Target
-from ..context import GetContext, LoadContext
+from ..context import Described, GetContext, LoadContext
 from ..report import RETAKE
 from .experts import ExpertGroups
 from .flat import FlatSlotLoader, FlatSlots
 from .live import MASTERS, SHARED, LiveOptimizer
+from .local import BoundOptimizer, BoundOptimizerPlan, first_difference
 from .masters import LiveMasters, MastersPlan
 from .plan import OptimizerPlan
 from .slot_loader import SlotLoader
@@ -70,6 +72,7 @@ class OptimizerTarget(Target):
     passed_as = "an optimizer"
     # After the model, whose weights decide which master weights can be used.
     load_order = 1
+    local_keys = frozenset({"partitioning", "groups", "extras", "slots", SHARED, "other", MASTERS})
 
     @classmethod
     def takes(cls, obj: Any) -> bool:
@@ -77,10 +80,21 @@ class OptimizerTarget(Target):
         modules = (base.__module__ for base in type(obj).__mro__)
         return isinstance(obj, torch.optim.Optimizer) or "deepspeed.runtime.base_optimizer" in modules
 
-    def describe(self, ctx: GetContext) -> dict[str, Any]:
+    def describe(self, ctx: GetContext) -> Described:
         return Live(self.obj, self.path, ctx).describe(ctx)
 
-    def scattered_dict(self, state: Any) -> Any:
+    def describe_local(self, ctx: GetContext) -> dict[str, Any]:
+        live = BoundOptimizer(self.obj, self.path, ctx)
+        return {"partitioning": live.partitioning(ctx), **live.describe_local(ctx)}
+
+    def check_local(self, saved: dict[str, Any], reason: str, ctx: LoadContext) -> LoadPlan:
+        live = BoundOptimizer(self.obj, self.path, ctx)
+        self.check_prepared(live, ctx)
+        if why := first_difference(saved["partitioning"], live.partitioning(ctx)):
+            raise refusal(reason, self.path, why)
+        return BoundOptimizerPlan(live, saved, ctx)
+
+    def per_process_dict(self, state: Any) -> Any:
         # FSDP1 keeps no slots for a parameter that lies on other processes, just as if it never had a gradient.
         return find(state, ("state",))
 

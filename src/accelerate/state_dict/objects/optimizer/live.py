@@ -24,7 +24,7 @@ from ...errors import NotReshardableError
 from ...format.layout import FORMAT_VERSION, HEADER, Path, at
 from ...format.tree import ATOMS, is_dense
 from ...geometry.shard import Shard
-from ..context import Context, GetContext
+from ..context import Context, Described, GetContext
 from ..names import name_parameters
 from .slots import PER_ELEMENT
 
@@ -40,7 +40,7 @@ class LiveOptimizer:
         inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
         indexes = [ctx.index(model) for model in ctx.engine.models]
         self.local = local = ctx.engine.optimizer(inner)
-        if future := getattr(ctx, "future", None):
+        if future := ctx.replacements:
             local.units = [unit._replace(like=future.get(id(unit.like), unit.like)) for unit in local.units]
         self.name = type(local.optimizer).__name__
         if hasattr(local.optimizer, "consolidate_state_dict"):
@@ -90,15 +90,13 @@ class LiveOptimizer:
                 "resumed run would lose those of this step. Take it where `accelerator.sync_gradients` is true."
             )
 
-    def describe(self, ctx: GetContext) -> dict[str, Any]:
+    def describe(self, ctx: GetContext) -> Described:
         state: dict[str, Any] = {}
         # Slots that in other optimizers have their parameter's shape, and do not here. A load must not insist on it.
         irregular: set[str] = set()
         for unit, names, slots in zip(self.local.units, self.names, self.state.slots):
             if slots and not unit.idle:
                 state.update(zip(names, self.describe_slots(unit, names[0], slots, irregular, ctx)))
-        if self.local.keys_differ:
-            ctx.scattered.append((*self.path, "state"))
 
         rest = {**self.state.other, "param_groups": self.state.groups}
         if self.state.shared:
@@ -106,8 +104,11 @@ class LiveOptimizer:
         header = {**self.local.extras(), **({"irregular_slots": sorted(irregular)} if irregular else {})}
         if header:
             rest[HEADER] = {"version": FORMAT_VERSION, **header}
-        result = {"state": state, **ctx.describe(rest, self.path, plain=True)}
-        for group, names in zip(result["param_groups"], self.groups):
+        result = ctx.describe(rest, self.path, convert_numpy=True)
+        result.state = {"state": state, **result.state}
+        if self.local.keys_differ:
+            result.per_process_keys.append((*self.path, "state"))
+        for group, names in zip(result.state["param_groups"], self.groups):
             group["params"] = names
         self.warn_of_accumulation(ctx)
         return result
@@ -123,7 +124,7 @@ class LiveOptimizer:
             spans = engine.tensors.is_distributed(value)
             if spans or is_dense(value):
                 try:
-                    described[slot] = piece = ctx.piece(value, self.path, "state", name, slot)
+                    described[slot] = piece = ctx.leaf(value, self.path, "state", name, slot)
                 except (TypeError, ValueError, NotImplementedError) as error:
                     raise type(error)(f"The state of `{self.name}` cannot be taken. {error}") from None
                 # A distributed tensor is slow to tell its shape.
@@ -136,7 +137,9 @@ class LiveOptimizer:
             else:
                 regular = value is None
                 path = (*self.path, "state", name, slot)
-                described[slot] = value if type(value) in ATOMS else ctx.describe(value, path, plain=True)
+                described[slot] = (
+                    value if type(value) in ATOMS else ctx.describe(value, path, convert_numpy=True).state
+                )
             if not regular and slot in PER_ELEMENT:
                 irregular.add(slot)
         return [described]

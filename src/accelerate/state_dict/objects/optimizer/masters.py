@@ -19,16 +19,18 @@ from typing import Any
 
 from ...geometry.shard import SavedTensor, Shard
 from ...transport.deliver import ReadItem
-from ..context import GetContext, LoadContext
+from ..context import Described, GetContext, LoadContext
 from ..masters import where_they_round
 from .live import MASTERS, LiveOptimizer
 from .plan import OptimizerPlan
 
 
 class LiveMasters(LiveOptimizer):
-    def describe(self, ctx: GetContext) -> dict[str, Any]:
-        state, masters = super().describe(ctx), self.describe_masters(ctx)
-        return {**state, MASTERS: masters} if masters else state
+    def describe(self, ctx: GetContext) -> Described:
+        described = super().describe(ctx)
+        if masters := self.describe_masters(ctx):
+            described.state[MASTERS] = masters
+        return described
 
     def describe_masters(self, ctx: GetContext) -> dict[str, Shard]:
         partitioned = ctx.engine.partitioned

@@ -29,7 +29,9 @@ from ...geometry.shard import CPU
 from ...transport.deliver import ReadItem
 from ..base import LoadPlan
 from ..context import LoadContext
+from ..counterparts import check_counterparts, counterparts
 from ..names import LOOSE
+from ..place import place
 from ..report import RETAKE
 from .groups import merge_option, pair_groups, rename_saved
 from .live import SHARED, LiveOptimizer
@@ -104,9 +106,9 @@ class OptimizerPlan(LoadPlan):
             )
         else:
             if live.nesting is None:
-                live.other[WRAPPER] = ctx.counterparts(self.live.local.optimizer, saved)
+                live.other[WRAPPER] = counterparts(self.live.local.optimizer, saved, ctx)
             ctx.report.compare(self.other, live.other, self.path, builtin=False)
-            ctx.check_counterparts(saved, live.other[WRAPPER], path)
+            check_counterparts(saved, live.other[WRAPPER], path, ctx)
 
     def check_options(self, saved: dict[str, Any], group: dict[str, Any], path: Path, ctx: LoadContext) -> None:
         optimizer = self.live.local.optimizer
@@ -160,8 +162,8 @@ class OptimizerPlan(LoadPlan):
 
     def allocate_state(self, ctx: LoadContext) -> list[ReadItem]:
         reads, live = self.slots.allocate(), self.live.state
-        self.shared = ctx.place(self.shared, live.shared, reads, owner=self.live.local.optimizer)
-        self.other = ctx.place(self.other, live.other, reads, owner=self.live.local.optimizer)
+        self.shared = place(self.shared, live.shared, reads, ctx, owner=self.live.local.optimizer)
+        self.other = place(self.other, live.other, reads, ctx, owner=self.live.local.optimizer)
         return reads
 
     def new_slots(self) -> list[dict[str, Any]]:
@@ -169,8 +171,8 @@ class OptimizerPlan(LoadPlan):
 
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         reads = self.allocate_state(ctx)
-        self.options = ctx.place(self.options, dict(enumerate(self.live.state.groups)), reads, CPU)
-        self.header = ctx.place(self.header, None, reads, CPU)
+        self.options = place(self.options, dict(enumerate(self.live.state.groups)), reads, ctx, CPU)
+        self.header = place(self.header, None, reads, ctx, CPU)
         return reads
 
     def commit(self, ctx: LoadContext) -> None:

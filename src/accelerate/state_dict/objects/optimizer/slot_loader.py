@@ -26,6 +26,7 @@ from ...geometry.boxes import Shape
 from ...geometry.shard import CPU, SavedTensor
 from ...transport.deliver import ReadItem
 from ..context import LoadContext
+from ..place import place
 from ..report import describe
 from .live import LiveOptimizer
 from .slots import COUNTERS, PER_ELEMENT, factored_shape, recipe_for
@@ -156,7 +157,7 @@ class SlotLoader:
             elif slot in COUNTERS and number_in(value) is not None:
                 slots[slot] = self.counter(unit, slot, value, current)
             else:
-                slots[slot] = self.ctx.place(value, current, reads, unit.like.device)
+                slots[slot] = place(value, current, reads, self.ctx, unit.like.device)
         return slots
 
     def counter(self, unit: SteppedTensor, slot: str, saved: Any, live: Any) -> Any:

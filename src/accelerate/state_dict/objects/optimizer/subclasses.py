@@ -23,7 +23,7 @@ from ...format.subclass import pair_parts
 from ...format.tree import is_composite
 from ...geometry.boxes import Shape
 from ...transport.deliver import ReadItem
-from ..records import is_alike, place_record
+from ..place import can_copy_parts, place_subclass
 from .slot_loader import SlotLoader
 
 
@@ -46,10 +46,10 @@ class SubclassSlotLoader(SlotLoader):
         slots = super().allocate_slots(unit, name, _without(saved, records), live, reads)
         for slot, record in records.items():
             path, slots[slot] = (*self.path, name, slot), live.get(slot)
-            if is_alike(ctx, record, slots[slot]):
-                reads += pair_parts(record, ctx.composite(slots[slot], path))
+            if can_copy_parts(record, slots[slot], ctx):
+                reads += pair_parts(record, ctx.leaf(slots[slot], path))
             else:
-                slots[slot] = place_record(ctx, record, unit.like, unit.like.device, path, reads)
+                slots[slot] = place_subclass(record, unit.like, unit.like.device, path, reads, ctx)
         return {slot: slots[slot] for slot in saved} if records else slots
 
 

@@ -1,0 +1,85 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Checks the outline of a state against the targets of a load. Nothing here communicates, or changes a target."""
+
+from __future__ import annotations
+
+from ..errors import NotReshardableError, StateMismatchError
+from ..format.bound import reason_of, with_advice
+from ..format.layout import Path, show
+from ..objects.base import CallPlan, LoadPlan, Section, Target
+from ..objects.context import LoadContext
+from ..objects.non_reshardable import NonReshardableTarget
+from .saved import Outline
+from .targets import Targets
+
+
+def check(targets: Targets, outline: Outline, ctx: LoadContext) -> dict[Target, LoadPlan]:
+    """A plan for each target that has something to load, in the order of loading. Problems go to `ctx.report`."""
+    _report_unmatched(targets, outline, ctx)
+    plans: dict[Target, LoadPlan] = {}
+    # Models come first, since their load can change the shapes that an optimizer has to fit.
+    for target in sorted(targets.own, key=lambda target: target.kind != "model"):
+        if target.path in outline.sections and (plan := _check_target(target, outline.sections[target.path], ctx)):
+            plans[target] = plan
+    _excuse_unsaved(outline.unsaved, ctx)
+    if targets.one_sided:
+        # A process that lacks a target cannot know whether the others have anything to write to it. So every process
+        # takes the steps of every target, if only to do nothing.
+        plans = {target: plans.get(target, CallPlan(lambda: None)) for target in targets.all}
+    return {target: plans[target] for target in sorted(plans, key=lambda target: target.load_order)}
+
+
+def _check_target(target: Target, section: Section, ctx: LoadContext) -> LoadPlan | None:
+    if (reason := reason_of(section.state)) is not None:
+        target = NonReshardableTarget(target, reason)
+    try:
+        return target.check(section, ctx)
+    except StateMismatchError as error:
+        # The other targets are still checked, so that one error lists every problem.
+        ctx.report.mismatch((), str(error))
+        return None
+    except NotReshardableError as error:
+        raise NotReshardableError(with_advice(error)) from None
+
+
+def _report_unmatched(targets: Targets, outline: Outline, ctx: LoadContext) -> None:
+    """Report the targets that the state has nothing for, and the entries of the state that no target is for."""
+    own = {target.path: target for target in targets.own}
+    for path, header in outline.absent.items():
+        if path in own:
+            own[path].check_absent(header, ctx)
+        elif any(target.path[: len(path)] == path != target.path for target in targets.all):
+            ctx.report.missing(path)
+    for path in outline.unexpected:
+        ctx.report.unexpected(path)
+    for path, warning in outline.skipped.items():
+        if warning:
+            ctx.skip(path, warning)
+        else:
+            ctx.report.skipped(path)
+    if outline.absent and not outline.sections:
+        ctx.report.hint("If this is the state of one object, pass that object as the second argument.")
+
+
+def _excuse_unsaved(unsaved: list[Path], ctx: LoadContext) -> None:
+    """A model's library leaves some keys out of its files. Those that no tied weight has supplied count as skipped."""
+    result, keys = ctx.report.result, set(map(show, unsaved))
+    if skipped := [key for key in result.missing_keys if key in keys]:
+        result.missing_keys = [key for key in result.missing_keys if key not in keys]
+        result.skipped_keys += skipped
+        ctx.warnings.append(
+            f"{len(skipped)} entries, such as {skipped[0]}, were skipped and stay as they are, since the model's "
+            "library does not save them."
+        )

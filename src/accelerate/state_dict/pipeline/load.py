@@ -1,0 +1,182 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+`Accelerator.load_from_state_dict`: read, check, allocate, and only then write.
+
+Until the last stage no target changes, so a state that does not fit, or a lack of memory, leaves the job as it was.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..api import LoadResult
+from ..errors import ProcessLostError
+from ..format.layout import show
+from ..geometry.shard import CPU
+from ..objects.base import LoadPlan, Target
+from ..objects.context import LoadContext
+from ..objects.fetch import fetch
+from ..objects.report import check_own_pieces
+from ..transport.call import without_autograd
+from ..transport.deliver import ReadItem, plan_deliveries
+from ..transport.gather import merge_keys
+from .agree import main_is_source, require_same_save
+from .check import check
+from .facts import given, report_facts, saved_facts, verdict_of_checks
+from .saved import SavedState, read_sections
+from .stages import join_reports
+from .targets import kind_of, open_call
+
+
+if TYPE_CHECKING:
+    from ...accelerator import Accelerator
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The arguments of `Accelerator.load_from_state_dict` that must be the same on every process."""
+
+    strict: bool
+    map_location: str | None
+    trainable_only: bool
+
+
+@without_autograd()
+def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) -> tuple[LoadResult, list[str]]:
+    """Load `state` into `into`. Also returns the warnings to give."""
+    # 1. Wait for every process, make sure that all have made the same call, and learn which were given a state.
+    call, targets = open_call(
+        accelerator, "load_from_state_dict", vars(options), into, lambda: _check(state, into, options)
+    )
+    who_has_state = call.exchange(lambda: given(state))
+
+    # 2. Cut the state into a section for each target. Either the main process reads for all, or each reads for itself.
+    with call.step() as step:
+        from_main = main_is_source(who_has_state)
+        device = default_device(options.map_location, accelerator.device, accelerator.num_processes)
+        ctx = LoadContext(accelerator, call, targets.models, options.trainable_only, options.strict, device, from_main)
+        saved = SavedState() if from_main and ctx.rank else read_sections(state, targets, ctx)
+        pickled_outline = pickle.dumps(saved.outline) if from_main else b""
+        if not from_main and ctx.size > 1:
+            step.compare = repr(saved_facts(saved, targets, ctx))
+    if step.differs:
+        everyone = call.exchange(lambda: saved_facts(saved, targets, ctx))
+        with call.step():
+            ctx.warnings += require_same_save(everyone)
+    ctx.tensors, proxy = saved.tensors, weakref.proxy(ctx)
+    call.when_summoned = lambda: fetch((), proxy)
+
+    # 3. Give every process the whole outline of the state: its keys, shapes and plain values, without tensor data.
+    if from_main:
+        pickled_outline = call.comm.broadcast(pickled_outline)
+    elif saved.save_ids:
+        merge_keys(call, saved.per_process_dicts(targets), to_all=True)
+
+    # 4. Check each target against its section. Pipeline stages each use some keys, so they judge the rest together.
+    with call.step() as step:
+        plans = check(targets, pickle.loads(pickled_outline) if from_main and ctx.rank else saved.outline, ctx)
+        step.compare = verdict_of_checks(plans, ctx.report)
+    reports = call.exchange(lambda: report_facts(plans, ctx.report)) if step.differs else None
+
+    # 5. Raise what the checks have found. Otherwise make room for everything, and plan who sends what to whom.
+    with call.step():
+        if reports:
+            ctx.report.set_keys(*join_reports(reports, options.strict, bool(targets.one_sided)))
+        ctx.report.raise_if_any()
+        ctx.engine.before_load()
+        mover = call.runtime.mover(sends=from_main)
+        reads = [_allocate(target, plan, ctx) for target, plan in plans.items()]
+    deliveries = plan_deliveries(reads, saved.tensors, from_main, call, mover)
+
+    # 6. Write the targets, one after the other.
+    done: list[Target] = []
+    for (target, plan), deliver in zip(plans.items(), deliveries):
+        _write(target, plan, deliver, _progress(target, done), ctx)
+        done.append(target)
+    if call.runtime.is_lazy:
+        # Otherwise what hooks and custom objects copied would become part of the first training step's graph.
+        with call.step("Every target had been written by then."):
+            call.runtime.run_pending()
+
+    call.comm.leave()
+    ctx.report.result.values = targets.values(ctx.values)
+    return ctx.report.result, ctx.warnings
+
+
+def _write(target: Target, plan: LoadPlan, deliver: Callable[[], None], progress: str, ctx: LoadContext) -> None:
+    """Move the tensors, hand them to the target, and update the engine's copies of them. Each is a step."""
+    try:
+        with ctx.call.step(progress):
+            deliver()
+        with ctx.call.step(progress):
+            plan.commit(ctx)
+    except ProcessLostError:
+        raise
+    except RuntimeError:
+        # A step raises on every process, so all come here. The engine's copies must follow a partial write too.
+        plan.refresh(ctx)
+        raise
+    if target.needs_refresh:
+        with ctx.call.step(progress):
+            plan.refresh(ctx)
+
+
+def _allocate(target: Target, plan: LoadPlan, ctx: LoadContext) -> list[ReadItem]:
+    reads = plan.allocate(ctx)
+    if not ctx.from_main:
+        check_own_pieces(reads, target.path)
+    return reads
+
+
+def _progress(target: Target, done: list[Target]) -> str:
+    """What an error adds once writing has begun, since the job is then no longer as it was."""
+    *loaded, current = (show(each.path) or f"the {each.kind}" for each in (*done, target))
+    return (
+        f"This happened while loading {current}, which may be partly written. "
+        f"Loaded by then: {', '.join(loaded) or 'nothing'}. The other targets are unchanged."
+    )
+
+
+def default_device(map_location: str | None, device: torch.device, num_processes: int) -> torch.device:
+    """Where saved tensors go that have no live counterpart to take a device from."""
+    if map_location is None:
+        return device if num_processes > 1 else CPU
+    return device if map_location == "on_device" else CPU
+
+
+def _check(state: Any, into: Any, options: LoadOptions) -> None:
+    location = options.map_location
+    if location is not None and not (isinstance(location, str) and location in ("cpu", "on_device")):
+        raise TypeError(f"`map_location` must be `None`, `'cpu'` or `'on_device'`, not {location!r}.")
+    if isinstance(state, (str, bytes, os.PathLike)):
+        raise TypeError(
+            "`load_from_state_dict` takes a dict, not a path. Read the file first, with "
+            "`accelerate.utils.read_state_dict(path)`."
+        )
+    should_be_states = [state]
+    if isinstance(state, Mapping) and isinstance(into, Mapping):
+        should_be_states += [state[key] for key in into if key in state]
+    if any(map(kind_of, should_be_states)):
+        raise TypeError(
+            "The first argument holds live objects, where their state should be. The order of the arguments is "
+            "`load_from_state_dict(state_dict, into)`."
+        )

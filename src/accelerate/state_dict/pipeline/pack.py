@@ -1,0 +1,108 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+Makes the sharded form of a described state. Each process copies its own pieces, and no tensor crosses processes.
+
+`format/sharded.py` explains the layout, and reads it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..format import sharded
+from ..format.layout import Path
+from ..format.placements import as_header
+from ..format.subclass import to_stored
+from ..format.tree import is_composite, is_reusable, rebuild
+from ..geometry.boxes import Boxes, volume
+from ..geometry.composite import Composite
+from ..geometry.ranges import FlatViews
+from ..geometry.shard import Shard, new_tensor
+from ..objects.context import Described
+from ..transport.call import Call
+from ..transport.comm import BUCKET_BYTES
+from ..transport.mover import Mover
+from ..transport.stacks import fill_on_host
+
+
+class _Stack(NamedTuple):
+    """Shards with the same boxes and dtype. They are stored as the rows of one tensor for each box."""
+
+    # The position of the first of those tensors in the sharded dict.
+    first: int
+    # How many shards may join, so that a stack of several is no larger than a bucket.
+    room: int
+    boxes: Boxes
+    dtype: torch.dtype
+    # For each shard in the stack, its views of those boxes.
+    views: list[Sequence[torch.Tensor]]
+
+
+def pack(described: Described, call: Call, out: Any) -> dict[str, Any]:
+    """This process's sharded dict. It takes over the tensors of the earlier result `out` that still fit."""
+    state, stacks = _with_references(described.state)
+    spares = iter(sharded.tensors_of(out, call.comm.rank))
+    tensors: list[torch.Tensor] = []
+    for stack in stacks:
+        for _, box_size in stack.boxes:
+            shape = (len(stack.views), *box_size)
+            spare: Any = next(spares, None)
+            tensors.append(spare if is_reusable(spare, shape, stack.dtype) else new_tensor(shape, stack.dtype))
+    _fill(tensors, stacks, call.runtime.mover(sends=False))
+    header = {"save_id": call.id, **as_header(described.placements)}
+    return sharded.new_dict(state, tensors, described.per_process_keys, call.comm.rank, call.comm.size, header)
+
+
+def _with_references(described: Any) -> tuple[Any, list[_Stack]]:
+    """Give each shard a row in a stack. Returns the state with a reference to that row in its place, and the stacks."""
+    stacks: list[_Stack] = []
+    open_stacks: dict[tuple[object, ...], _Stack] = {}
+    # Tied weights are one shard, and get one row.
+    references: dict[Shard, tuple[object, ...]] = {}
+
+    def leaf(shard: Any, path: Path) -> Any:
+        if type(shard) is not Shard:
+            return to_stored(shard.map(lambda part: leaf(part, path))) if type(shard) is Composite else shard
+        reference = references.get(shard)
+        if reference is None:
+            boxes, dtype, views = shard.boxes, shard.dtype, shard.views
+            # Selecting from several flat tensors at once would take a temporary.
+            key = boxes, dtype, views.flat if type(views) is FlatViews and views.is_part else None
+            stack = open_stacks.get(key)
+            if stack is None or len(stack.views) == stack.room:
+                first = stacks[-1].first + len(stacks[-1].boxes) if stacks else 0
+                room = BUCKET_BYTES // max(sum(map(volume, boxes)) * dtype.itemsize, 1)
+                stack = open_stacks[key] = _Stack(first, max(room, 1), boxes, dtype, [])
+                stacks.append(stack)
+            reference = references[shard] = sharded.new_reference(shard, stack.first, len(stack.views))
+            stack.views.append(views)
+        return reference
+
+    return rebuild(described, leaf, stop=is_composite), stacks
+
+
+def _fill(tensors: Sequence[torch.Tensor], stacks: Sequence[_Stack], mover: Mover) -> None:
+    """Stack what is on the host in one call for each tensor, and leave what is on a device to the mover."""
+    rows: list[torch.Tensor] = []
+    sources: list[torch.Tensor] = []
+    for stack in stacks:
+        for i in range(len(stack.boxes)):
+            if left := fill_on_host(tensors[stack.first + i], stack.views, i):
+                rows += tensors[stack.first + i].unbind()
+                sources += left
+    mover.fill(rows, sources)

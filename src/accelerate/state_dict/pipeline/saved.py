@@ -1,0 +1,226 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+Reads the state that a process was given, and cuts it into one section for each target.
+
+Whatever its source, a section comes out in the full form's layout, with a `SavedTensor` in place of each tensor. Sharded
+dicts are unpacked on the way, and the files of a pretrained model get the names of the live model.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..errors import StateMismatchError
+from ..format.layout import HEADER, Path, at, read_header
+from ..format.placements import header_of, read_placements
+from ..format.sharded import is_sharded, refuse_bare_part, unpack
+from ..format.stored import OPTIONAL
+from ..format.subclass import leaves
+from ..format.tree import copy_to_cpu, is_dense, rebuild
+from ..geometry.boxes import Boxes, Shape, whole
+from ..geometry.shard import CPU, Placement, SavedTensor, Shard
+from ..objects.base import Section, Target
+from ..objects.context import LoadContext
+from ..objects.model import ModelTarget
+from ..objects.report import RETAKE, describe, wrong_slice
+from . import pretrained
+from .targets import Node, Targets, targets_in
+
+
+_NOT_IN_FILES = "was skipped and stays as it is, since this kind of checkpoint has no state that it can take."
+_NO_TARGET = "was skipped, since this job has no such target. DeepSpeed takes the scheduler of its config by itself."
+
+
+@dataclass
+class Outline:
+    """All that the checks need of a state. Pickling it leaves out the tensors' data, so it is cheap to broadcast."""
+
+    sections: dict[Path, Section] = field(default_factory=dict)
+    # The targets, or dicts of targets, that the state has nothing for. Each comes with the nearest header above it.
+    absent: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    # The entries of the state that no target is for.
+    unexpected: list[Path] = field(default_factory=list)
+    # What only one side has, where that is no fault. Each comes with its warning, if it needs one.
+    skipped: dict[Path, str | None] = field(default_factory=dict)
+    # The keys of pretrained models that their library leaves out of its files.
+    unsaved: list[Path] = field(default_factory=list)
+
+
+@dataclass
+class SavedState:
+    """The state that this process was given. It is empty on a process for which the main process reads."""
+
+    outline: Outline = field(default_factory=Outline)
+    # Every tensor of the state. Other processes ask for one by its position here.
+    tensors: list[SavedTensor] = field(default_factory=list)
+    # The targets whose state is `{}`. A full get returns that on the other ranks, so this usually means that a rank
+    # passed its own empty result.
+    empty_targets: list[Path] = field(default_factory=list)
+    # The id of each sharded save that is part of the state.
+    save_ids: list[str] = field(default_factory=list)
+
+    def shared_sections(self, targets: Targets) -> dict[Target, Any]:
+        """The saved state of each target that every process has."""
+        sections = self.outline.sections
+        shared = [target for target in targets.all if target.path not in targets.one_sided]
+        return {target: sections[target.path].state for target in shared if target.path in sections}
+
+    def per_process_dicts(self, targets: Targets) -> list[dict[Any, Any] | None]:
+        """The dicts of which each process's sharded dict has only some keys, while the checks need them all."""
+        found = [target.per_process_dict(state) for target, state in self.shared_sections(targets).items()]
+        return [entries if isinstance(entries, dict) else None for entries in found]
+
+
+def is_empty(state: Any) -> bool:
+    return state is None or (isinstance(state, Mapping) and not state)
+
+
+def read_sections(state: Any, targets: Targets, ctx: LoadContext) -> SavedState:
+    reader = _Reader(targets.is_everything, ctx)
+    reader.read(targets.tree, Section(state, {}, ()), (), is_unpacked=False)
+    reader.apply_placements()
+    return reader.saved
+
+
+class _Reader:
+    def __init__(self, is_everything: bool, ctx: LoadContext) -> None:
+        self.is_everything, self.ctx = is_everything, ctx
+        self.saved = SavedState()
+        # How the state's headers say that its tensors were sharded.
+        self.placements: list[tuple[object, Placement]] = []
+        # By the `id` of each tensor of the state: what stands for it, and the tensor, which keeps that `id` taken. So
+        # a tensor that appears twice, as a tied weight does, is read once.
+        self.seen: dict[int, tuple[Any, object]] = {}
+
+    def read(self, node: Node, section: Section, path: Path, is_unpacked: bool) -> None:
+        """Walk the targets at `node` and their part of the state together."""
+        state, header, saved_path = section
+        # A list of sharded dicts usually has one from each process. Against a list of targets it has one for each target.
+        if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
+            state, is_unpacked = self._unpack(state, path), True
+        if isinstance(state, Mapping):
+            refuse_bare_part(state, path)
+            if HEADER in state:
+                header, saved_path = read_header(state, path), ()
+        if isinstance(node, Target):
+            # In a sharded dict, `{}` is what the process really had, and not what a gather left it with.
+            if is_empty(state) and not is_unpacked:
+                self.saved.empty_targets.append(path)
+            self.saved.outline.sections[path] = Section(self._read_target(node, state), header, saved_path)
+        elif node is not None:
+            self._read_children(node, Section(state, header, saved_path), path, is_unpacked)
+        self.placements += read_placements(header_of(state), state, path)
+
+    def apply_placements(self) -> None:
+        for tensor, placement in self.placements:
+            saved, _ = self.seen.get(id(tensor), (None, None))
+            if isinstance(saved, SavedTensor):
+                saved.placement = placement
+
+    def _unpack(self, sharded: Any, path: Path) -> Any:
+        state, header = unpack(sharded, path, None if self.ctx.from_main else (self.ctx.rank, self.ctx.size))
+        self.saved.save_ids.append(str(header["save_id"]))
+        self.placements += read_placements(header, state, path)
+        return state
+
+    def _read_children(
+        self, node: dict[Any, Node] | list[Node], section: Section, path: Path, is_unpacked: bool
+    ) -> None:
+        (state, header, saved_path), outline = section, self.saved.outline
+        if not isinstance(state, (list, tuple) if isinstance(node, list) else Mapping):
+            why = f"The state should be a {type(node).__name__} here, and is {describe(state)}."
+            raise StateMismatchError(at(path, why))
+        children, entries = (
+            (dict(enumerate(node)), dict(enumerate(state))) if isinstance(node, list) else (node, state)
+        )
+
+        def is_optional(key: object) -> bool:
+            # Another tool's checkpoint lacks some kinds of state, and its reader has listed those in the header.
+            return (*saved_path, key)[0] in header.get(OPTIONAL, ())
+
+        for key, child in children.items():
+            if child is None:
+                continue
+            if key in entries:
+                self.read(child, Section(entries[key], header, (*saved_path, key)), (*path, key), is_unpacked)
+            elif is_optional(key):
+                outline.skipped.update({target.path: _NOT_IN_FILES for target in targets_in(child)})
+            else:
+                outline.absent[(*path, key)] = header
+        # A dict of targets may be part of a larger checkpoint, so other entries at the top are left alone.
+        if path or self.is_everything:
+            for key in [key for key in entries if key not in children and key != HEADER]:
+                if is_optional(key):
+                    outline.skipped[(*path, key)] = _NO_TARGET
+                else:
+                    outline.unexpected.append((*path, key))
+
+    def _read_target(self, target: Target, state: Any) -> Any:
+        if isinstance(target, ModelTarget) and pretrained.is_pretrained(state):
+            state, unused, unsaved = pretrained.convert(state, target.obj, target.path, self.ctx)
+            self.saved.outline.skipped.update({(*target.path, key): None for key in unused})
+            self.saved.outline.unsaved += [(*target.path, key) for key in unsaved]
+        target.check_raw(state)
+        return rebuild(state, _copy_of if target.needs_values else self._read_value, target.path)
+
+    def _read_value(self, value: Any, path: Path) -> Any:
+        """A `SavedTensor` for a tensor, a `Composite` of them for a tensor subclass, and a copy of anything else."""
+        seen = self.seen.get(id(value))
+        if seen is not None:
+            return seen[0]
+        if type(value) is torch.Tensor and value.is_cpu and is_dense(value):
+            # This is nearly every tensor of a state, and no engine has anything to say about it.
+            boxes = whole(value.shape)
+            saved: Any = self._add_tensor(boxes[0][1], value.dtype, boxes, (value,))
+        elif isinstance(value, Shard):
+            saved = self._add_tensor(value.shape, value.dtype, value.boxes, value.views)
+        elif is_dense(value):
+            saved = self._read_live_tensor(value, path)
+        else:
+            return copy_to_cpu(value, path)
+        self.seen[id(value)] = saved, value
+        return saved
+
+    def _read_live_tensor(self, tensor: torch.Tensor, path: Path) -> Any:
+        """For a tensor that is on a device, distributed, or of a subclass."""
+        if tensor.is_meta and not self.ctx.engine.tensors.has_parts(tensor):
+            raise StateMismatchError(at(path, "is a meta tensor in the state, and has no data."))
+        leaf = self.ctx.leaf(tensor, path, incoming=True)
+        if self.ctx.from_main and not all(shard.is_complete for shard in leaves(leaf).values()):
+            raise StateMismatchError(at(path, f"is a DTensor, so this process has only its own slice. {RETAKE}"))
+        return rebuild(leaf, self._read_value, path)
+
+    def _add_tensor(
+        self, shape: Shape, dtype: torch.dtype, boxes: Boxes, views: Sequence[torch.Tensor]
+    ) -> SavedTensor:
+        saved = SavedTensor(shape, dtype, len(self.saved.tensors), None, boxes, views)
+        if math.prod(shape) == 1 and saved.is_whole:
+            saved.number = views[0].item()
+        self.saved.tensors.append(saved)
+        return saved
+
+
+def _copy_of(value: Any, path: Path) -> Any:
+    """For small state that is checked by its values, such as a generator's. The copy travels inside the outline."""
+    if not isinstance(value, Shard):
+        return copy_to_cpu(value, path)
+    if not value.is_complete:
+        raise wrong_slice(value, path)
+    return value.view(whole(value.shape)[0]).to(CPU, copy=True, memory_format=torch.contiguous_format)
