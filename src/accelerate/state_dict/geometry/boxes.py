@@ -12,7 +12,9 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Box geometry, free of tensors. A box is an `(offset, size)` pair that marks out a block of a tensor.
+Box geometry, free of tensors. A box is an `(offset, size)` pair that marks out a block of a tensor. Rows 4 and 5
+of a 6 by 3 matrix are `((4, 0), (2, 3))`. Boxes are stored in checkpoints and hashed for each tensor, so they are plain
+tuples.
 
 A model has many tensors but few shapes, so results are cached. That also makes equal results one object, which pickles
 once.
@@ -48,6 +50,7 @@ def alike(keys: Iterable[Key], positions: Iterable[int] | None = None) -> dict[K
 
 @cached
 def whole(shape: Shape) -> Boxes:
+    """The boxes of a process that holds all of a tensor."""
     return (((0,) * len(shape), tuple(shape)),)
 
 
@@ -79,7 +82,7 @@ def index_of(inner: Box, outer: Box) -> Index:
 
 @cached
 def overlaps(boxes: Boxes, box: Box) -> tuple[tuple[int, Box], ...]:
-    """The part of `box` in each of `boxes` that it overlaps, with that one's position."""
+    """The part of `box` in each of `boxes` that it overlaps, after the position of that box in `boxes`."""
     parts = ((i, intersect(other, box)) for i, other in enumerate(boxes))
     return tuple((i, part) for i, part in parts if part is not None)
 

@@ -11,7 +11,15 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Tensors that an engine has flattened, and laid end to end in a 1-D one."""
+"""
+Turns a range of a flattened tensor, as a flat partition holds it, into boxes of the tensor.
+
+A range may begin and end in the middle of a row. Elements 2 to 10 of a 3 by 4 matrix are three boxes:
+
+    . . a a
+    b b b b
+    c c . .
+"""
 
 from __future__ import annotations
 
@@ -51,9 +59,11 @@ def flat_range(shape: Shape, start: int, stop: int) -> Boxes:
     row = math.prod(rest)
 
     def within(index: int) -> Boxes:
+        """The boxes of the range in row `index`, which it covers only in part."""
         inner = flat_range(rest, max(start - index * row, 0), min(stop - index * row, row))
         return tuple(((index, *offset), (1, *size)) for offset, size in inner)
 
+    # The rows from `first` up to `last` are whole, and make one box.
     first, last = -(-start // row), stop // row
     if first > last:
         return within(last)
@@ -67,6 +77,7 @@ class FlatTensor:
     def __init__(self, flat: torch.Tensor) -> None:
         # Detached, it keeps this memory if the engine gives `flat` another.
         self.tensor, self.dtype, self.base = flat.detach(), flat.dtype, flat.storage_offset()
+        # A tensor that is not contiguous can hold no range.
         self.length = flat.numel() if flat.stride() == (1,) else 0
 
     def shard(self, offset: int, shape: Shape, start: int, stop: int) -> Shard:

@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""The one record for a tensor, or the part of it that a process holds."""
+"""
+The one description of a tensor, or of the part of it that a process holds.
+
+An engine makes a `Shard` for each live tensor. A get copies out of its views and a load copies into them, and neither has
+to know which engine that was.
+"""
 
 from __future__ import annotations
 
@@ -67,6 +72,7 @@ class Shard:
         return self.is_whole or covers(self.boxes, whole(self.shape)[0])
 
     def astype(self, dtype: torch.dtype) -> Shard:
+        """The same memory, to travel as `dtype`. Nothing is cast yet."""
         return Shard(self.shape, dtype, self.boxes, self.views)
 
     def view(self, box: Box) -> torch.Tensor:
@@ -76,7 +82,7 @@ class Shard:
             return self.views[0] if held is box or held == box else self.views[0][index_of(box, held)]
         parts = overlaps(self.boxes, box)
         if len(parts) == 1:
-            i = parts[0][0]
+            ((i, _),) = parts
             return self.views[i] if self.boxes[i] == box else self.views[i][index_of(box, self.boxes[i])]
         joined = torch.empty(box[1], dtype=self.dtype, device=CPU)
         for i, part in parts:
@@ -127,5 +133,6 @@ def new_tensor(shape: Shape, dtype: torch.dtype, device: torch.device = CPU) -> 
 
 
 def whole_shard(tensor: torch.Tensor) -> Shard:
+    """The shard of a process that holds all of `tensor`."""
     boxes = whole(tensor.shape)
     return Shard(boxes[0][1], tensor.dtype, boxes, (tensor,))

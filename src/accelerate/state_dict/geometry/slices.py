@@ -34,15 +34,16 @@ class Slice(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.local_shape == self.shape and all(block[0] == offset for block, offset in self.blocks)
+        return self.local_shape == self.shape and all(local == offset for (local, _), offset in self.blocks)
 
     def place(self, local: Shard) -> Shard:
         """A part of the local tensor, such as ZeRO's partition of it, as a part of the whole."""
         boxes, views = [], []
-        for block, offset in self.blocks:
-            for i, part in overlaps(local.boxes, block):
-                boxes.append((tuple(start + n - first for start, n, first in zip(offset, part[0], block[0])), part[1]))
-                views.append(local.views[i][index_of(part, local.boxes[i])])
+        for (local_offset, block_size), offset in self.blocks:
+            shift = tuple(map(operator.sub, offset, local_offset))
+            for i, (start, size) in overlaps(local.boxes, (local_offset, block_size)):
+                boxes.append((tuple(map(operator.add, start, shift)), size))
+                views.append(local.views[i][index_of((start, size), local.boxes[i])])
         return Shard(self.shape, local.dtype, tuple(boxes), views)
 
 

@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Every collective. A message between two processes always has the main process at one end."""
+"""
+Every collective that a call runs. All processes must call the same methods of `Comm` in the same order, except `post`.
+
+`Comm` serves a lone process, so that the rest of the package needs no branch for one. `TorchComm` in `group.py` and
+`XLAComm` in `xla/comm.py` serve several, and both build on `SummingComm`.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +38,7 @@ Wait = Callable[[], None]
 
 
 def buckets_per_round(timeout: float) -> int:
+    """How many buckets may pass before the processes check in, so that none waits for `timeout` seconds."""
     return max(1, min(int(timeout * _SLOWEST_SOURCE) // BUCKET_BYTES, 1 << 20))
 
 
@@ -55,6 +61,7 @@ class Comm:
         # A tensor of this many bytes gets a message of its own. In host memory that saves a copy at each end, while on
         # an accelerator copies are cheap and messages are not.
         self.alone_bytes = 256 << 10 if device.type == "cpu" else BUCKET_BYTES
+        # See the function of this name.
         self.buckets_per_round = 1
 
     def arrive(self, method: str, digest: int | None) -> str:
@@ -83,6 +90,7 @@ class Comm:
                 return Status(bool(summoned), bool(any_failed), highest != -negated)
 
     def all_gather(self, blob: bytes) -> list[bytes]:
+        """Every process's `blob`, by rank."""
         return [blob]
 
     def gather(self, blob: bytes) -> list[bytes]:
@@ -90,19 +98,18 @@ class Comm:
         return [blob]
 
     def broadcast(self, blob: bytes) -> bytes:
+        """The main process's `blob`."""
         return blob
 
     def scatter(self, blobs: Sequence[bytes]) -> bytes:
-        """This process's one of the main process's `blobs`."""
+        """The item for this process's rank in the main process's `blobs`."""
         return blobs[0]
 
-    def post_broadcast(self, bucket: torch.Tensor, sender: int) -> Wait:
-        raise NotImplementedError
-
-    def post_send(self, bucket: torch.Tensor, peer: int) -> Wait:
-        raise NotImplementedError
-
-    def post_receive(self, bucket: torch.Tensor, peer: int) -> Wait:
+    def post(self, bucket: torch.Tensor, sender: int, receiver: int | None) -> Wait:
+        """
+        Start to move `bucket`. Both ends call this, and one of them is the main process. With no `receiver`, it goes to
+        all other processes, which all call this.
+        """
         raise NotImplementedError
 
 
@@ -138,6 +145,7 @@ class SummingComm(Comm):
         return self._hand_out(blobs, self.size, self.rank)
 
     def _collect(self, blob: bytes, keep: bool) -> list[bytes]:
+        # One sum shares the lengths, and further sums the bytes. A process joins those even if it keeps nothing.
         edges = [0, *itertools.accumulate(self._table([len(blob)]))]
         joined = self._overlay(blob, edges[self.rank], edges[-1], range(edges[-1] if keep else 0))
         return [joined[start:stop] for start, stop in zip(edges, edges[1:])] if keep else []
@@ -153,10 +161,11 @@ class SummingComm(Comm):
         return self._numbers(values, self.rank * len(values), self.size * len(values))
 
     def _numbers(self, values: list[int], start: int, total: int) -> array[int]:
+        """All of `total` numbers, of which this process has `values`, from position `start` on."""
         return array("q", self._overlay(array("q", values).tobytes(), 8 * start, 8 * total, range(8 * total)))
 
     def _overlay(self, blob: bytes, start: int, total: int, wanted: range) -> bytes:
-        """The `wanted` ones of `total` bytes, of which this process has those from `start` on in `blob`."""
+        """Sum `total` bytes, of which this process gives `blob` from position `start` on. Returns the `wanted` range."""
         pieces = []
         for at in range(0, total, self.chunk_bytes):
             chunk = bytearray(min(self.chunk_bytes, (total - at + 3) // 4 * 4))

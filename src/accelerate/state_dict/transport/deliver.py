@@ -11,7 +11,13 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Brings saved tensors to the shards that are to get them, from this process's own state or from the main process's."""
+"""
+Brings saved tensors to the live shards that are to get them.
+
+If each process was given the state, that is a local copy. If only the main process was, it sends each process the boxes
+that the process needs, and no others. `plan_deliveries` settles all of that first, so that the transfers themselves, which
+overwrite live tensors, need no further decisions.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +34,7 @@ from ..geometry.boxes import Boxes, alike
 from ..geometry.shard import SavedTensor, Shard
 from . import stacks
 from .call import Call
-from .mover import Mover, Part, run_rounds
+from .mover import Mover, Part, into_destinations, run_rounds
 from .plan import Run, nbytes, only_stacks
 
 
@@ -37,7 +43,8 @@ ReadItem = tuple[Any, Shard]
 # What one process needs of a saved tensor: some boxes, in the dtype that they travel as.
 _Need = tuple[Boxes, torch.dtype]
 _NOTHING: _Need = ((), torch.uint8)
-# A read's key is the index of its saved tensor, plus this for each earlier read of the same one.
+# A key names a read on every process. It is the index of the saved tensor, plus this for each earlier read of that same
+# tensor, as when weights that were tied load into weights that are not.
 _REREAD = 1 << 32
 
 
@@ -56,10 +63,14 @@ def plan_deliveries(
     if not from_main:
         return [partial(_copy, items, mover) for items in reads]
     comm = call.comm
+
+    # 1. Each process asks for the boxes that it needs.
     with call.step():
         destinations = list(map(_by_key, reads))
         request = pickle.dumps(list(map(_request, destinations)))
     requests = comm.gather(request)
+
+    # 2. The main process puts the reads in order, and tells the others.
     with call.step():
         planned = [_schedule(each, tensors, mover) for each in zip(*map(pickle.loads, requests))]
         blob = pickle.dumps([schedule for schedule, _ in planned])
@@ -74,6 +85,7 @@ def _copy(reads: Sequence[ReadItem], mover: Mover) -> None:
 
 
 def _by_key(reads: Sequence[ReadItem]) -> dict[int, Shard]:
+    """The live shard of each read of which this process needs anything, by the read's key."""
     earlier: Counter[int] = Counter()
     destinations = {}
     for saved, shard in reads:
@@ -88,7 +100,7 @@ def _by_key(reads: Sequence[ReadItem]) -> dict[int, Shard]:
 
 
 def _request(destinations: dict[int, Shard]) -> dict[_Need, array[int]]:
-    # The main process holds everyone's request at once, so the keys are packed.
+    """The keys of the reads, grouped by need. They are packed, since the main process holds all requests at once."""
     groups = alike([(shard.boxes, shard.dtype) for shard in destinations.values()], destinations)
     return {need: array("q", keys) for need, keys in groups.items()}
 
@@ -99,13 +111,17 @@ def _schedule(
     """Groups the reads that are alike on every process. Also returns what each process needs of each group."""
     keys = sorted(set().union(*(keys for request in requests for keys in request.values())))
     saved = [tensors[key % _REREAD] for key in keys]
+    # For each process, what it needs of each of `keys`.
     columns = []
     for request in requests:
         by_key = {key: need for need, listed in request.items() for key in listed}
         columns.append([by_key.get(key, _NOTHING) for key in keys])
     groups = alike(zip([(tensor.shape, tensor.boxes, tensor.dtype) for tensor in saved], *columns), keys)
-    needs = [described[1:] for described in groups]
-    sizes = [max(nbytes(described[0][0], each[-1]) for each in described) for described in groups]
+    needs, sizes = [], []
+    for (shape, _, saved_dtype), *by_rank in groups:
+        needs.append(by_rank)
+        # A stack is built in the saved dtype, and travels in the dtypes that the processes ask for.
+        sizes.append(max(nbytes(shape, dtype) for dtype in (saved_dtype, *(dtype for _, dtype in by_rank))))
     return _Schedule(mover.rounds(zip(groups.values(), sizes)), [len(set(each)) == 1 for each in needs]), needs
 
 
@@ -116,6 +132,8 @@ def _send(
     tensors: Sequence[SavedTensor],
     mover: Mover,
 ) -> None:
+    """The main process's side of a delivery. `own` has the shards that it fills for itself meanwhile."""
+
     def send_round(runs: Sequence[Run]) -> None:
         sources = [stacks.source([tensors[key % _REREAD] for key in run]) for _, run in runs]
 
@@ -127,13 +145,14 @@ def _send(
 
         sends = [mover.send(parts(rank, False), rank) for rank in range(1, mover.comm.size)]
         pairs = ((_destination(run, own), source) for source, (_, run) in zip(sources, runs) if run[0] in own)
-        copies = ((pair, pair[0].boxes, pair[0].dtype) for pair in pairs)
-        mover.run([mover.broadcast(parts(0, True)), *sends], copies, only_stacks(runs))
+        mover.run([mover.broadcast(parts(0, True)), *sends], into_destinations(pairs), only_stacks(runs))
 
     run_rounds(schedule.rounds, send_round)
 
 
 def _receive(schedule: _Schedule, own: dict[int, Shard], mover: Mover) -> None:
+    """Any other process's side of a delivery."""
+
     def parts(runs: Sequence[Run], to_all: bool) -> Iterator[Part]:
         for group, run in runs:
             if schedule.to_all[group] == to_all and run[0] in own:

@@ -14,7 +14,8 @@
 """
 Turns what each process described into the full form: whole tensors on the main process, or on all.
 
-`plan_transfers` settles who sends which box, and a `Transfer` then moves them.
+`plan_transfers` settles who sends which box, and a `Transfer` then moves the boxes. A get has one transfer. A stream plans
+one for each batch of tensors at the start, and runs each when the user comes to it.
 """
 
 from __future__ import annotations
@@ -22,13 +23,13 @@ from __future__ import annotations
 import itertools
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..format.layout import Path, at
 from ..format.tree import join
-from ..geometry.boxes import Boxes, alike
+from ..geometry.boxes import Boxes, Shape, alike
 from ..geometry.shard import CPU, Shard, whole_shard
 from . import stacks
 from .call import Call
@@ -39,11 +40,23 @@ from .result import Result, shards_of
 from .senders import Uncovered, orders_for, plan_gather
 
 
-# For tensors that are alike: the boxes that each process sends. One that receives nothing is told only its own.
+# For tensors that are alike: the boxes that each process sends. A process that receives nothing knows only its own.
 Choice = Sequence[Boxes] | Mapping[int, Boxes]
 
 
+class _Request(NamedTuple):
+    """What the main process asks of the others for one transfer."""
+
+    # If all processes get the result: the described state, which a pickle carries without the tensors' data.
+    outline: Any
+    # For each tensor that has to move. They are columns, which pickle faster than a record for each tensor.
+    paths: list[Path]
+    shapes: list[Shape]
+    dtypes: list[torch.dtype]
+
+
 def gather(described: Any, call: Call, all_processes: bool, out: Any) -> Any:
+    """`described` with a whole tensor on the host for each shard. A process that does not get the result has `{}`."""
     (transfer,) = plan_transfers(described, [described], call, all_processes, out, CPU)
     with call.step():
         transfer.allocate()
@@ -102,13 +115,14 @@ def plan_transfers(
     # 2. Each process offers the boxes that it holds of those.
     with call.step():
         if comm.rank:
-            for outline, *asked in pickle.loads(request):
-                transfers.append(Transfer(Result(outline, out, device), mover, to_all))
-                transfers[-1].look_up(held, *asked)
+            for asked in pickle.loads(request):
+                transfers.append(Transfer(Result(asked.outline, out, device), mover, to_all))
+                transfers[-1].look_up(held, asked)
         offer = pickle.dumps([shard.boxes for transfer in transfers for shard in transfer.asked])
     offers = comm.gather(offer)
 
     # 3. The main process chooses a sender for each box, and tells those who need to know.
+    choices: Sequence[Choice]
     with call.step():
         orders = [b""]
         if comm.rank == 0:
@@ -120,6 +134,7 @@ def plan_transfers(
         if not to_all:
             groups, choices = pickle.loads(groups), [{comm.rank: boxes} for boxes in choices]
 
+    # 4. The groups span all the transfers, so give each transfer its share of them.
     group_of = {position: group for group, positions in enumerate(groups) for position in positions}
     in_order = map(group_of.__getitem__, itertools.count())
     for transfer in transfers:
@@ -128,7 +143,8 @@ def plan_transfers(
     return transfers
 
 
-def _choose(transfers: Sequence[Transfer], offers: Sequence[bytes]) -> tuple[Any, Any]:
+def _choose(transfers: Sequence[Transfer], offers: Sequence[bytes]) -> tuple[list[list[int]], list[list[Boxes]]]:
+    """`plan_gather`, with an error that names the tensor."""
     asked = [shard for transfer in transfers for shard in transfer.asked]
     try:
         return plan_gather([shard.shape for shard in asked], [shard.dtype for shard in asked], offers)
@@ -158,35 +174,39 @@ class Transfer:
         self.groups: list[list[int]] = []
         self.choices: list[Choice] = []
 
-    def ask(self) -> tuple[Any, ...]:
-        # Processes that are to get the result need all of it but the tensors' data, which a pickle leaves out.
-        outline = self.result.described if self.to_all else {}
-        paths = [self.result.paths[shard] for shard in self.asked]
-        return outline, paths, [shard.shape for shard in self.asked], self.dtypes
+    def ask(self) -> _Request:
+        """Runs on the main process."""
+        paths, shapes = [self.result.paths[shard] for shard in self.asked], [shard.shape for shard in self.asked]
+        return _Request(self.result.described if self.to_all else {}, paths, shapes, self.dtypes)
 
-    def look_up(self, held: Mapping[Path, Shard], *asked: Any) -> None:
-        self.dtypes = asked[2]
+    def look_up(self, held: Mapping[Path, Shard], request: _Request) -> None:
+        """Runs on the other processes. A process that has no tensor of that shape at a path offers no boxes of it."""
+        self.dtypes = request.dtypes
         self.asked = [
             shard if (shard := held.get(path)) and shard.shape == shape else Shard(shape, dtype)
-            for path, shape, dtype in zip(*asked)
+            for path, shape, dtype in zip(request.paths, request.shapes, request.dtypes)
         ]
 
     def allocate(self) -> None:
         """Comes in a step before `run`, so that a lack of memory is known before any data moves."""
         sizes = [nbytes(self.asked[group[0]].shape, self.dtypes[group[0]]) for group in self.groups]
         self.rounds = self.mover.rounds(zip(self.groups, sizes))
+        # Whether all of it is about one bucket for each process. See `brief` in `Mover.run`.
         self.is_small = sum(len(group) * size for group, size in zip(self.groups, sizes)) <= 2 * BUCKET_BYTES
         self.places = [self.result.tensor(shard) for shard in self.copied]
         # Tensors that arrive in a stack get their memory when it is cut up, which is several times as fast.
-        for alone in (run[0] for runs in self.rounds for _, run in runs if len(run) == 1 and self.arriving):
-            self.result.tensor(self.arriving[alone])
+        for _, run in itertools.chain(*self.rounds):
+            if len(run) == 1 and self.arriving:
+                self.result.tensor(self.arriving[run[0]])
 
     def run(self) -> Any:
+        """Move the data, and return this process's result."""
         run_rounds(self.rounds, self._move)
         self.mover.fill(self.places, [shard.views[0] for shard in self.copied])
         return self.result.state()
 
     def _move(self, runs: Sequence[Run]) -> None:
+        """One round. For each run, `sources` has this process's part, and `wholes` the room for all of it."""
         mover, result, rank = self.mover, self.result, self.rank
         sources = [stacks.source([self.asked[i] for i in run]) for _, run in runs]
         members = [[self.arriving[i] for i in run] for _, run in runs if self.arriving]

@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Several processes in `torch.distributed`'s default group."""
+"""
+The collectives for several processes in `torch.distributed`'s default group.
+
+Beside running them, this makes their failures bearable. A process that never makes the call is named, a process that dies
+wakes the others at once, and a device that is out of memory can still report that.
+"""
 
 from __future__ import annotations
 
@@ -36,21 +41,21 @@ from .rendezvous import Rendezvous
 _SCRATCH_BYTES = 1 << 20
 # No message is ever sent with this tag.
 _UNUSED_TAG = 0x5D1C7
-# See `TorchComm.leave`.
-_last_collectives: list[Any] = []
+# Keeps the last call's collectives alive. See `TorchComm.leave`.
+_last_collectives: list[dist.Work] = []
 
 
 @dataclass
 class _Pairs:
-    """What lasts from call to call of the messages between two processes."""
+    """What is kept from call to call about the messages between two processes."""
 
-    # The group that carries them, if that is not the default one.
+    # The group that carries the messages, if that is not the default one.
     group: dist.ProcessGroup | None = None
     # The directions and peers that have had a message.
-    connected: set[tuple[Callable[..., Any], int]] = field(default_factory=set)
+    connected: set[tuple[Callable[..., object], int]] = field(default_factory=set)
 
 
-_pairs: WeakKeyDictionary[Any, _Pairs] = WeakKeyDictionary()
+_pairs: WeakKeyDictionary[object, _Pairs] = WeakKeyDictionary()
 
 
 class TorchComm(SummingComm):
@@ -64,19 +69,21 @@ class TorchComm(SummingComm):
         self.timeout = collective_timeout(wire).total_seconds()
         self.buckets_per_round = buckets_per_round(self.timeout)
         self.pairs = _pairs.setdefault(dist.group.WORLD, _Pairs())
+        # On an accelerator: the memory that ints and blobs travel in, taken at the start of the call.
         self.scratch: torch.Tensor | None = None
         self.rendezvous: Rendezvous | None = None
-        self.tidy = False
+        # Whether the keys of the rendezvous have been removed from the store.
+        self.is_tidy = False
         # Whether anything other than `maximum` has been sent. A collective always comes first, on every process.
         self.needs_barrier = False
-        self.reductions: list[Any] = []
+        self.reductions: list[dist.Work] = []
 
     def arrive(self, method: str, digest: int | None) -> str:
         problem = self._take_scratch(method)
         shared_id = ""
         # MPI's groups have no store, and its launcher ends the job when a process dies.
         if self.backend != "mpi":
-            self.rendezvous, self.tidy = Rendezvous(default_store(), self.rank, self.size, method), False
+            self.rendezvous, self.is_tidy = Rendezvous(default_store(), self.rank, self.size, method), False
             try:
                 shared_id = self.rendezvous.arrive(self.timeout, digest, problem)
             except dist.DistError as error:
@@ -93,7 +100,7 @@ class TorchComm(SummingComm):
         return shared_id
 
     def _take_scratch(self, method: str) -> str:
-        """Once it has this, a process can report any error, even with no free byte. Returns why it has not, if so."""
+        """With `scratch`, a process can report any error, even with no free byte. Returns why it got none, or `""`."""
         if self.device != CPU:
             self.chunk_bytes = _SCRATCH_BYTES
             try:
@@ -105,8 +112,8 @@ class TorchComm(SummingComm):
     def leave(self) -> None:
         # Works around a deadlock in torch. gloo's thread drops a finished collective a moment after `wait` returns,
         # and needs the GIL to free its tensors. A script that ends right then joins that thread while holding the GIL.
-        # So keep the last collectives alive, and the thread frees nothing. Those with data are too large to keep, but a
-        # barrier holds on to whatever came before it. Without this, the test that forces the race hung 12 times in 12.
+        # So keep the last collectives alive, and the thread frees nothing. Collectives with data are too large to keep,
+        # but a barrier holds on to whatever came before it.
         if self.backend != "gloo":
             return
         if self.needs_barrier:
@@ -124,9 +131,9 @@ class TorchComm(SummingComm):
             self.reductions.append(dist.all_reduce(words, dist.ReduceOp.MAX, async_op=True))
             self.reductions[-1].wait()
             values = words.tolist()
-            if self.rendezvous and not self.tidy:
+            if self.rendezvous and not self.is_tidy:
                 self.rendezvous.tidy()
-                self.tidy = True
+                self.is_tidy = True
         return values
 
     def add(self, chunk: torch.Tensor) -> torch.Tensor:
@@ -138,21 +145,14 @@ class TorchComm(SummingComm):
     def _on_wire(self, words: torch.Tensor) -> torch.Tensor:
         return words if self.scratch is None else self.scratch[: len(words)].copy_(words)
 
-    def post_broadcast(self, bucket: torch.Tensor, sender: int) -> Wait:
-        if self.backend == "gloo" and self.size == 2:
-            # gloo hands each broadcast to a thread. As the one message that it is, a stream took 242 ms and not 337.
-            return self._post(dist.isend if sender == self.rank else dist.irecv, bucket, 1 - self.rank)
+    def post(self, bucket: torch.Tensor, sender: int, receiver: int | None) -> Wait:
+        if receiver is None and self.backend == "gloo" and self.size == 2:
+            # gloo hands each broadcast to a thread, which is slower than the one message that it amounts to here.
+            receiver = 1 - sender
         with self._talking():
-            return self._wait_for([dist.broadcast(bucket, src=sender, async_op=True)])
-
-    def post_send(self, bucket: torch.Tensor, peer: int) -> Wait:
-        return self._post(dist.isend, bucket, peer)
-
-    def post_receive(self, bucket: torch.Tensor, peer: int) -> Wait:
-        return self._post(dist.irecv, bucket, peer)
-
-    def _post(self, operation: Callable[..., Any], bucket: torch.Tensor, peer: int) -> Wait:
-        with self._talking():
+            if receiver is None:
+                return self._wait_for([dist.broadcast(bucket, src=sender, async_op=True)])
+            operation, peer = (dist.isend, receiver) if sender == self.rank else (dist.irecv, sender)
             if self.device == CPU:
                 return self._wait_for([operation(bucket, peer, self.pairs.group)])
             if (operation, peer) not in self.pairs.connected:
@@ -172,6 +172,7 @@ class TorchComm(SummingComm):
 
     @contextmanager
     def _talking(self, reducing: bool = False) -> Iterator[None]:
+        """Goes around each use of the backend, and turns its errors into one that names the processes that are lost."""
         self.needs_barrier |= not reducing
         # Batched messages use the current device, which Accelerate does not always set.
         select = getattr(torch.get_device_module(self.device), "device", None) if self.device.type != "cpu" else None
@@ -186,13 +187,14 @@ class TorchComm(SummingComm):
 
     def _hang_up(self) -> None:
         """
-        When a process dies, only those that talk to it notice. The rest would wait for these until the timeout, 30
-        minutes by default. gloo cannot be aborted, but closes all connections when a receive times out, which wakes them.
+        When a process dies, only its direct peers notice. The rest would wait for those peers until the timeout, 30
+        minutes by default. gloo cannot be aborted, but a receive that times out closes all connections, which wakes them.
         """
         if self.backend != "gloo":
             return
         for group in {None, self.pairs.group}:
             for peer in set(range(self.size)) - {self.rank}:
+                # The timeout is the point, and a connection may be broken already.
                 with suppress(RuntimeError):
                     receive = group_backend(CPU, group).recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG)
                     receive.wait(timedelta(milliseconds=1))

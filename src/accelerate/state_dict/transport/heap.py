@@ -22,7 +22,8 @@ import psutil
 def trim_heap() -> None:
     """
     Give freed memory back to the system. glibc does not reuse the hole that a tensor leaves for the next one of that
-    size, since aligning it takes a few more bytes. Passing 192 MiB through 40 MiB of tensors left 190 MiB resident.
+    size, since aligning it takes a few more bytes. Without this, resident memory grows with all the bytes that have
+    passed through, however few tensors are alive at a time.
     """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
@@ -36,5 +37,6 @@ class HeapLimit:
         self._start = self._process.memory_info().rss
 
     def keep(self) -> None:
+        """Call this between batches of tensors."""
         if self._process.memory_info().rss > self._start + self._room:
             trim_heap()

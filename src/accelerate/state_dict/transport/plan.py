@@ -11,22 +11,31 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""What goes in which message, and when. No tensors and no communication."""
+"""
+What goes in which message, and when. These are pure functions, with no tensors and no communication.
+
+Both ends of a transfer run them on the same boxes, and so arrive at the same messages without exchanging a word. From the
+largest unit to the smallest:
+
+    round     the tensors of one `Mover.run`. The stacks of a round are in memory at the same time.
+    run       tensors that are alike and move as one stack, or a single tensor
+    batch     the messages that share one staging buffer, which holds a bucket
+    message   boxes of one dtype, end to end
+"""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..geometry.boxes import Box, Boxes, Shape, split
+from ..geometry.boxes import Box, Boxes, Shape, split, volume
 from .comm import BUCKET_BYTES
 
 
-# A dtype, a number of elements, and the boxes in order, each with what it is a box of.
-Message = tuple[torch.dtype, int, list[tuple[Any, Box]]]
 # The number of a group of tensors that are alike, and the positions of some of them.
 Run = tuple[int, list[int]]
 
@@ -36,6 +45,17 @@ FEW_BYTES = 64 << 10
 _ROUND_BYTES = 1 << 20
 # A tensor is small if this many fit in a round. With fewer, the round's messages and copies cost more than they save.
 _TENSORS_IN_A_ROUND = 64
+
+
+class Message(NamedTuple):
+    dtype: torch.dtype
+    numel: int
+    # The boxes in order, each after its owner: the shard that it is a box of, or for a local copy a pair of shards.
+    contents: list[tuple[Any, Box]]
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
 
 
 def nbytes(shape: Shape, dtype: torch.dtype) -> int:
@@ -72,6 +92,7 @@ def only_stacks(runs: Sequence[Run]) -> bool:
 
 
 def rounds_for(groups: Iterable[tuple[list[int], int]], processes: int) -> list[list[Run]]:
+    """`in_rounds`, with the sizes for a job of this many `processes`."""
     # No stack exceeds a bucket, so none of its boxes is ever cut.
     room = min(_ROUND_BYTES * processes, BUCKET_BYTES)
     return in_rounds(groups, room // _TENSORS_IN_A_ROUND, room)
@@ -83,12 +104,14 @@ class Schedule(NamedTuple):
     The main process's broadcasts and local copies count as peer 0, and go on alone once the others are done.
     """
 
-    # The most buckets of any stream or of any process's copies, and the most of any peer but 0.
+    # The most buckets that any stream has, or any process's local copies.
     buckets: int
+    # The most buckets of any peer but 0, and the highest peer that has any.
     peer_buckets: int
     last_peer: int
 
     def position(self, bucket: int, peer: int) -> int:
+        """When it is the turn of bucket number `bucket` of `peer`."""
         return bucket + min(bucket, self.peer_buckets) * self.last_peer + peer
 
     @property
@@ -96,45 +119,39 @@ class Schedule(NamedTuple):
         return self.position(self.buckets, 0)
 
 
-def cut(parts: Iterable[tuple[Any, Boxes, torch.dtype]], bucket_bytes: int, alone_bytes: int) -> Iterator[Message]:
+def cut(parts: Iterable[tuple[object, Boxes, torch.dtype]], bucket_bytes: int, alone_bytes: int) -> Iterator[Message]:
     """
     Pack `parts` into messages of at most `bucket_bytes`. A box of `alone_bytes` or more shares none with others.
 
     Sender and receiver each cut their own list, and get the same messages. One dtype a message keeps every box aligned.
     """
-    filling: dict[torch.dtype, list[Any]] = {}
-    # Only one side may list a part that has no boxes, so it must have no say in the order of the messages.
-    for owner, boxes, dtype in (part for part in parts if part[1]):
-        message = filling.get(dtype)
-        if message is None:
-            message = filling[dtype] = [0, [], bucket_bytes // dtype.itemsize, alone_bytes / dtype.itemsize]
-        _, _, most, alone = message
+    # The message that is being filled for each dtype, and its number of elements so far.
+    filling: dict[torch.dtype, list[tuple[object, Box]]] = defaultdict(list)
+    numels: dict[torch.dtype, int] = defaultdict(int)
+    for owner, boxes, dtype in parts:
         for box in boxes:
-            count = math.prod(box[1])
-            if count >= alone:
-                for piece in split(box, most):
-                    yield dtype, math.prod(piece[1]), [(owner, piece)]
-            elif count:
-                if message[0] + count > most:
-                    yield dtype, message[0], message[1]
-                    message[:2] = 0, []
-                message[0] += count
-                message[1].append((owner, box))
-    for dtype, (count, contents, _, _) in filling.items():
-        if count:
-            yield dtype, count, contents
+            numel = math.prod(box[1])
+            if numel * dtype.itemsize >= alone_bytes:
+                for piece in split(box, bucket_bytes // dtype.itemsize):
+                    yield Message(dtype, volume(piece), [(owner, piece)])
+            elif numel:
+                if (numels[dtype] + numel) * dtype.itemsize > bucket_bytes:
+                    yield Message(dtype, numels.pop(dtype), filling.pop(dtype))
+                numels[dtype] += numel
+                filling[dtype].append((owner, box))
+    for dtype, contents in filling.items():
+        yield Message(dtype, numels[dtype], contents)
 
 
 def batched(messages: Iterable[Message], room: int) -> Iterator[list[Message]]:
-    """Runs of `messages` that have one dtype and together fit in `room` bytes, or else are alone."""
+    """Batches of consecutive `messages` that have one dtype and together fit in `room` bytes, or else are alone."""
     batch: list[Message] = []
     used = 0
     for message in messages:
-        size = message[1] * message[0].itemsize
-        if batch and (used + size > room or message[0] != batch[0][0]):
+        if batch and (used + message.nbytes > room or message.dtype != batch[0].dtype):
             yield batch
             batch, used = [], 0
         batch.append(message)
-        used += size
+        used += message.nbytes
     if batch:
         yield batch

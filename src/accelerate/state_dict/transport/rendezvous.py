@@ -12,8 +12,18 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Rendezvous in the process group's key-value store. Unlike a collective, that can tell who is absent, and cannot pair up
-with whatever collective the absent processes are in.
+Waits for all processes at the start of a call, in the process group's key-value store.
+
+The commonest mistake is to make the call on the main process alone. A collective would then hang, or pair up with whatever
+collective the other processes are in, such as the next backward pass. The store does neither, and can tell who is absent.
+
+Each call has keys of its own:
+
+    arrived/<rank>   set by each process, and read only to name the absent ones
+    digest           a checksum of the first process's call, which the others compare with their own
+    count            how many have arrived, and how many of them made another call
+    verdict          "go", or the message of an error. The first to be written stands, so all go on or all raise.
+    problem          why some process cannot join a collective
 """
 
 from __future__ import annotations
@@ -43,6 +53,7 @@ _GO = "go"
 # Each process adds 1 to a counter, plus this if its call differs from that of the first to arrive. So the last to arrive
 # learns from one atomic addition both that all are there and whether they agree.
 _DISSENT = 1 << 30
+# Numbers this process's calls, which gives each call the same keys on every process.
 _calls = itertools.count()
 # A job that torchrun restarts finds the keys of its last attempt. Under a name of its own, it reads none of them.
 _job_name = ""
@@ -51,7 +62,7 @@ logger = logging.getLogger(__name__)
 
 
 def name_job(name: str) -> None:
-    """Takes a new name that all processes have agreed on by a collective."""
+    """Takes a new name that all processes have agreed on by a collective. Only the first name is kept."""
     global _job_name
     _job_name = _job_name or name
 
@@ -79,6 +90,7 @@ class Rendezvous:
         return outcome.removeprefix(_GO)
 
     def _join(self, timeout: float, digest: int | None, problem: str) -> str | None:
+        """Arrive at the next call, and return its verdict. `None` means that the others have given that call up."""
         self.prefix = f"accelerate/state_dict/{_job_name}/{next(_calls)}"
         verdict, problems = f"{self.prefix}/verdict", f"{self.prefix}/problem"
         is_decided = partial(self.store.check, [verdict])
@@ -93,6 +105,7 @@ class Rendezvous:
         dissents = digest is None or first != str(digest)
         dissenters, count = divmod(self.store.add(f"{self.prefix}/count", 1 + dissents * _DISSENT), _DISSENT)
         if count < self.size:
+            # The last process to arrive writes the verdict. Wait for it, with one warning on the way.
             if not self._wait(is_decided, min(PATIENCE, timeout)) and timeout > PATIENCE and self._is_first("warns"):
                 logger.warning(
                     f"Process {self.rank} has waited {PATIENCE:.0f} seconds, and gives up after {timeout:.0f}. "
@@ -111,13 +124,14 @@ class Rendezvous:
         return outcome
 
     def _is_first(self, duty: str) -> bool:
-        """True on one process. Finding out who is absent takes a request for each process, so only one may do it."""
+        """True on the first process to ask. Finding out who is absent takes a request for each, so only one does it."""
         first = self.store.compare_set(f"{self.prefix}/{duty}", "", str(self.rank)).decode() == str(self.rank)
-        self.own_keys += [duty] * first
+        if first:
+            self.own_keys.append(duty)
         return first
 
     def _must_count(self, duty: str, is_counted: Callable[[], bool], timeout: float) -> bool:
-        """True on the first process to ask. The others wait for its result, and take over if it has died."""
+        """Like `_is_first`, but the others wait until `is_counted`, and take over if the first process has died."""
         return self._is_first(duty) or not self._wait(is_counted, timeout)
 
     def _absence(self) -> str:
@@ -156,6 +170,7 @@ class Rendezvous:
         return [rank for rank in range(self.size) if not self.store.check([f"{self.prefix}/{roll}/{rank}"])]
 
     def _wait(self, is_done: Callable[[], bool], timeout: float) -> bool:
+        """Whether `is_done` came true within `timeout` seconds."""
         # Polled, because `Store.wait` logs a stack of C++ warnings when it times out, and ignores Ctrl-C.
         start = time.monotonic()
         while not is_done():

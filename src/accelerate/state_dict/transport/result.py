@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""The tensors of a full state: new ones, or those of the earlier result that was passed as `out`."""
+"""
+The tensors that a full get returns. They are new, or are taken over from an earlier result that the user passed as `out`.
+
+A "described" state is the user's nested dicts and lists, with a `Shard` in place of each tensor. Tied weights share a
+shard there, and so share a tensor in the result.
+"""
 
 from __future__ import annotations
 
@@ -51,22 +56,26 @@ class Result:
             unstack([self.tensor(shard) for shard in shards], stack)
 
     def state(self) -> Any:
+        """`described`, with its tensor in place of each shard."""
         return with_tensors(self.described, tensor_for=self._tensors.__getitem__)
 
 
 def shards_of(described: Any) -> list[tuple[Shard, Path]]:
+    """Each shard of a described state with its path. A tied shard is listed under each of its paths."""
     found: list[tuple[Shard, Path]] = []
     rebuild(described, lambda value, path: found.append((value, path)) if type(value) is Shard else None)
     return found
 
 
 def _spares(paths: dict[Shard, Path], out: Any) -> dict[Shard, torch.Tensor]:
+    """The tensors of `out` that can be overwritten with the values of the shard at the same path."""
     spares, taken = {}, set()
     for shard, path in paths.items():
         tensor = find(out, path)
         if not is_reusable(tensor, shard.shape, shard.dtype):
             continue
-        # Two tensors of `out` share memory if they were tied, and one from `get_state_dict(model)` is the live weight.
+        # Two tensors of `out` share memory if they were tied, and a tensor from `get_state_dict(model)` may be the live
+        # weight itself. Use each memory only once, and the live weight's never.
         address = tensor.data_ptr()
         is_live = shard.is_whole and (view := shard.views[0]).is_cpu and view.data_ptr() == address
         if address not in taken and not is_live:

@@ -11,7 +11,11 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""How a device moves data and draws random numbers. Which data it holds is the engine's business."""
+"""
+How a device moves data and draws random numbers. Which data it holds is the engine's business.
+
+A device with collectives of its own needs a subclass of `Runtime`, which its engine names as `runtime`. See `xla/`.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,7 @@ class Runtime:
 
     @classmethod
     def of_process(cls, device: torch.device, rank: int, size: int) -> Runtime:
+        """The runtime of process `rank` in a job of `size` processes."""
         return cls(device, TorchComm(device) if size > 1 else Comm(device))
 
     def mover(self, sends: bool = True) -> Mover:
@@ -46,9 +51,11 @@ class Runtime:
         """Run what a lazy device has recorded."""
 
     def rng_states(self) -> list[torch.Tensor]:
+        """The states of this process's device generators. The CPU's generator is not among them."""
         return [torch.get_device_module(device).get_rng_state(device) for device in self._rng_devices()]
 
     def check_rng_states(self, states: Sequence[torch.Tensor]) -> None:
+        """Raise `ValueError` if `set_rng_states` could not use `states`."""
         for saved, live in zip(states, self.rng_states()):
             if (saved.shape, saved.dtype) != (live.shape, live.dtype):
                 raise ValueError("the device's generator keeps another kind of state")

@@ -12,7 +12,12 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""Chooses which process sends which box of a tensor in a gather. No tensors and no communication."""
+"""
+Chooses which process sends which box of a tensor in a gather. These are pure functions, which the main process runs.
+
+Several processes may hold the same box, as the replicas of HSDP do, and it should travel only once. A box that no process
+holds is an error, and must never be left as uninitialized memory in the result.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +43,7 @@ def choose_senders(shape: Shape, held: Sequence[Boxes]) -> list[Boxes] | None:
     """
     if held[0] == whole(shape):
         return [held[0], *[()] * (len(held) - 1)]
+    # The first rank that has each box.
     taken: dict[Box, int] = {}
     choice = [tuple(box for box in boxes if taken.setdefault(box, rank) == rank) for rank, boxes in enumerate(held)]
     if covers(tuple(taken), whole(shape)[0]):
@@ -64,5 +70,6 @@ def plan_gather(
 
 def orders_for(groups: list[list[int]], choices: Sequence[Sequence[Boxes]], size: int) -> list[bytes]:
     """What each process is told: the groups, and its own boxes of each."""
+    # The groups are the same for all, so they are pickled once.
     listed = pickle.dumps(groups)
     return [pickle.dumps((listed, [choice[rank] for choice in choices])) for rank in range(size)]

@@ -28,12 +28,12 @@ from ..geometry.shard import Shard, new_tensor
 from .adapter import copy_all
 
 
-# On a GPU, `copy_all` lacks kernels for some of the others.
+# On a GPU, `copy_all` lacks kernels for some other dtypes.
 _COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class _OnDemand(Shard):
-    """Gets its memory when a transfer comes to it, where a failure does not leave the other processes waiting."""
+class _LazyStack(Shard):
+    """A stack that gets its memory on first use. That is inside the mover, which outlasts a failure to allocate."""
 
     __slots__ = ("_make",)
 
@@ -62,7 +62,7 @@ def source(members: Sequence[Shard]) -> Shard:
     def make() -> list[torch.Tensor]:
         return [_stack([member.views for member in members], i, first.dtype) for i in range(len(first.boxes))]
 
-    return _OnDemand((count, *first.shape), first.dtype, stacked(first.boxes, count), make)
+    return _LazyStack((count, *first.shape), first.dtype, stacked(first.boxes, count), make)
 
 
 def destination(members: Sequence[Shard]) -> Shard:
@@ -89,10 +89,11 @@ def destination(members: Sequence[Shard]) -> Shard:
 def room_for(members: Sequence[Shard], device: torch.device) -> Shard:
     """A whole stack on `device`, to put `members` together in."""
     shape, dtype = (len(members), *members[0].shape), members[0].dtype
-    return _OnDemand(shape, dtype, whole(shape), lambda: [new_tensor(shape, dtype, device)])
+    return _LazyStack(shape, dtype, whole(shape), lambda: [new_tensor(shape, dtype, device)])
 
 
 def unstack(tensors: Sequence[torch.Tensor], stack: torch.Tensor) -> None:
+    """Copy each row of `stack` into the same item of `tensors`."""
     # One copy between devices, and not one for each tensor.
     rows = stack.to(tensors[0].device).unbind()
     if stack.dtype in _COMMON_DTYPES:

@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""The buffers between tensors and the wire, and the copies in and out of them."""
+"""
+The buffers between tensors and the wire, and the copies in and out of them.
+
+The wire is the device that the backend sends from: the GPU for NCCL, and the host for gloo. A tensor may be on either, so
+a bucket may have to cross between the two before it is sent and after it has arrived.
+"""
 
 from __future__ import annotations
 
@@ -41,11 +46,13 @@ class Stage:
     def __init__(self, wire: torch.device, device: torch.device, nbytes: int) -> None:
         self.gpu = device if has_pinned_memory(device) else None
         self.buffer = torch.empty(nbytes, dtype=torch.uint8, device=wire, pin_memory=bool(self.gpu) and wire == CPU)
-        # The way between a buffer on the GPU and tensors in ordinary host memory.
+        # Pinned memory, through which tensors in pageable host memory reach a `buffer` that is on the GPU.
         self.bounce = None
         if self.gpu and wire != CPU:
             self.bounce = torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=True)
+        # Marks the end of the queued copies.
         self._event: torch.Event | None = None
+        # The `(tensor, view of bounce)` copies that remain to be done on the host once the queued copies have ended.
         self._unbounced: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def flat(self, dtype: torch.dtype, count: int) -> torch.Tensor:
@@ -53,16 +60,17 @@ class Stage:
 
     def flats(self, messages: Sequence[Message]) -> list[torch.Tensor]:
         """Room for each of `messages`, which have one dtype."""
-        counts = [count for _, count, _ in messages]
-        return list(self.flat(messages[0][0], sum(counts)).split_with_sizes(counts))
+        counts = [message.numel for message in messages]
+        return list(self.flat(messages[0].dtype, sum(counts)).split_with_sizes(counts))
 
     def pack(self, flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
         """Fill `flat` with `tensors`, ready to be sent."""
-        pairs = list(zip(_slots(flat, tensors), tensors))
+        pairs = list(zip(_views_for(flat, tensors), tensors))
         if self.bounce is not None and any(tensor.is_cpu for tensor in tensors):
             host = self.bounce[: flat.nbytes].view(flat.dtype)
-            self.copy(pair for pair in zip(_slots(host, tensors), tensors) if pair[1].is_cpu)
-            pairs = [(flat, host), *(pair for pair in pairs if not pair[1].is_cpu)]
+            self.copy((view, tensor) for view, tensor in zip(_views_for(host, tensors), tensors) if tensor.is_cpu)
+            # One copy brings all the host tensors to the GPU. The GPU's own tensors then fill the gaps between them.
+            pairs = [(flat, host), *((view, tensor) for view, tensor in pairs if not tensor.is_cpu)]
         self.copy(pairs)
         if flat.is_cpu:
             # A backend that sends from the host does not wait for the stream.
@@ -70,12 +78,12 @@ class Stage:
 
     def unpack(self, flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
         """Start to copy `flat` into `tensors`. They have their values after `finish`."""
-        pairs = list(zip(tensors, _slots(flat, tensors)))
+        pairs = list(zip(tensors, _views_for(flat, tensors)))
         if self.bounce is not None:
             direct = [not tensor.is_cpu or takes_direct_copy(tensor, flat.dtype) for tensor in tensors]
             if not all(direct):
                 host = self.bounce[: flat.nbytes].view(flat.dtype)
-                self._unbounced = [pair for pair, ok in zip(zip(tensors, _slots(host, tensors)), direct) if not ok]
+                self._unbounced = [pair for pair, ok in zip(zip(tensors, _views_for(host, tensors)), direct) if not ok]
                 pairs = [(host, flat), *(pair for pair, ok in zip(pairs, direct) if ok)]
         self.copy(pairs)
 
@@ -83,7 +91,7 @@ class Stage:
         """Copy the second of each pair into the first."""
         if self.gpu is None:
             if columns := list(zip(*pairs)):
-                copy_all(columns[0], columns[1])
+                copy_all(*columns)
             return
         for destination, source in pairs:
             # The event only covers this process's own device.
@@ -94,6 +102,7 @@ class Stage:
         return tensor.device == self.gpu
 
     def finish(self) -> None:
+        """Wait for the copies that were started, after which the buffer is free."""
         event, unbounced = self._event, self._unbounced
         self._event, self._unbounced = None, []
         if event is not None:
@@ -107,12 +116,12 @@ def takes_direct_copy(host: torch.Tensor, dtype: torch.dtype) -> bool:
     return host.dtype == dtype and host.is_contiguous() and host.is_pinned()
 
 
-def _slots(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A view of `flat` for each of `tensors`. Those of one shape lie together, so that one call makes all their views."""
-    slots, start = [flat] * len(tensors), 0
+def _views_for(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A view of `flat` for each of `tensors`. Tensors of one shape lie together, so that one call makes all their views."""
+    views, start = [flat] * len(tensors), 0
     for shape, positions in alike([tensor.shape for tensor in tensors]).items():
         stop = start + len(positions) * shape.numel()
-        for position, slot in zip(positions, flat[start:stop].view(len(positions), *shape).unbind()):
-            slots[position] = slot
+        for position, view in zip(positions, flat[start:stop].view(len(positions), *shape).unbind()):
+            views[position] = view
         start = stop
-    return slots
+    return views

@@ -42,6 +42,8 @@ logger = logging.getLogger(__name__)
 
 
 class Route(NamedTuple):
+    """The bytes that one process has for another, or for all."""
+
     sender: int
     # `None` for all but the sender.
     receiver: int | None
@@ -157,10 +159,12 @@ class _Cursor:
             while not len(self.rest) and (following := next(self.tensors, None)) is not None:
                 self.rest = following
         except Exception as error:
+            # Reading or writing a tensor may raise anything, and the other processes still wait for this one's buckets.
             self.error = self.error or error
         return bool(len(self.rest))
 
     def close(self) -> None:
+        """Raise the first failure, or if any bytes are left."""
         if self._advance():
             self.error = self.error or RuntimeError("A message is shorter than this process expected.")
         if self.error is not None:

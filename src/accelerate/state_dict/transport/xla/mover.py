@@ -15,16 +15,16 @@
 
 from __future__ import annotations
 
-import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from ...geometry.boxes import Box
+from ...geometry.boxes import Box, volume
 from ...geometry.shard import CPU, Shard
 from ..comm import Comm
-from ..mover import Copy, Mover, Part, Stream
+from ..mover import Copy, Mover, Part, Stream, as_bytes
 from ..plan import Run, in_rounds
 from .adapter import download, is_tiled, is_xla, materialize, upload
 from .comm import Route, XLAComm
@@ -33,7 +33,20 @@ from .comm import Route, XLAComm
 # The host holds this much of what is being read from the device, or one tensor if that is larger.
 BATCH_BYTES = 64 << 20
 
-_Piece = tuple[Shard, Box, torch.dtype]
+
+class _Piece(NamedTuple):
+    """One box of a shard, and the dtype that it travels as."""
+
+    shard: Shard
+    box: Box
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return volume(self.box) * self.dtype.itemsize
+
+    def view(self) -> torch.Tensor:
+        return self.shard.view(self.box)
 
 
 class XLAMover(Mover):
@@ -48,62 +61,52 @@ class XLAMover(Mover):
         if streams and isinstance(self.comm, XLAComm):
             self._relay(self.comm, {(stream.sender, stream.receiver): _pieces(stream.parts) for stream in streams})
         pairs = [(pair, box, dtype) for pair, boxes, dtype in copies for box in boxes]
-        destinations = [(destination, box, dtype) for (destination, _), box, dtype in pairs]
+        destinations = [_Piece(destination, box, dtype) for (destination, _), box, dtype in pairs]
         _prepare_writes(destinations)
-        for piece, value in zip(destinations, _read([(source, box, dtype) for (_, source), box, dtype in pairs])):
-            _write(piece, value)
+        sources = [_Piece(source, box, dtype) for (_, source), box, dtype in pairs]
+        for piece, value in zip(destinations, _read(sources)):
+            upload(piece.view(), value)
 
     def _relay(self, comm: XLAComm, own: dict[tuple[int, int | None], list[_Piece]]) -> None:
         # The main process tells of every stream, since the processes that are at neither end must join in too.
-        routes = [Route(*ends, sum(map(_nbytes, pieces))) for ends, pieces in own.items()]
+        routes = [Route(*ends, sum(piece.nbytes for piece in pieces)) for ends, pieces in own.items()]
         routes = pickle.loads(comm.broadcast(pickle.dumps(routes)))
-        outgoing = [piece for route in routes if route.sender == comm.rank for piece in own[route[:2]]]
-        incoming = [piece for route in routes if route.reaches(comm.rank) for piece in own[route[:2]]]
+        outgoing = [piece for r in routes if r.sender == comm.rank for piece in own[r.sender, r.receiver]]
+        incoming = [piece for r in routes if r.reaches(comm.rank) for piece in own[r.sender, r.receiver]]
         comm.relay(routes, map(_as_bytes, _read(outgoing)), _receive(incoming))
 
 
 def _pieces(parts: Iterable[Part]) -> list[_Piece]:
-    return [(shard, box, dtype) for shard, boxes, dtype in parts for box in boxes]
-
-
-def _nbytes(piece: _Piece) -> int:
-    _, box, dtype = piece
-    return math.prod(box[1]) * dtype.itemsize
+    return [_Piece(shard, box, dtype) for shard, boxes, dtype in parts for box in boxes]
 
 
 def _as_bytes(value: torch.Tensor) -> torch.Tensor:
-    flat = value.resolve_conj().resolve_neg().contiguous().view(-1)
-    # A lone element may have any stride, which `view` refuses.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    return as_bytes(value.resolve_conj().resolve_neg().contiguous().view(-1))
 
 
 def _read(pieces: Sequence[_Piece]) -> Iterator[torch.Tensor]:
     """Each piece's values on the host, in its dtype."""
-    materialize([view for shard, _, _ in pieces for view in shard.views if is_xla(view)])
+    materialize([view for piece in pieces for view in piece.shard.views if is_xla(view)])
     start, nbytes = 0, 0
     for stop, piece in enumerate(pieces, 1):
-        nbytes += _nbytes(piece)
+        nbytes += piece.nbytes
         if nbytes >= BATCH_BYTES or stop == len(pieces):
             batch = pieces[start:stop]
-            for (_, _, dtype), value in zip(batch, download([shard.view(box) for shard, box, _ in batch])):
-                yield value.to(CPU, dtype)
+            for each, value in zip(batch, download([each.view() for each in batch])):
+                yield value.to(CPU, each.dtype)
             start, nbytes = stop, 0
 
 
 def _receive(pieces: Sequence[_Piece]) -> Iterator[torch.Tensor]:
-    """Room for each piece's bytes. Asking for the next one writes the last."""
+    """Room for each piece's bytes. Asking for the next room uploads the piece before it."""
     _prepare_writes(pieces)
     for piece in pieces:
-        value = torch.empty(piece[1][1], dtype=piece[2], device=CPU)
+        _, size = piece.box
+        value = torch.empty(size, dtype=piece.dtype, device=CPU)
         yield _as_bytes(value)
-        _write(piece, value)
+        upload(piece.view(), value)
 
 
 def _prepare_writes(pieces: Sequence[_Piece]) -> None:
-    # Only device data says where its tiles lie.
-    materialize([view for shard, _, _ in pieces for view in shard.views if is_tiled(view)])
-
-
-def _write(piece: _Piece, value: torch.Tensor) -> None:
-    shard, box, _ = piece
-    upload(shard.view(box), value)
+    # A lazy tensor does not say where its tiles lie until it has been computed.
+    materialize([view for piece in pieces for view in piece.shard.views if is_tiled(view)])
