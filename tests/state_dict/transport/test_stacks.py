@@ -15,7 +15,6 @@
 
 import copy
 import functools
-import math
 import unittest
 
 import torch
@@ -25,7 +24,6 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from accelerate.state_dict.geometry import ranges
 from accelerate.state_dict.pipeline import pack
 from accelerate.state_dict.transport import plan
 from accelerate.utils import is_deepspeed_available
@@ -233,19 +231,6 @@ class StacksTest(unittest.TestCase):
     @parameterized.expand([(engine, nbytes) for engine in ENGINES for nbytes in (8 * MIB, 256)])
     def test_sharded_form_keeps_each_piece_in_a_bounded_stack(self, engine, bucket_bytes):
         launch(open_sharded, 1, list(zip(*launch(take_sharded, 3, engine, bucket_bytes))))
-
-    @parameterized.expand([(count, shape) for count in (1, 3) for shape in ((2, 3, 4), (5, 30, 700))])
-    def test_ranges_of_flat_tensors_are_selected(self, count, shape):
-        # All but 3 elements at each end are several boxes. The first range ends where its flat tensor does.
-        length = math.prod(shape) - 6
-        values = torch.arange(count * (length + 192.0)).view(count, -1)
-        flats = [ranges.FlatTensor(row[5:]) for row in values]
-        places = [(i % count, 187 - 7 * i) for i in range(24)]
-        shards = [flats[which].shard(offset, shape, 3, 3 + length) for which, offset in places]
-        boxes = [torch.empty(24, *size) for _, size in shards[0].boxes]
-        assert all(ranges.FlatViews.select([shard.views for shard in shards], i, box) for i, box in enumerate(boxes))
-        expected = torch.stack([values[which, 5 + offset :][:length] for which, offset in places])
-        assert torch.equal(torch.cat([box.flatten(1) for box in boxes], dim=1), expected)
 
     @parameterized.expand([(2,), (64,), (1024,)])
     def test_a_round_never_carries_only_a_few_tensors(self, processes):

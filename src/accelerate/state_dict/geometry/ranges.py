@@ -25,24 +25,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .boxes import Boxes, Shape, alike, cached, strides_of, volume, whole
+from .boxes import Boxes, Shape, cached, strides_of, volume, whole
 from .shard import Shard
 
-
-# `index_select` and `index_copy_` lack kernels for some of the others.
-_SELECTABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# Selecting from a flat tensor costs about as much as making this many views.
-_VIEWS_IN_A_SELECTION = 8
-# `index_select` uses `memcpy` for rows of fewer elements than this, and a slower loop for longer ones.
-_WINDOW_LIMIT = 1 << 15
-# A box that takes more rows than this is so large that making a view of it costs nothing beside the copy.
-_MOST_WINDOWS = 16
 
 # For each box of a range: its size, its strides, and how far into the range it starts.
 _Places = list[tuple[Shape, Shape, int]]
@@ -92,7 +82,7 @@ class FlatTensor:
 
 
 class FlatViews(Sequence[torch.Tensor]):
-    """The views of one range, each made when it is asked for. `select` copies many ranges and needs none."""
+    """The views of one range. Each is made only when it is asked for, since many shards are described but never read."""
 
     __slots__ = ("flat", "is_part", "offset", "places")
 
@@ -112,47 +102,6 @@ class FlatViews(Sequence[torch.Tensor]):
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         return map(self.__getitem__, range(len(self.places)))
-
-    @staticmethod
-    def select(ranges: Sequence[Any], i: int, out: torch.Tensor) -> bool:
-        """
-        Copy view `i` of each of `ranges` to its row of `out`, if they are `FlatViews` that allow it in a few calls. Returns
-        whether it did. Making no view for each range takes a sixth off a sharded get of 2,000 small ZeRO-3 parameters.
-        """
-        count = out.numel() // len(ranges)
-        width = _width(count)
-        # Only on the host: on a GPU the indices would first have to be copied there, which blocks.
-        if not (width and out.is_cpu and out.is_contiguous() and out.dtype in _SELECTABLE_DTYPES):
-            return False
-        if set(map(type, ranges)) != {FlatViews}:
-            return False
-        by_flat = alike([views.flat for views in ranges])
-        if len(by_flat) * _VIEWS_IN_A_SELECTION > len(ranges):
-            return False
-        if not all(flat.tensor.is_cpu and flat.dtype == out.dtype for flat in by_flat):
-            return False
-        for flat, rows in by_flat.items():
-            # `index_select` copies rows, so view the flat tensor as overlapping rows: row `n` is the `width` elements from
-            # `n` on. A box of a range is contiguous, which makes it a few such rows.
-            windows = flat.tensor.unfold(0, width, 1)
-            starts = [ranges[row].offset + ranges[row].places[i][2] for row in rows]
-            chosen = _indexes([start + step for start in starts for step in range(0, count, width)])
-            if len(by_flat) == 1:
-                torch.index_select(windows, 0, chosen, out=out.view(-1, width))
-            else:
-                out.view(-1, count).index_copy_(0, _indexes(rows), windows.index_select(0, chosen).view(-1, count))
-        return True
-
-
-@cached
-def _width(count: int) -> int:
-    """The length of a few equal windows that make up `count` elements, or 0 if there is none."""
-    widths = (count // parts for parts in range(1, _MOST_WINDOWS + 1) if count % parts == 0)
-    return next((width for width in widths if width < _WINDOW_LIMIT), 0)
-
-
-def _indexes(numbers: list[int]) -> torch.Tensor:
-    return torch.frombuffer(array("q", numbers), dtype=torch.int64)
 
 
 @cached

@@ -60,7 +60,7 @@ def source(members: Sequence[Shard]) -> Shard:
         return first
 
     def make() -> list[torch.Tensor]:
-        return [_stack([member.views for member in members], i, first.dtype) for i in range(len(first.boxes))]
+        return [_stack([member.views[i] for member in members], first.dtype) for i in range(len(first.boxes))]
 
     return _LazyStack((count, *first.shape), first.dtype, stacked(first.boxes, count), make)
 
@@ -105,9 +105,6 @@ def unstack(tensors: Sequence[torch.Tensor], stack: torch.Tensor) -> None:
 
 def fill_on_host(stack: torch.Tensor, views: Sequence[Sequence[torch.Tensor]], i: int) -> list[torch.Tensor]:
     """Copy item `i` of each of `views` to its row of `stack`. If that takes a cast or a device, return them instead."""
-    # A kind of views may have a way to copy many at once.
-    if (select := getattr(views[0], "select", None)) and select(views, i, stack):
-        return []
     tensors = [each[i] for each in views]
     if set(map(attrgetter("dtype", "is_cpu"), tensors)) != {(stack.dtype, True)}:
         return tensors
@@ -115,13 +112,9 @@ def fill_on_host(stack: torch.Tensor, views: Sequence[Sequence[torch.Tensor]], i
     return []
 
 
-def _stack(views: Sequence[Sequence[torch.Tensor]], i: int, dtype: torch.dtype) -> torch.Tensor:
-    first = views[0][i]
-    stack = first.new_empty(len(views), *first.shape)
-    tensors = fill_on_host(stack, views, i) if first.is_cpu else [each[i] for each in views]
-    if not tensors:
-        return stack
+def _stack(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    """`tensors` as the rows of a new tensor. If their dtypes or devices differ, it has `dtype` and the first's device."""
     if len(set(map(attrgetter("dtype", "device"), tensors))) > 1:
-        tensors, stack = [tensor.to(first.device, dtype) for tensor in tensors], torch.empty_like(stack, dtype=dtype)
-    # With `out`, autocast leaves it alone.
-    return torch.stack(tensors, out=stack)
+        tensors = [tensor.to(tensors[0].device, dtype) for tensor in tensors]
+    # With `out`, autocast does not change the dtype.
+    return torch.stack(tensors, out=tensors[0].new_empty(len(tensors), *tensors[0].shape))
