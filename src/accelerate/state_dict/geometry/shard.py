@@ -93,7 +93,7 @@ class Shard:
 class SavedTensor(Shard):
     """A tensor in the state being loaded. Only a process that was given that state has its data."""
 
-    __slots__ = ("before_read", "index", "number", "placement")
+    __slots__ = ("index", "number", "placement")
 
     def __init__(
         self,
@@ -105,12 +105,7 @@ class SavedTensor(Shard):
         views: Sequence[torch.Tensor] = (),
         placement: Placement | None = None,
     ) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self.boxes = boxes
-        self.views = views
-        self.write = None
-        self.before_read: Callable[[SavedTensor, Box], None] | None = None
+        super().__init__(shape, dtype, boxes, views)
         # Its place among the tensors of the state, by which other processes ask for it.
         self.index = index
         # Its value, if it has one element. The checks need step counts and learning rates before any data moves.
@@ -120,11 +115,6 @@ class SavedTensor(Shard):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SavedTensor, (self.shape, self.dtype, self.index, self.number, (), (), self.placement)
-
-    def view(self, box: Box) -> torch.Tensor:
-        if self.before_read:
-            self.before_read(self, box)
-        return Shard.view(self, box)
 
 
 def new_tensor(shape: Shape, dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:
