@@ -15,6 +15,7 @@
 
 import json
 import os
+import pickle
 import re
 import shutil
 import unittest
@@ -62,8 +63,15 @@ def hub(tmp_path):
 
 def test_single_files(tmp_path):
     step, path = steps()[0], tmp_path / "file"
-    for zipped in (True, False):
-        torch.save(step.full, path, _use_new_zipfile_serialization=zipped)
+    torch.save(step.full, path)
+    assert_same(read_state_dict(path), step.full)
+    torch.save(step.full, path, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        # Newer releases of torch open their format from before 1.6 only if the caller trusts the file.
+        refused(path, path, "zipfile")
+    else:
         assert_same(read_state_dict(path), step.full)
     tensors, metadata = flatten_state_dict(step.full)
     save_file(tensors, path, metadata)

@@ -191,7 +191,9 @@ def own_rates():
 
 def unusual_but_sound():
     accelerator, optimizer = make_accelerator("single"), torch.optim.SGD([nn.Parameter(torch.ones(1))], nesterov=0)
-    phases = [lr_scheduler.StepLR(optimizer, float("inf")), lr_scheduler.CosineAnnealingLR(optimizer, T_max=0)]
+    phases = [lr_scheduler.StepLR(optimizer, 1), lr_scheduler.CosineAnnealingLR(optimizer, T_max=0)]
+    # Only older releases of torch take this as an argument.
+    phases[0].step_size = float("inf")
     targets = {"optimizer": optimizer, "scheduler": lr_scheduler.SequentialLR(optimizer, phases, [100])}
     state = accelerator.get_state_dict(targets)
     optimizer.step(), targets["scheduler"].step()

@@ -55,6 +55,9 @@ class StrictGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self):
+        if self not in dist.distributed_c10d._world.pg_backend_config:
+            # torch asks while it builds the group, and attaches no flight recorder to one without devices.
+            return []
         return [torch.device("cpu"), DEVICE] if "cpu:" in dist.get_backend_config(self) else [DEVICE]
 
     @property

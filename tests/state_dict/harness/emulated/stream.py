@@ -92,11 +92,15 @@ class Event:
 
 
 class Stream(contextlib.nullcontext):
+    stream_id = device_index = device_type = 0
     synchronize = staticmethod(synchronize)
     wait_stream = wait_event = Event.wait
 
     def __init__(self, *args, **kwargs):
         super().__init__()
+
+    def is_capturing(self):
+        return False
 
     def record_event(self, event=None):
         return (event or Event()).record()
