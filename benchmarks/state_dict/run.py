@@ -78,7 +78,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--simulate", nargs="*", type=int, default=[8, 64, 1024], help="process counts to plan for")
     parser.add_argument("--keep", type=Path, help="a file for finished cases, which a later run does not repeat")
     parser.add_argument("--chart", help="where to write a PNG of the get times")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if 0 < NUM_GPUS < args.processes:
+        parser.error(f"{args.processes} processes need a GPU each, and there are {NUM_GPUS}")
+    return args
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ from .harness import (
 from .scripts import EXAMPLES, run_script
 
 
-ON_CPU = {"ACCELERATE_USE_CPU": "true", "USE_TORCH_XLA": "0", "OMP_NUM_THREADS": "1"}
+ON_CPU = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "", "USE_TORCH_XLA": "0", "OMP_NUM_THREADS": "1"}
 
 
 def losses_in(output):

@@ -15,6 +15,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 import unittest
 
@@ -31,6 +33,33 @@ from .harness import (
     launch_outcomes,
     make_accelerator,
 )
+
+
+# As `sitecustomize.py`, this makes every new interpreter see two GPUs, and note who would have started CUDA.
+TWO_GPUS = """
+import os, traceback, types
+import torch
+
+starts = []
+
+def start(*args, **kwargs):
+    callers = [frame.filename for frame in traceback.extract_stack() if frame.name == "<module>"]
+    starts.append((os.getpid(), callers[-1:]))
+
+def properties(device=None):
+    start()
+    return types.SimpleNamespace(name="GPU", major=9, minor=0, total_memory=1 << 36, multi_processor_count=1)
+
+def inherited_starts():
+    return [caller for pid, caller in starts if pid != os.getpid()]
+
+torch.version.cuda = torch.version.cuda or "13.0"
+torch.cuda.is_available = lambda: True
+torch.cuda.device_count = lambda: 2
+torch.cuda.current_device = lambda: start() or 0
+torch.cuda.get_device_properties = properties
+torch.cuda._lazy_init = start
+"""
 
 
 def add_ranks(offset):
@@ -78,6 +107,17 @@ class LaunchTest(unittest.TestCase):
         with pytest.raises(AssertionError, match=r"(?s)Timed out.*Process 0.* in hang.*Process 1.* in hang"):
             launch(hang, 2, self.tmp_path, timeout=4)
         assert [psutil.pid_exists(int(path.name)) for path in self.tmp_path.iterdir()] == [False, False]
+
+    @slow
+    def test_with_gpus_no_process_is_forked_from_one_that_has_started_cuda(self):
+        (self.tmp_path / "sitecustomize.py").write_text(TWO_GPUS)
+        program = (
+            f"import sitecustomize; from {__package__}.harness import NUM_GPUS, launch; "
+            "print(NUM_GPUS, launch(sitecustomize.inherited_starts, 1))"
+        )
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(self.tmp_path), *sys.path])}
+        output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+        assert output.splitlines()[-1] == "2 [[]]"
 
     def test_outcomes_outlast_a_failure(self):
         raised, died, returned = launch_outcomes(end_as_told, 3, "raise", "die", 0.5)

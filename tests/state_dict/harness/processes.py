@@ -20,8 +20,8 @@ Runs a function in new processes, with the environment that a launcher would giv
 `fn` is defined at module level, and it, its arguments and its result are pickled. It usually starts with
 `make_accelerator`. The processes see the caller's `os.environ`, and their output is printed when they end.
 
-They are forked from a server that has already imported torch and the engines, so only the first launch is slow. That
-server turns XLA off unless `USE_TORCH_XLA` is set, which lets DDP and FSDP run where torch_xla is installed.
+They are forked from a server that has already imported torch, and with no GPU the engines too, so only the first launch
+is slow. That server turns XLA off unless `USE_TORCH_XLA` is set, which lets DDP and FSDP run where torch_xla is installed.
 """
 
 import contextlib
@@ -54,6 +54,8 @@ from . import emulated
 NUM_GPUS = torch.cuda.device_count()
 CAN_EMULATE = not NUM_GPUS and is_torch_version(">=", "2.13")
 _EMULATE = "STATE_DICT_TESTS_EMULATE"
+# Added to each launch's timeout. On GPUs every process imports the engines, starts CUDA and connects NCCL by itself.
+_START_SECONDS = 120 if NUM_GPUS else 0
 
 
 def is_emulated():
@@ -89,7 +91,7 @@ class Outcome:
 def launch(fn, num_processes, /, *args, timeout=60, **kwargs):
     """
     Returns what `fn(*args, **kwargs)` returned in each of `num_processes` new processes. `"all"` means one for each
-    GPU, and at least two. The test fails as soon as one raises or dies, or after `timeout` seconds.
+    GPU, from 2 to 8. The test fails as soon as one raises or dies, or after `timeout` seconds.
     """
     return [outcome.value for outcome in _run(fn, num_processes, args, kwargs, timeout, fail_fast=True)]
 
@@ -104,10 +106,12 @@ def launch_outcomes(fn, num_processes, /, *args, timeout=60, **kwargs):
 
 def _run(fn, num_processes, args, kwargs, timeout, fail_fast):
     if num_processes == "all":
-        num_processes = max(NUM_GPUS, 2)
+        # The standard job's batch must divide evenly, so 5 or 7 GPUs leave one idle.
+        num_processes = max(count for count in (2, 3, 4, 6, 8) if count <= max(NUM_GPUS, 2))
     if 2 <= NUM_GPUS < num_processes:
         raise unittest.SkipTest(f"test requires {num_processes} GPUs, and there are {NUM_GPUS}")
     _start_server()
+    timeout += _START_SECONDS
     call = pickle.dumps((fn, args, kwargs))
 
     # As under torchrun, the launcher hosts the store. Keeping the socket open leaves no race for its port.
@@ -132,7 +136,10 @@ def _run(fn, num_processes, args, kwargs, timeout, fail_fast):
 
 
 def _start_server():
-    multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
+    # A process cannot use CUDA if the one that it was forked from has, and any library may start CUDA as it is imported.
+    # torchao does, and transformers imports torchao. So with a GPU the server imports torch alone, not even this package.
+    modules = ["torch", "torch._dynamo"] if NUM_GPUS else [f"{__package__}.preload"]
+    multiprocessing.set_forkserver_preload(modules)
     # The server does not inherit `sys.path`, where pytest has put this package.
     with patch_environment(pythonpath=os.pathsep.join(sys.path), **_import_environment()):
         multiprocessing.forkserver.ensure_running()
@@ -166,6 +173,8 @@ def _environment(rank, num_processes, store):
         "NCCL_SOCKET_IFNAME": "lo",
         # Without a fixed workspace cuBLAS need not give the same bits twice.
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+        # TF32 keeps 10 bits, far too few for `ROUNDING`. cuDNN uses it by default, and Accelerate turns it on to compile.
+        "NVIDIA_TF32_OVERRIDE": "0",
     }
 
 
@@ -257,6 +266,8 @@ def _main(call, environment, pipe, log, stacks, timeout):
     stacks_fd = os.open(stacks, os.O_WRONLY)
     faulthandler.enable(stacks_fd)
     faulthandler.register(signal.SIGUSR1, stacks_fd)
+    # A resumed run is compared bit for bit.
+    torch.backends.cudnn.deterministic = True
 
     # Plain pickle copies tensors. The pipe's own pickler would share memory with a process that is about to end.
     try:
@@ -267,8 +278,15 @@ def _main(call, environment, pipe, log, stacks, timeout):
     except BaseException as error:
         message = pickle.dumps(Outcome(error=_picklable(error), traceback=traceback.format_exc()))
     sys.stdout.flush()
+    _save_coverage()
     pipe.send_bytes(message)
     watchdog.join()
+
+
+def _save_coverage():
+    """coverage.py saves at exit, and a launched process is killed once it has answered."""
+    if "coverage" in sys.modules and (measurement := sys.modules["coverage"].Coverage.current()):
+        measurement.save()
 
 
 def _die_with_launcher():

@@ -32,10 +32,11 @@ from accelerate.state_dict.transport.comm import BUCKET_BYTES
 from accelerate.test_utils.testing import slow
 
 from ..checks import on_main, snapshot, trained
-from ..harness import assert_same, launch, make_accelerator
+from ..harness import NUM_GPUS, assert_same, launch, make_accelerator
 
 
-TIMEOUT = 3
+# NCCL takes seconds to connect a pair of processes, and its watchdog ends a job that overruns.
+TIMEOUT = 20 if NUM_GPUS else 3
 
 
 def slow_source():

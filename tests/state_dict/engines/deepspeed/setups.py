@@ -17,6 +17,7 @@ import copy
 import dataclasses
 import functools
 import signal
+import unittest
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from accelerate.test_utils.testing import parse_flag_from_env
 from accelerate.utils import DeepSpeedPlugin, DummyOptim, DummyScheduler, set_seed
 
 from ...harness import (
+    NUM_GPUS,
     ROUNDING,
     Job,
     Model,
@@ -63,7 +65,10 @@ TORCH_FROM_CONFIG["optimizer"]["params"]["torch_adam"] = True
 def load_op(name):
     configure_process("zero0")
     from deepspeed.ops import op_builder
+    from torch.utils.cpp_extension import CUDA_HOME
 
+    if NUM_GPUS and CUDA_HOME is None:
+        raise unittest.SkipTest("test requires the CUDA toolkit, to compile one of DeepSpeed's ops")
     getattr(op_builder, f"{name}Builder")().load()
 
 
