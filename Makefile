@@ -3,6 +3,7 @@
 #   make test ARGS="-x -k resume"     pass arguments on to pytest, the example or the benchmark
 #   make test TESTS=tests/fork        run some test files only
 #   make test RUN_SLOW=1              run both tiers
+#   make test WORKERS=0               run one case at a time, in pytest's own process
 #   make test TORCH="torch==2.9.1"    install another torch; pip's options, such as --index-url, can follow
 #   make test PYTHON=python           use an environment of your own, and install nothing into it
 
@@ -12,6 +13,8 @@ NEWEST_VENV ?= .venv-newest
 TORCH ?= torch==2.13.0
 OLDEST_DEEPSPEED = build/deepspeed-oldest
 SYSTEM_PYTHON ?= python3
+# tests/state_dict/conftest.py says how many that is.
+WORKERS ?= auto
 
 TESTS = tests/state_dict tests/fork
 XLA_TESTS = $(wildcard tests/state_dict/*/test_*xla*.py)
@@ -37,9 +40,11 @@ endif
 IN_VENV = PATH="$(dir $(PYTHON)):$$PATH"
 RUN = $(IN_VENV) $(PYTHON)
 TOOLS = $(SYSTEM_PYTHON) -m tools
+# This scheduler keeps neighbouring cases on one worker, where they can share what they have cached.
+IN_WORKERS = -n $(WORKERS) --dist worksteal
 
-.PHONY: example test test-slow test-xla test-oldest-deepspeed test-upstream test-upstream-quick test-series benchmark \
-	quality style docs assemble refresh pin series download
+.PHONY: example test test-slow test-xla test-oldest-deepspeed test-newest test-upstream test-upstream-quick test-series \
+	coverage deepspeed-ops benchmark quality style docs assemble refresh pin series download
 .NOTPARALLEL:
 
 # Train on two processes, stop, resume, and compare with an uninterrupted run.
@@ -48,11 +53,24 @@ example: $(call needs,example)
 
 # The quick tier: every engine and every feature once.
 test: $(call needs,test deepspeed)
-	$(RUN) -m pytest $(TESTS) $(ARGS)
+	$(RUN) -m pytest $(IN_WORKERS) $(TESTS) $(ARGS)
 
 # The rest: the tests with `@slow`. The first run compiles DeepSpeed's optimizers and downloads a model.
 test-slow: $(call needs,test deepspeed)
-	RUN_SLOW=1 $(RUN) -m pytest -m slow $(TESTS) $(ARGS)
+	RUN_SLOW=1 $(RUN) -m pytest -m slow $(IN_WORKERS) $(TESTS) $(ARGS)
+
+# Compile DeepSpeed's optimizers ahead of the slow tier, which would otherwise do so when it first needs them.
+deepspeed-ops: $(call needs,test deepspeed)
+	cd tests && RUN_SLOW=1 $(RUN) -c \
+		'from state_dict.engines.deepspeed.setups import build_op; build_op("FusedAdam"); build_op("CPUAdam")'
+
+# Run both tiers, and report the lines and branches of our source that they miss.
+coverage: $(call needs,test deepspeed coverage)
+	rm -rf build/coverage
+	RUN_SLOW=1 $(RUN) -m coverage run -m pytest $(IN_WORKERS) $(TESTS) $(ARGS)
+	$(RUN) -m coverage combine --quiet
+	$(RUN) -m coverage report --skip-covered --show-missing
+	$(RUN) -m coverage json --quiet -o - | grep -oE '"(num|covered)_branches": [0-9]+' | tail -n 2
 
 test-xla: assemble $(XLA_VENV)/.has-xla
 	RUN_SLOW=1 PATH="$(abspath $(XLA_VENV))/bin:$$PATH" python -m pytest $(XLA_TESTS) $(ARGS)
@@ -80,7 +98,7 @@ test-upstream-quick: $(call needs,test)
 
 # Apply the series to the release, and run the quick tier there.
 test-series: $(call needs,test deepspeed) series
-	$(RUN) -m tools test-series -- $(ARGS)
+	$(RUN) -m tools test-series -- $(IN_WORKERS) $(ARGS)
 
 benchmark: $(call needs,test deepspeed benchmark)
 	$(RUN) benchmarks/state_dict/run.py $(ARGS)

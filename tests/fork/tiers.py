@@ -28,7 +28,6 @@ from accelerate.test_utils import testing
 
 
 _skip_unless_run_slow = testing.slow
-_LEFT_OUT = pytest.StashKey[int]()
 
 
 def _slow(test):
@@ -45,17 +44,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: set by Accelerate's `@slow`")
 
 
-# Last, so that it counts only the tests that `-k` has chosen.
-@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if testing.parse_flag_from_env("RUN_SLOW"):
         return
     slow = [item for item in items if item.get_closest_marker("slow")]
     items[:] = [item for item in items if not item.get_closest_marker("slow")]
     config.hook.pytest_deselected(items=slow)
-    config.stash[_LEFT_OUT] = len(slow)
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    if count := config.stash.get(_LEFT_OUT, 0):
-        terminalreporter.write_line(f"Slow tests left out: {count}. `make test-slow` runs them.")
+def pytest_terminal_summary(terminalreporter):
+    if not testing.parse_flag_from_env("RUN_SLOW"):
+        terminalreporter.write_line("The slow tests were left out. `make test-slow` runs them.")

@@ -13,6 +13,7 @@
 # limitations under the License.
 """Gives every case a time limit, and reports what the run covers and what it skips."""
 
+import os
 import signal
 from collections import Counter
 
@@ -24,7 +25,8 @@ from accelerate.utils import is_deepspeed_available
 from .harness import CAN_EMULATE, ENGINES, NUM_GPUS, ZERO_ENGINES
 
 
-TIME_LIMIT = 300
+# Each launch takes longer to start on GPUs.
+TIME_LIMIT = 900 if NUM_GPUS else 300
 
 
 def pytest_configure(config):
@@ -42,19 +44,28 @@ def time_limit(request):
     signal.signal(signal.SIGALRM, previous)
 
 
-# Unlike `pytest_report_header`, this hook also runs when the folder is collected as part of a larger suite.
-def pytest_report_collectionfinish():
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """What `-n auto` means. Cases would compete for the GPUs' memory, so there they run one at a time."""
+    return 0 if NUM_GPUS else min(os.cpu_count(), 4)
+
+
+def _devices_and_engines():
     if NUM_GPUS > 1:
         devices = f"{NUM_GPUS} GPUs over NCCL"
     elif NUM_GPUS == 1:
         devices = "1 GPU, over NCCL for one process and shared over gloo by several"
+    elif CAN_EMULATE:
+        devices = "CPU processes over gloo, and an emulated accelerator for the GPU tests"
     else:
-        devices = "CPU processes over gloo" + ", and an emulated accelerator for the GPU tests" * CAN_EMULATE
+        devices = "CPU processes over gloo"
     engines = [engine for engine in ENGINES if engine not in ZERO_ENGINES or is_deepspeed_available()]
     return [f"state_dict devices: {devices} (torch {torch.__version__})", f"state_dict engines: {', '.join(engines)}"]
 
 
 def pytest_terminal_summary(terminalreporter):
+    for line in _devices_and_engines():
+        terminalreporter.write_line(line)
     reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
     for reason, count in reasons.most_common():
         terminalreporter.write_line(f"{reason} ({count})", yellow=True)

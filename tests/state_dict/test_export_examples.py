@@ -26,11 +26,21 @@ from .harness import launch, launcher_environment, require_transformers, tiered
 from .scripts import run_script
 
 
-MODEL = "openai-community/gpt2"
 TOKENS = torch.arange(100, 108)[None]
 
 
-def export(engine, environment, folder):
+def save_tiny_gpt2(folder):
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
+    GPT2Tokenizer(vocab={token: index for index, token in enumerate(tokens)}, merges=[]).save_pretrained(folder)
+    sizes = {"vocab_size": len(tokens), "n_positions": 32, "n_embd": 64, "n_layer": 2, "n_head": 2}
+    torch.manual_seed(0)
+    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=256, eos_token_id=256)).save_pretrained(folder)
+
+
+def export(engine, environment, original, folder):
     """Returns the logits of the trained model, as it is when the script saves it."""
     save_model, logits = Accelerator.save_model, []
 
@@ -41,7 +51,8 @@ def export(engine, environment, folder):
         save_model(accelerator, model, *args, **kwargs)
 
     with mock.patch.object(Accelerator, "save_model", look_and_save):
-        run_script("export.py", engine, environment, [f"--model={MODEL}", f"--output={folder}"])
+        args = [f"--model={original}", f"--output={folder}", "--steps=10", "--max-shard-size=200KB"]
+        run_script("export.py", engine, environment, args)
     return logits[0]
 
 
@@ -59,17 +70,17 @@ class ExportExamplesTest(unittest.TestCase):
 
     @tiered(["fsdp2", "zero3"], quick=[])
     @require_transformers
-    @pytest.mark.time_limit(900)
     def test_exported_gpt2_opens_with_from_pretrained(self, engine):
         from transformers import AutoModelForCausalLM
 
-        exported = self.folder / "exported"
-        logits = launch(export, 2, engine, launcher_environment(engine, self.folder), exported, timeout=600)[0]
+        original, exported = self.folder / "original", self.folder / "exported"
+        save_tiny_gpt2(original)
+        logits = launch(export, 2, engine, launcher_environment(engine, self.folder), original, exported)[0]
         assert len(list(exported.glob("model-*.safetensors"))) > 1
         with torch.no_grad():
             ours, before = (
                 AutoModelForCausalLM.from_pretrained(name, dtype=logits.dtype)(TOKENS).logits
-                for name in (exported, MODEL)
+                for name in (exported, original)
             )
         torch.testing.assert_close(ours, logits)
         assert (before - logits).abs().max() > 0.1
