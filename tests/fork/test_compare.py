@@ -17,6 +17,9 @@ import pytest
 from .checkout import Checkout
 
 
+pytestmark = pytest.mark.slow
+
+
 TESTS = """
 from accelerate import VALUE
 

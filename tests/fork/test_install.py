@@ -28,6 +28,9 @@ from tools.release import WHEEL_VARIABLE, Release
 from .checkout import Checkout, contents, run
 
 
+pytestmark = pytest.mark.slow
+
+
 RELEASE = Release.pinned()
 PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
 

@@ -17,6 +17,9 @@ import pytest
 from .checkout import Checkout, contents
 
 
+pytestmark = pytest.mark.slow
+
+
 A = "src/accelerate/a.py"
 
 

@@ -16,12 +16,14 @@ import sys
 
 import pytest
 
-from accelerate.test_utils.testing import slow
 from tools import tree
 from tools.release import Release
 from tools.workspace import write_files
 
 from .checkout import Checkout, contents, run
+
+
+pytestmark = pytest.mark.slow
 
 
 GUIDE = "# Our guide\n\n## Figures\n\n```\n# a comment\n```\n\n### Detail\n\n42\n\n## Next\n\nMore\n"
@@ -91,7 +93,6 @@ def test_a_file_that_the_series_would_get_wrong_is_refused(toy, name, error):
     assert error in toy.tools("series", fails=True)
 
 
-@slow
 def test_the_real_series_ends_at_the_tree_that_we_ship(tmp_path):
     fork = Checkout.real(tmp_path / "fork")
     # Without the cover letter, so that a renamed heading in the docs does not hide a broken series.

@@ -21,6 +21,7 @@ import pytest
 from state_dict.harness import ENGINES, NUM_GPUS, Job, assert_same, launch, make_accelerator, processes_for, tiered
 
 import accelerate.accelerator
+from accelerate.test_utils.testing import slow
 from tools import tree
 from tools.release import Release
 from tools.workspace import write_files
@@ -28,6 +29,7 @@ from tools.workspace import write_files
 from .checkout import run
 
 
+@slow
 def test_importing_loads_no_other_library_and_no_pipeline(tmp_path):
     write_files(tmp_path / "accelerate", Release.pinned().files())
     code = "import accelerate, json, sys; print(json.dumps(list(sys.modules)))"
@@ -56,7 +58,7 @@ def compare_model_calls(engine, compile, source):
         assert_same(ours, stock)
 
 
-@tiered([*((engine, False) for engine in ENGINES), ("ddp", True), ("fsdp2", True)], quick=[("zero3", False)])
+@tiered([*((engine, False) for engine in ENGINES), ("ddp", True), ("fsdp2", True)], quick=[])
 def test_model_call_returns_what_the_releases_method_returns(engine, compile):
     if engine.startswith("fsdp1") and not NUM_GPUS:
         pytest.skip("test requires a GPU")

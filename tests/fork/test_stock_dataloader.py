@@ -39,7 +39,7 @@ def compare_loops(source, seeds):
         assert results[0] == results[1], f"seed {seed}: {program}"
 
 
-@tiered([(1, 0, 30), (1, 30, 200), (2, 200, 250)], quick=[(1, 0, 30)])
+@tiered([(1, 0, 30), (1, 30, 200), (2, 200, 250)], quick=[])
 def test_random_loops(num_processes, first, last):
     source = Release.pinned().files()["data_loader.py"]
     # Stock's own loop has been seen to hang there, on a process whose persistent workers are never read from.

@@ -17,6 +17,9 @@ import pytest
 from .checkout import Checkout, contents
 
 
+pytestmark = pytest.mark.slow
+
+
 A, B = "src/accelerate/a.py", "src/accelerate/utils/b.py"
 
 

@@ -33,7 +33,11 @@ _skip_unless_run_slow = testing.slow
 def _slow(test):
     if test is None:
         raise TypeError("Put `@slow` below `@parameterized.expand`. Above it, it reaches none of the cases.")
-    return pytest.mark.slow(_skip_unless_run_slow(test))
+    # Given a lambda, a mark takes it for an argument, and what it returns would pass as a test without running.
+    marked = pytest.mark.slow(_skip_unless_run_slow(test))
+    if isinstance(marked, pytest.MarkDecorator):
+        raise TypeError("`@slow` needs a named function or a class.")
+    return marked
 
 
 # On import, because pytest loads a plugin before any file that could import the decorator.

@@ -23,17 +23,15 @@ from .checks import snapshot
 from .harness import ROUNDING, Job, PlainJob, assert_same, assert_sharded, launch, make_accelerator, processes_for
 
 
+# Each precision meets each form once, and the other choices are spread over those runs. Every engine runs them all.
 CASES = {
-    "adamw": {},
-    "sgd": {"optimizer": "sgd"},
-    "sgd_momentum": {"optimizer": "sgd_momentum"},
     "fresh": {"steps": 0},
-    "bf16": {"mixed_precision": "bf16"},
-    "fp16": {"mixed_precision": "fp16", "steps": 4},
-    "compiled": {"compile": True},
-    "everything": {"everything": True},
-    "accumulation": {"gradient_accumulation_steps": 2, "steps": 4, "everything": True},
-    "sharded": {"form": "sharded"},
+    "compiled": {"compile": True, "form": "sharded", "optimizer": "sgd_momentum"},
+    "bf16": {"mixed_precision": "bf16", "everything": True},
+    "bf16_sharded": {"mixed_precision": "bf16", "form": "sharded", "optimizer": "sgd"},
+    # Both fp16 runs stop after 4 optimizer steps, when the loss scale has grown.
+    "fp16_accumulation": {"mixed_precision": "fp16", "gradient_accumulation_steps": 2, "steps": 8, "everything": True},
+    "fp16_sharded": {"mixed_precision": "fp16", "form": "sharded", "steps": 4},
 }
 LATER_STEPS = 4
 

@@ -21,6 +21,7 @@ import unittest
 import numpy as np
 import torch
 
+from accelerate.test_utils.testing import slow
 from accelerate.utils import LoadResult, PerProcess, RNGState
 
 from .checks import assert_raises_everywhere, snapshot, tensors_of, trained
@@ -113,6 +114,7 @@ def inference_mode():
 
 
 class APITest(unittest.TestCase):
+    @slow
     def test_everything_opens_with_torch_alone(self):
         state = launch(everything, 2)[0]
         with tempfile.NamedTemporaryFile() as file:
@@ -130,5 +132,6 @@ class APITest(unittest.TestCase):
     def test_bad_arguments(self):
         launch(bad_arguments, 2)
 
+    @slow
     def test_inference_mode(self):
         launch(inference_mode, 2)

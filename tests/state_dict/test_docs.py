@@ -343,12 +343,12 @@ class GuideTest(unittest.TestCase):
 
     @tiered(
         [(title, engine) for title, (_, more) in RECIPES.items() for engine in ("ddp", "fsdp2", *more)],
-        quick=[(title, "fsdp2") for title in RECIPES],
+        quick=[("Resume in ten lines", "fsdp2"), ("Save in the background", "fsdp2")],
     )
     def test_recipe(self, title, engine):
         launch(in_folder, 2, self.folder, RECIPES[title][0], engine, *BLOCKS[title])
 
-    @tiered(["ddp", "fsdp2"], quick=["fsdp2"])
+    @tiered(["ddp", "fsdp2"], quick=[])
     @require_peft
     def test_lora(self, engine):
         launch(in_folder, 2, self.folder, lora, engine, False, *BLOCKS[LORA])
@@ -370,6 +370,7 @@ class GuideTest(unittest.TestCase):
         launch(in_folder, 2, self.folder, save_llama, engine)
         launch(in_folder, 1, self.folder, to_hub_folder, *BLOCKS[TO_HUB])
 
+    @slow
     def test_fsdp2_on_two_processes_goes_on_alone(self):
         expected = launch(in_folder, 2, self.folder, other_setup, "fsdp2", *BLOCKS[OTHER_SETUP], False)[0]
         losses = launch(in_folder, 1, self.folder, other_setup, "single", *BLOCKS[OTHER_SETUP], True)[0]

@@ -149,11 +149,13 @@ class ExampleTest(unittest.TestCase):
         with pytest.raises(SystemExit, match="does not match"):
             compare({1: "0.9", 2: "0.5"}, {1: "0.9"}, resumed)
 
+    @slow
     def test_background_save(self):
         self.check_resumes("background_save.py", "fsdp2", "--steps=6", "--save-every=2", stop=["--steps=3"])
         assert list(self.folder.iterdir()) == [self.checkpoint]
         assert read_state_dict(self.checkpoint, form="full")["model"]["head.weight"].shape == (256, 64)
 
+    @slow
     @require_peft
     def test_lora_only(self):
         self.check_resumes("lora_only.py", "fsdp2", "--steps=6", stop=["--steps=3"])
@@ -161,6 +163,7 @@ class ExampleTest(unittest.TestCase):
         # Two matrices for each of two layers in three blocks.
         assert len(names) == 12 and all(".lora_" in name for name in names)
 
+    @slow
     def test_sharded_save_resumes_on_another_process_count(self):
         whole = self.run_example("sharded_save.py", "single", "--steps=6", checkpoint=self.folder / "other")
         before = self.run_example("sharded_save.py", "fsdp2", "--steps=3", num_processes=3)

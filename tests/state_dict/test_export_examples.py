@@ -61,7 +61,7 @@ class ExportExamplesTest(unittest.TestCase):
     def use_tmp_path(self, tmp_path):
         self.folder = tmp_path
 
-    @tiered(["fsdp2", "zero3"], quick=["zero3"])
+    @tiered(["fsdp2", "zero3"], quick=[])
     def test_the_generator_follows_the_trained_model(self, engine):
         environment = launcher_environment(engine, self.folder)
         output = launch(run_script, 2, "sync_generator.py", engine, environment, ["--steps=3"])[0]

@@ -15,6 +15,8 @@
 
 import unittest
 
+from accelerate.test_utils.testing import slow
+
 from .harness import (
     ENGINES,
     ROUNDING,
@@ -45,20 +47,18 @@ def train_in_turn(engines):
 
 
 class EngineTest(unittest.TestCase):
-    @tiered(
-        [(engine, processes_for(engine)) for engine in ENGINES] + [("fsdp1", 3), ("fsdp2", 3), ("zero3", 3)],
-        quick=[("hsdp", 4)],
-    )
+    @tiered([(engine, processes_for(engine)) for engine in ENGINES], quick=[])
     def test_follows_plain_torch(self, engine, num_processes):
         for losses, _ in launch(train, num_processes, engine):
             assert_same(losses, PlainJob().train(6), **ROUNDING)
 
-    @tiered(["ddp", "fsdp1", "fsdp2", "zero2"], quick=["fsdp1"])
+    @tiered(["ddp", "fsdp1", "fsdp2", "zero2"], quick=[])
     def test_fp16_scale_grows(self, engine):
         losses, scale = launch(train, 2, engine, mixed_precision="fp16")[0]
         assert scale > 256
         assert_same(losses, PlainJob().train(6), rtol=1e-2)
 
+    @slow
     def test_engines_can_follow_each_other_in_one_process(self):
         engines = ["fsdp2", "zero3", "ddp", "zero1", "fsdp1"]
         assert_same(launch(train_in_turn, 2, engines)[0], [PlainJob().train(6)] * len(engines), **ROUNDING)

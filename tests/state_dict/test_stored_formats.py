@@ -26,14 +26,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from parameterized import parameterized
 from safetensors import safe_open
 from torch import nn
 
 from accelerate.utils import PerProcess, RNGState, is_deepspeed_available, read_state_dict, unflatten_state_dict
 
 from .checks import Box, on_main, warnings_of
-from .harness import ROUNDING, assert_same, launch, make_accelerator
+from .harness import ROUNDING, assert_same, launch, make_accelerator, tiered
 
 
 FOLDER = Path(__file__).with_name("format_v1")
@@ -115,6 +114,9 @@ def load_and_check(name, engine):
 
 
 class StoredFormatsTest(unittest.TestCase):
-    @parameterized.expand([(name, engine) for name in FILES for engine in ENGINES])
+    @tiered(
+        [(name, engine) for name in FILES for engine in ENGINES],
+        quick=[(name, ENGINES[index % len(ENGINES)]) for index, name in enumerate(FILES)],
+    )
     def test_opens_whole(self, name, engine):
         launch(load_and_check, 2, name, engine)

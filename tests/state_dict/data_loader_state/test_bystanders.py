@@ -24,6 +24,7 @@ from parameterized import parameterized
 from torch.utils.data import DataLoader, Sampler, Subset
 
 from accelerate.data_loader_state.structure import MAX_SEARCHED
+from accelerate.test_utils.testing import slow
 from accelerate.utils import DataLoaderConfiguration
 
 from ..harness import launch, make_accelerator
@@ -154,5 +155,6 @@ class BystanderTest(unittest.TestCase):
         ],
         name_func=lambda _, __, case: f"test_{case.args[0].__name__}",
     )
+    @slow
     def test_program(self, function):
         launch(strictly, 1, function)

@@ -288,9 +288,11 @@ class ExactResumeTest(unittest.TestCase):
     def test_a_dataset_with_state_that_each_process_reads(self):
         launch(resume_behind_the_shard, 2)
 
+    @slow
     def test_generators_load_before_or_after_the_dataloader(self):
         launch(load_in_either_order, 2)
 
+    @slow
     def test_skipped_samples_are_not_read(self):
         main, other = launch(count_reads, 2, ["shuffled", "dispatch_drop_last", "dispatch"])
         for first, resumed in (main["shuffled"], other["shuffled"]):
@@ -309,15 +311,18 @@ class ExactResumeTest(unittest.TestCase):
         batches = launch(resume_on_a_mesh, 4)
         assert batches[0] == batches[1] != batches[2] == batches[3]
 
+    @slow
     @require_torchdata_stateful_dataloader
     def test_a_dataset_with_state_is_not_read_again(self):
         first, resumed = launch(count_reads, 1, ["stateful_stream"])[0]["stateful_stream"]
         assert resumed == first[4:]
 
+    @slow
     @require_torchdata_stateful_dataloader
     def test_a_dataset_with_state_warns_about_the_padding(self):
         launch(resume_with_other_padding, 2)
 
+    @slow
     @require_torchdata_stateful_dataloader
     def test_the_stateful_dataloaders_own_state_stays_right(self):
         launch(mix_with_torchdata_state, 1)

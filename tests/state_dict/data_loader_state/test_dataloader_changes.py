@@ -146,6 +146,7 @@ class OtherProcessCountTest(unittest.TestCase):
     def test_every_sample_is_seen_once_on_more_processes(self):
         self.check([*self.names, "stateful", "stateful_samplers"], 1, 2)
 
+    @slow
     def test_an_iterable_dataset_is_refused_unless_not_strict(self):
         launch(load_stream, 1, launch(save_stream, 2)[0])
 
@@ -153,7 +154,11 @@ class OtherProcessCountTest(unittest.TestCase):
 def in_a_process(test):
     """Runs a test in a launched process, which has an `Accelerator` state of its own."""
     _TESTS[test.__name__] = test
-    return lambda self: launch(_run_test, 1, test.__name__) and None
+
+    def launch_test(self):
+        launch(_run_test, 1, test.__name__)
+
+    return launch_test
 
 
 def _run_test(name):
@@ -195,6 +200,7 @@ def entry_after(case, batches):
 
 
 class LoopTest(unittest.TestCase):
+    @slow
     @in_a_process
     def test_the_position(self):
         _, states = saved_run()
@@ -204,6 +210,7 @@ class LoopTest(unittest.TestCase):
             positions.append((dataloader.iteration, dataloader.batches_yielded))
         assert positions == [*((0, done) for done in range(7)), (1, 0), (1, 0), (1, 1)]
 
+    @slow
     @in_a_process
     def test_a_loop_that_keeps_its_own_epoch(self):
         expected, states = saved_run()
@@ -237,6 +244,7 @@ class LoopTest(unittest.TestCase):
         dataloader.restart_epoch()
         assert run(dataloader) == restarted
 
+    @slow
     @in_a_process
     def test_a_look_at_one_batch_after_a_load(self):
         state = saved_run()[1][4][1]
@@ -250,6 +258,7 @@ class LoopTest(unittest.TestCase):
             move_on()
             assert len(list(dataloader)) == 7
 
+    @slow
     @in_a_process
     def test_zipped_dataloaders_of_unequal_length(self):
         accelerator, short = CASES["sequential"].prepare(seed=0)
@@ -262,6 +271,7 @@ class LoopTest(unittest.TestCase):
             targets["long"].restart_epoch()
         assert_same(list(zip(*targets.values())), expected)
 
+    @slow
     @in_a_process
     def test_a_subclass_with_its_own_iter(self):
         class Own(DataLoaderShard):
@@ -283,6 +293,7 @@ class LoopTest(unittest.TestCase):
             with pytest.warns(UserWarning, match="Own has its own `__iter__`"):
                 call()
 
+    @slow
     @in_a_process
     def test_state_after_a_failed_read(self):
         class Failing(Numbers):
@@ -317,6 +328,7 @@ class LoopTest(unittest.TestCase):
                 assert steps == expected[:at] + expected[done:], (name, at, pause)
                 assert not accelerator.gradient_state.in_dataloader
 
+    @slow
     @in_a_process
     def test_rolling_back_into_an_earlier_epoch_warns(self):
         expected, states = saved_run()
@@ -327,6 +339,7 @@ class LoopTest(unittest.TestCase):
         with pytest.warns(UserWarning, match="state of epoch 0 was loaded inside a loop over epoch 1"):
             assert [observe(dataloader, batch) for batch in iterator] == expected[2:7]
 
+    @slow
     @in_a_process
     def test_a_second_iterator(self):
         accelerator, dataloader = CASES["shuffled"].prepare(seed=0)
@@ -361,6 +374,7 @@ class LoopTest(unittest.TestCase):
             with pytest.raises(StateMismatchError, match="comes from `skip_first_batches`"):
                 plan_restore(skipping, [capture(dataloader)], 0, 1)
 
+    @slow
     @in_a_process
     def test_copies_and_pickles_hold_nothing_new_and_the_dataloader_is_freed(self):
         accelerator, dataloader = CASES["sequential"].prepare(seed=0)
@@ -393,6 +407,7 @@ class FitTest(unittest.TestCase):
         steps = run(loaded(states[6][1], batch_size=6, drop_last=True)[1])
         assert [step[:2] for step in steps] == [(1, 1), (1, 2)]
 
+    @slow
     @in_a_process
     def test_other_workers_keep_the_order(self):
         for before, after in (({}, PERSISTENT), (PERSISTENT, {})):
@@ -414,6 +429,7 @@ class FitTest(unittest.TestCase):
         with pytest.warns(UserWarning, match="in_order=False"):
             plan_restore(dataloader, [entry_after(case, 2)], 0, 1)()
 
+    @slow
     @in_a_process
     def test_a_batch_counts_as_checked_only_if_it_could_be_read(self):
         @dataclasses.dataclass
@@ -435,6 +451,7 @@ class FitTest(unittest.TestCase):
             ):
                 resume(unreadable)
 
+    @slow
     @require_torchdata_stateful_dataloader
     @in_a_process
     def test_numpy_values_come_back_as_they_were(self):
@@ -462,6 +479,7 @@ class FitTest(unittest.TestCase):
         next(iter(dataloader))
         assert repr(dataloader.dataset.values) == repr(values)
 
+    @slow
     @in_a_process
     def test_a_stream_that_ends_too_soon(self):
         _, states = saved_run(CASES["stream"])
@@ -495,6 +513,7 @@ class FitTest(unittest.TestCase):
         with pytest.raises(ProcessCountError):
             plan_restore(stream.prepare(seed=1)[1], [entry_after(stream, 2)] * 2, 0, 1)
 
+    @slow
     @in_a_process
     def test_planning_changes_nothing(self):
         entry = entry_after(CASES["lazy_from_own"], 2)
@@ -526,6 +545,7 @@ class FitTest(unittest.TestCase):
             with pytest.raises(StateMismatchError, match=re.escape(message)):
                 plan_restore(dataloader, [damaged], 0, 1)
 
+    @slow
     def test_an_unprepared_dataloader(self):
         dataloader = DataLoader(range(4))
         assert is_dataloader(dataloader) and not is_dataloader([1, 2])
@@ -553,6 +573,7 @@ class CountedRandom(random.Random):
 class NeverSavingTest(unittest.TestCase):
     """A program that does not take state works as without it, and pays a bounded cost."""
 
+    @slow
     @in_a_process
     def test_an_attribute_of_the_same_name(self):
         for name in ("sequential", "dispatch"):
@@ -568,6 +589,7 @@ class NeverSavingTest(unittest.TestCase):
 
         assert list(skip_first_batches(Plain(range(4)), 2)) == [2, 3]
 
+    @slow
     @in_a_process
     def test_two_threads_start_at_once(self):
         barrier = threading.Barrier(2, timeout=30)
@@ -580,6 +602,7 @@ class NeverSavingTest(unittest.TestCase):
         with ThreadPoolExecutor(2) as pool:
             assert list(pool.map(lambda _: len(list(dataloader)), range(2))) == [7, 7]
 
+    @slow
     @in_a_process
     def test_dead_weak_proxies(self):
         dataset, sampler, dead = Numbers(), Counting(), weakref.proxy(Numbers())
@@ -587,6 +610,7 @@ class NeverSavingTest(unittest.TestCase):
             vars(owner).update(owner=dead, dataset=dead, datasets=[dead], sampler=dead, seed=dead)
         assert sorted(samples(saved_run(Case({"sampler": sampler}, lambda: dataset))[0], 0)) == list(range(LENGTH))
 
+    @slow
     @in_a_process
     def test_many_generators_are_read_once_an_epoch(self):
         case = Case(dataset=lambda: ConcatDataset([Noisy(CountedRandom(random.random())) for _ in range(20)]))
@@ -603,6 +627,7 @@ class NeverSavingTest(unittest.TestCase):
         expected, states = saved_run(shared)
         assert run(loaded(states[2][1], shared)[1]) == expected[2:]
 
+    @slow
     @in_a_process
     def test_the_search_for_datasets_is_bounded(self):
         dataset = Numbers()
@@ -631,6 +656,7 @@ class NeverSavingTest(unittest.TestCase):
         # Also when it is prepared, and before and after the read that finds its end.
         assert len(list(dataloader)) + 3 == dataloader.dataset.calls
 
+    @slow
     @require_torchdata_stateful_dataloader
     @in_a_process
     def test_a_state_dict_that_torchdata_never_calls_may_fail(self):

@@ -24,7 +24,7 @@ import torch
 from parameterized import parameterized
 from torch.utils.data import IterableDataset, WeightedRandomSampler
 
-from accelerate.test_utils.testing import require_torchdata_stateful_dataloader
+from accelerate.test_utils.testing import require_torchdata_stateful_dataloader, slow
 from accelerate.utils import RNGState
 
 from ..checks import warnings_of
@@ -405,6 +405,7 @@ class LoopTest(unittest.TestCase):
         ],
         name_func=lambda _, __, case: f"test_{case.args[0].__name__}",
     )
+    @slow
     def test_loop(self, function):
         launch(strictly, 1, function)
 
@@ -438,7 +439,7 @@ def in_order(per_process):
 class DispatchedStreamTest(unittest.TestCase):
     @tiered(
         [(name, *change) for name in STREAMS for change in ((2, 1, 2), (2, 1, 4), (1, 2, 2), (1, 2, 1))],
-        quick=[("read again", 2, 1, 4), ("stateful", 1, 2, 2)],
+        quick=[],
     )
     @require_torchdata_stateful_dataloader
     def test_it_moves_to_another_number_of_processes(self, name, before, after, batch_size):

@@ -60,6 +60,6 @@ def stop_and_resume_all(seeds):
 
 @require_torchdata_stateful_dataloader
 class RandomLoopTest(unittest.TestCase):
-    @tiered([(1, 0, 20), (1, 20, 55), (2, 150, 165)], quick=[(1, 0, 20)])
+    @tiered([(1, 0, 20), (1, 20, 55), (2, 150, 165)], quick=[])
     def test_a_resumed_run_is_the_uninterrupted_one(self, num_processes, first, last):
         launch(stop_and_resume_all, num_processes, range(first, last), timeout=200)

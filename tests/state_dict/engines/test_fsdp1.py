@@ -20,6 +20,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
+from accelerate.test_utils.testing import slow
+
 from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
 from ..harness import ROUNDING, Job, assert_same, launch, make_accelerator, on_accelerator, tiered
 from ..resuming import CASES, check_follows_plain_torch, check_resumes
@@ -174,8 +176,8 @@ def inside_summon():
 
 class FSDP1Test(unittest.TestCase):
     @tiered(
-        [(engine, case) for engine in ENGINES for case in CASES if case != "sgd"],
-        quick=[("fsdp1", "bf16"), ("fsdp1_flat", list(CASES)[-1])],
+        [(engine, case) for engine in ENGINES for case in CASES],
+        quick=[("fsdp1", "bf16"), ("fsdp1_flat", "fp16_sharded")],
     )
     def test_later_losses_are_identical(self, engine, case):
         if (engine, case) == ("fsdp1_flat", "compiled"):
@@ -186,33 +188,34 @@ class FSDP1Test(unittest.TestCase):
     def test_state_is_that_of_plain_torch(self, engine):
         check_follows_plain_torch(engine, 3)
 
-    @tiered(ENGINES, quick=["fsdp1"])
+    @tiered(ENGINES, quick=[])
     def test_activation_checkpointing(self, engine):
         check_follows_plain_torch(engine, fsdp={"activation_checkpointing": True})
 
     @tiered(
         [(e, s) for e in ENGINES for s in ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD")],
-        quick=[("fsdp1", "SHARD_GRAD_OP"), ("fsdp1_flat", "NO_SHARD")],
+        quick=[("fsdp1", "SHARD_GRAD_OP")],
     )
     def test_gathered_parameters_hide_nothing(self, engine, strategy):
         launch(after_evaluation, 2, engine, strategy)
 
-    @tiered(ENGINES, quick=["fsdp1"])
+    @tiered(ENGINES, quick=[])
     def test_channels_last(self, engine):
         launch(channels_last, 3, engine)
 
-    @tiered(ENGINES, quick=["fsdp1_flat"])
+    @tiered(ENGINES, quick=[])
     def test_unwrapped_model_and_submodule(self, engine):
         launch(parts_of_a_model, 2, engine)
 
-    @tiered(ENGINES, quick=["fsdp1"])
+    @tiered(ENGINES, quick=[])
     def test_raw_optimizer_dict_is_explained(self, engine):
         launch(raw_dict, 2, engine)
 
-    @tiered(ENGINES, quick=["fsdp1_flat"])
+    @tiered(ENGINES, quick=[])
     def test_fsdps_own_full_dict_loads(self, engine):
         launch(own_model_call, 2, engine)
 
+    @slow
     def test_model_built_in_bf16(self):
         launch(built_in_bf16, 2)
 
@@ -225,9 +228,11 @@ class FSDP1Test(unittest.TestCase):
     def test_model_wrapped_by_hand(self, use_orig_params):
         launch(wrapped_by_hand, 2, use_orig_params)
 
+    @slow
     def test_own_sharded_dict_does_not_load_half_an_optimizer(self):
         launch(own_dict_of_whole_parameters, 2)
 
+    @slow
     def test_load_inside_summon_full_params_is_refused(self):
         launch(inside_summon, 2)
 

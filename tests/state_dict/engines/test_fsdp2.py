@@ -212,7 +212,7 @@ def plain_slices():
 
 
 class FSDP2Test(unittest.TestCase):
-    @tiered(CASES, quick=["fresh", "compiled", "everything"])
+    @tiered(CASES, quick=["bf16"])
     def test_later_losses_are_identical(self, case):
         check_resumes("fsdp2", **CASES[case])
 
@@ -245,6 +245,7 @@ class FSDP2Test(unittest.TestCase):
     def test_gathered_parameters_hide_nothing(self, reshard):
         launch(after_evaluation, 2, {"reshard_after_forward": reshard})
 
+    @slow
     def test_activation_checkpointing(self):
         check_follows_plain_torch("fsdp2", fsdp={"activation_checkpointing": True})
 
@@ -263,9 +264,11 @@ class FSDP2Test(unittest.TestCase):
         slots = {name: optimizer.state[parameter] for name, parameter in model.named_parameters()}
         assert_same(states[0][0]["optimizer"]["state"], slots, **ROUNDING)
 
+    @slow
     def test_tensor_parallel_slices_that_look_whole_are_refused(self):
         launch(plain_slices, 2)
 
+    @slow
     def test_placements(self):
         launch(placements, 4)
 

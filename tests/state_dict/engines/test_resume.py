@@ -25,7 +25,7 @@ ENGINES = ["single", "ddp"]
 class ResumeTest(unittest.TestCase):
     @tiered(
         [(engine, case) for engine in ENGINES for case in CASES],
-        quick=[("single", "sgd_momentum"), ("ddp", "fp16"), ("ddp", "accumulation")],
+        quick=[("single", "fresh"), ("ddp", "fp16_accumulation")],
     )
     def test_later_losses_are_identical(self, engine, case):
         check_resumes(engine, **CASES[case])
@@ -34,6 +34,6 @@ class ResumeTest(unittest.TestCase):
     def test_state_is_that_of_plain_torch(self, engine):
         check_follows_plain_torch(engine)
 
-    @tiered([(engine, compile) for engine in ENGINES for compile in (False, True)], quick=[("ddp", True)])
+    @tiered([(engine, compile) for engine in ENGINES for compile in (False, True)], quick=[("ddp", False)])
     def test_model_call_is_unchanged(self, engine, compile):
         check_model_call_is_stock(engine, compile)

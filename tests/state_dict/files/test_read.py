@@ -25,6 +25,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from accelerate.test_utils.testing import slow
 from accelerate.utils import flatten_state_dict, read_state_dict, write_state_dict
 
 from ..harness import (
@@ -314,5 +315,6 @@ class LoadTest(unittest.TestCase):
     def test_a_load_copies_no_whole_tensor(self, engine, source):
         launch(load_large, 2, engine, source, self.folder)
 
+    @slow
     def test_edits_of_a_mapped_state_outlast_a_load(self):
         launch(load_edited, 1, self.folder)

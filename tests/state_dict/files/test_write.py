@@ -165,6 +165,7 @@ def test_the_last_save_wins_whatever_its_form_and_step(tmp_path):
         write_state_dict([first.sharded[0], second.sharded[1]], tmp_path)
 
 
+@slow
 @pytest.mark.filterwarnings("ignore:.*never completed")
 @pytest.mark.parametrize("seed", range(4))
 def test_random_jobs_with_kills_and_other_sizes(tmp_path, monkeypatch, seed):
@@ -224,6 +225,7 @@ def test_a_state_that_was_read_outlives_its_files(tmp_path):
     assert_same(state, steps()[0].full)
 
 
+@slow
 def test_a_reader_beside_a_writer_always_gets_a_save(tmp_path):
     def write(step):
         write_state_dict({"values": torch.full((5,), step)}, tmp_path)

@@ -31,6 +31,7 @@ from safetensors.torch import save_file
 
 from accelerate.state_dict.format.flatten import METADATA_KEY
 from accelerate.state_dict.format.layout import FORMAT_VERSION, MAX_DEPTH
+from accelerate.test_utils.testing import slow
 from accelerate.utils import flatten_state_dict, unflatten_state_dict
 
 from ..harness import Model, PlainJob, assert_same
@@ -276,6 +277,7 @@ class BadMetadataTest(unittest.TestCase):
     def test_any_node(self, node):
         self.check_refused_or_well_formed({"w": torch.ones(2)}, metadata_for(["list", node, ["tensor", "w"]]))
 
+    @slow
     @seeded
     @given(states, st.data())
     def test_any_edit(self, state, data):

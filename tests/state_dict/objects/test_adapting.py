@@ -196,15 +196,15 @@ class AdaptingTest(unittest.TestCase):
     def test_observers_lazy_modules_and_older_versions(self):
         launch(on_one_process, 1)
 
-    @tiered(ENGINES, quick=["fsdp2", "zero3"])
+    @tiered(ENGINES, quick=["zero3"])
     def test_load_code_sees_whole_tensors(self, engine):
         launch(adapts, 2, engine)
 
-    @tiered(["fsdp1", "zero2", "zero3"], quick=["fsdp1"])
+    @tiered(["fsdp1", "zero2", "zero3"], quick=[])
     def test_unusual_hooks_on_partitioned_parameters(self, engine):
         launch(unusual_hooks, 2, engine)
 
-    @tiered(ENGINES, quick=["fsdp1"])
+    @tiered(ENGINES, quick=[])
     @require_peak_memory
     def test_hooks_on_the_root_take_bounded_memory(self, engine):
         assert max(launch(bounded_memory, 2, engine)) < 128 << 20

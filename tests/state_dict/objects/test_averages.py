@@ -83,6 +83,6 @@ class AveragesTest(unittest.TestCase):
     def test_moving_averages(self, engine):
         launch(averages, 2, engine)
 
-    @tiered(["fsdp1", "zero3"], quick=["zero3"])
+    @tiered(["fsdp1", "zero3"], quick=[])
     def test_average_of_flat_slices_is_noticed(self, engine):
         launch(average_of_flat_slices, 2, engine)

@@ -18,6 +18,8 @@ import unittest
 import torch
 from torch import nn
 
+from accelerate.test_utils.testing import slow
+
 from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
 from ..harness import assert_same, launch, make_accelerator, tiered
 
@@ -178,11 +180,11 @@ class HooksTest(unittest.TestCase):
     def test_hooks_that_rename(self, engine):
         launch(renaming, 2, engine)
 
-    @tiered(ENGINES, quick=["zero3"])
+    @tiered(ENGINES, quick=[])
     def test_hook_that_keeps_a_weight(self, engine):
         launch(hook_keeps_a_weight, 2, engine)
 
-    @tiered(ENGINES, quick=["fsdp2", "fsdp1_flat"])
+    @tiered(ENGINES, quick=["fsdp2"])
     def test_hooks_that_convert(self, engine):
         launch(converting, 2, engine)
 
@@ -194,9 +196,10 @@ class HooksTest(unittest.TestCase):
     def test_optimizer_hooks(self, engine):
         launch(optimizer_hooks, 2, engine)
 
-    @tiered([("ddp", True), *((engine, False) for engine in ENGINES if engine != "fsdp1_flat")], quick=[("ddp", True)])
+    @tiered([("ddp", True), *((engine, False) for engine in ENGINES if engine != "fsdp1_flat")], quick=[])
     def test_models_own_methods_run_inside_wrappers(self, engine, compile):
         launch(overridden_methods, 2, engine, compile)
 
+    @slow
     def test_save_states_hooks_do_not_run(self):
         launch(directory_hooks, 2)

@@ -19,6 +19,8 @@ import unittest
 import torch
 from torch import nn
 
+from accelerate.test_utils.testing import slow
+
 from ..checks import assert_raises_everywhere, assert_refused, snapshot, trained, warnings_of
 from ..harness import Job, PlainJob, assert_same, launch, make_accelerator, tiered
 from ..resuming import assert_resumes, from_bytes, to_bytes
@@ -264,17 +266,19 @@ def before_prepare(engine):
 
 
 class OptimizerTest(unittest.TestCase):
-    @tiered(ENGINES, quick=["fsdp1_flat"])
+    @tiered(ENGINES, quick=["ddp"])
     def test_every_optimizer(self, engine):
         launch(optimizers, 2, engine, timeout=180)
 
+    @slow
     def test_optimizers_that_need_one_process(self):
         launch(unusual_optimizers, 1)
 
+    @slow
     def test_tensor_rate_keeps_its_identity(self):
         launch(tensor_rate_keeps_its_identity, 2)
 
-    @tiered(ENGINES, quick=["ddp", "fsdp2"])
+    @tiered(ENGINES, quick=[])
     def test_low_bit_optimizer_resumes_or_is_refused(self, engine):
         launch(low_bit, 2, engine)
 
@@ -288,10 +292,10 @@ class OptimizerTest(unittest.TestCase):
     def test_two_models_with_two_optimizers(self, engine):
         launch(two_jobs, 2, engine)
 
-    @tiered(["ddp", "fsdp2"], quick=["fsdp2"])
+    @tiered(["ddp", "fsdp2"], quick=[])
     def test_one_optimizer_over_two_models_and_a_loose_parameter(self, engine):
         launch(one_optimizer_over_two_models, 2, engine)
 
-    @tiered(["fsdp2", "fsdp1"], quick=["fsdp2"])
+    @tiered(["fsdp2", "fsdp1"], quick=[])
     def test_unprepared_optimizer_is_refused(self, engine):
         launch(before_prepare, 2, engine)

@@ -23,6 +23,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from accelerate import cpu_offload, disk_offload, dispatch_model, init_empty_weights
+from accelerate.test_utils.testing import slow
 
 from ..checks import on_main, warnings_of
 from ..harness import assert_same, assert_sharded, launch, make_accelerator, require_transformers, tiered
@@ -199,13 +200,15 @@ class PlacementTest(unittest.TestCase):
     def test_meta_parameters_are_materialized(self):
         launch(from_meta, 1)
 
+    @slow
     def test_what_a_meta_model_lacks_is_not_made_up(self):
         launch(what_a_meta_model_lacks, 1)
 
+    @slow
     def test_views_and_inference_tensors(self):
         launch(odd_views, 1)
 
-    @tiered(["ddp", "fsdp2"], quick=["fsdp2"])
+    @tiered(["ddp", "fsdp2"], quick=[])
     @require_transformers
     def test_llama_keeps_its_real_buffers(self, engine):
         launch(llama_from_meta, 2, engine)

@@ -152,6 +152,7 @@ class SchedulerTest(unittest.TestCase):
     def test_scheduler_of_transformers_trainer_is_noticed(self):
         launch(in_trainer, 1)
 
+    @slow
     def test_scheduler_that_everything_lacks_is_noticed(self):
         launch(unsaved_scheduler, 1)
 

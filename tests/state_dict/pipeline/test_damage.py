@@ -237,12 +237,14 @@ class DamageTest(unittest.TestCase):
     def test_known_damage_is_explained(self):
         launch(known_damage, 2)
 
+    @slow
     def test_stages_keep_their_own_learning_rates(self):
         launch(own_rates, 2)
 
     def test_values_that_the_job_was_built_with_are_no_damage(self):
         launch(unusual_but_sound, 1)
 
+    @slow
     def test_damaged_factors_are_explained(self):
         launch(damaged_factors, 1)
 

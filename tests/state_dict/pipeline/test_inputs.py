@@ -24,6 +24,7 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 
+from accelerate.test_utils.testing import slow
 from accelerate.utils import flatten_state_dict, unflatten_state_dict
 
 from ..checks import assert_raises_everywhere, assert_refused, on_main, snapshot, trained
@@ -246,7 +247,7 @@ class InputsTest(unittest.TestCase):
     def test_model_dicts(self, engine):
         launch(model_dicts, 2, engine)
 
-    @tiered(["ddp", "fsdp2", "fsdp1"], quick=["ddp"])
+    @tiered(["ddp", "fsdp2", "fsdp1"], quick=[])
     def test_submodule_called_module(self, engine):
         launch(submodule_called_module, 2, engine)
 
@@ -254,19 +255,22 @@ class InputsTest(unittest.TestCase):
     def test_optimizer_dicts(self, engine):
         launch(optimizer_dicts, 2, engine)
 
-    @tiered(ENGINES, quick=["zero2"])
+    @tiered(ENGINES, quick=[])
     def test_step_that_was_cast_to_bfloat16_counts_on(self, engine):
         launch(narrowed_step, 2, engine)
 
     def test_numbered_state_goes_to_the_right_parameters_or_none(self):
         launch(numbered_dicts, 2)
 
+    @slow
     def test_mistakes_are_explained(self):
         launch(mistakes, 2)
 
+    @slow
     def test_state_composed_by_hand(self):
         launch(composed_by_hand, 2)
 
+    @slow
     def test_through_safetensors(self):
         launch(through_safetensors, 2)
 

@@ -24,6 +24,7 @@ import pytest
 import torch
 
 from accelerate.state_dict.pipeline.load import default_device
+from accelerate.test_utils.testing import slow
 from accelerate.utils import LoadResult
 
 from ..checks import Box, assert_refused, on_main, snapshot, tensors_of, trained, warnings_of
@@ -97,12 +98,14 @@ class LoadTest(unittest.TestCase):
     def test_load_keeps_identities_and_no_reference(self):
         launch(identities, 2)
 
+    @slow
     def test_the_dict_is_freed_without_a_garbage_collection(self):
         launch(frees_the_dict, 2)
 
     def test_strict(self):
         launch(not_strict, 2)
 
+    @slow
     def test_each_process_reads_its_own_dict(self):
         launch(each_reads_its_own, 2)
 

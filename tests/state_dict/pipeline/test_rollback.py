@@ -16,6 +16,8 @@
 import copy
 import unittest
 
+from accelerate.test_utils.testing import slow
+
 from ..checks import snapshot, trained
 from ..harness import Job, assert_same, launch, make_accelerator, tiered
 
@@ -47,5 +49,6 @@ class RollbackTest(unittest.TestCase):
     def test_rollback(self, engine):
         launch(rollback, 2, engine)
 
+    @slow
     def test_fresh_optimizer_with_pending_gradients(self):
         launch(pending_gradients, 2)

@@ -115,11 +115,11 @@ class SaveModelTest(unittest.TestCase):
     def test_writes_what_the_engine_gathers(self, engine, variant):
         launch(same_files, 2, engine, variant, self.folder)
 
-    @tiered(["fsdp1", "zero3"], quick=["zero3"])
+    @tiered(["fsdp1", "zero3"], quick=[])
     def test_works_where_the_engine_fails_and_shares_errors(self, engine):
         launch(where_the_engine_fails, 2, engine, self.folder)
 
-    @tiered(["zero2", "fsdp2"], quick=["zero2"])
+    @tiered(["zero2", "fsdp2"], quick=[])
     def test_whole_models_need_no_other_process(self, engine):
         launch(on_the_main_process_alone, 2, engine, self.folder)
 

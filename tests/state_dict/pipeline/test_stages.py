@@ -18,6 +18,7 @@ import unittest
 import torch
 from torch import nn
 
+from accelerate.test_utils.testing import slow
 from accelerate.utils import PerProcess
 
 from ..checks import Box, assert_raises_everywhere, on_main, warnings_of
@@ -130,5 +131,6 @@ class StagesTest(unittest.TestCase):
     def test_each_stage_under_a_key_of_its_own(self):
         launch(targets_differ, 3)
 
+    @slow
     def test_one_name_for_different_values_warns(self):
         launch(names_clash, 2)

@@ -180,6 +180,7 @@ class StreamTest(unittest.TestCase):
     def test_a_process_that_skips_the_loop_is_named(self):
         launch(only_the_main_process_loops, 2)
 
+    @slow
     def test_stages_and_extra_state(self):
         launch(stages, 2)
 

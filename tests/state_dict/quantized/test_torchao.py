@@ -246,6 +246,7 @@ class TorchAOTest(unittest.TestCase):
     def setUp(self):
         self.folder = temporary_folder(self)
 
+    @slow
     def test_quantized_weights_and_state_resume_under_fsdp2(self):
         launch(resume, 2, "fsdp2", ["int8_training"], self.folder)
 

@@ -22,6 +22,7 @@ from torch import nn
 
 from accelerate.state_dict.transport.mover import Mover
 from accelerate.state_dict.transport.staging import Stage
+from accelerate.test_utils.testing import slow
 from accelerate.utils import PerProcess
 
 from ..checks import Box, assert_raises_everywhere, on_main, snapshot, trained
@@ -135,6 +136,7 @@ class EmulatedTest(unittest.TestCase):
     def test_device_with_no_free_byte(self):
         launch(no_free_byte, 2, timeout=30)
 
+    @slow
     def test_group_that_also_has_gloo_uses_one_backend(self):
         launch(beside_gloo, 2)
 

@@ -33,6 +33,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from accelerate.state_dict.transport import rendezvous
+from accelerate.test_utils.testing import slow
 from accelerate.utils import gather_object, is_deepspeed_available
 
 from ..checks import Box, assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
@@ -309,23 +310,26 @@ class FaultsTest(unittest.TestCase):
         assert main.error is None, main.traceback
         assert absent in main.value and absent in main.output and "Process 0 has waited" in main.output
 
+    @slow
     def test_slow_process_is_waited_for(self):
         outcomes = launch_outcomes(slow_reader, 2)
         assert [outcome.traceback for outcome in outcomes] == ["", ""]
         assert "has not been called on process 0" in outcomes[1].output
 
     @parameterized.expand(["full", "sharded"])
+    @slow
     @unittest.skipIf(sys.platform != "linux", "test sets the priority of threads, on Linux")
     def test_script_that_ends_right_after_a_call_does_not_hang(self, form):
         assert launch(end_right_after_a_call, 2, form) == [None, None]
 
+    @slow
     def test_keys_left_by_an_earlier_attempt_settle_nothing(self):
         launch(restarted, 2)
 
     def test_different_calls(self):
         launch(different_calls, 3)
 
-    @parameterized.expand(["ddp", "fsdp2"])
+    @tiered(["ddp", "fsdp2"], quick=["fsdp2"])
     def test_different_states(self, engine):
         launch(different_states, 2, engine)
 
@@ -349,8 +353,10 @@ class FaultsTest(unittest.TestCase):
     def test_every_mismatch_is_listed(self, engine):
         launch(mismatches, 2, engine)
 
+    @slow
     def test_dict_that_contains_itself(self):
         launch(cycles, 2)
 
+    @slow
     def test_sharded_lists(self):
         launch(bad_lists, 3)

@@ -26,10 +26,11 @@ from torch.utils._pytree import tree_map_only
 
 from accelerate.state_dict.pipeline import pack
 from accelerate.state_dict.transport import plan
+from accelerate.test_utils.testing import slow
 from accelerate.utils import is_deepspeed_available
 
 from ..checks import Box, assert_raises_everywhere, on_main, tensors_of
-from ..harness import ROUNDING, HostPeak, assert_same, launch, make_accelerator, require_peak_memory
+from ..harness import ROUNDING, HostPeak, assert_same, launch, make_accelerator, require_peak_memory, tiered
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]
@@ -224,11 +225,11 @@ def memory():
 
 
 class StacksTest(unittest.TestCase):
-    @parameterized.expand(ENGINES)
+    @tiered(ENGINES, quick=["fsdp1"])
     def test_each_tensor_gets_its_own_values(self, engine):
         launch(values, 3, engine)
 
-    @parameterized.expand([(engine, nbytes) for engine in ENGINES for nbytes in (8 * MIB, 256)])
+    @tiered([(engine, nbytes) for engine in ENGINES for nbytes in (8 * MIB, 256)], quick=[("fsdp2", 256)])
     def test_sharded_form_keeps_each_piece_in_a_bounded_stack(self, engine, bucket_bytes):
         launch(open_sharded, 1, list(zip(*launch(take_sharded, 3, engine, bucket_bytes))))
 
@@ -241,15 +242,18 @@ class StacksTest(unittest.TestCase):
     def test_dtypes(self):
         launch(dtypes, 2)
 
+    @slow
     def test_cast_from_several_dtypes(self):
         launch(cast_from_several_dtypes, 2)
 
+    @slow
     def test_autocast_changes_nothing(self):
         launch(under_autocast, 2)
 
     def test_failure_between_rounds_is_raised_everywhere(self):
         launch(failure_between_rounds, 2)
 
+    @slow
     @require_peak_memory
     def test_many_small_tensors_take_bounded_memory(self):
         launch(memory, 2)

@@ -108,7 +108,7 @@ def reuse(engine, form):
 class TransferTest(unittest.TestCase):
     @tiered(
         [("single", "full"), *((engine, "sharded") for engine in ENGINES)],
-        quick=[("single", "full"), ("fsdp1", "sharded")],
+        quick=[("fsdp1", "sharded")],
     )
     @unittest.skipIf(NUM_GPUS, "on a GPU, copies go through buckets")
     def test_a_snapshot_into_out_that_sends_nothing_allocates_nothing(self, engine, form):
@@ -118,7 +118,7 @@ class TransferTest(unittest.TestCase):
     def test_messages_follow_bytes_and_not_tensors(self, engine):
         launch(messages, 2, engine, timeout=120)
 
-    @tiered(["fsdp2", "zero3"], quick=["fsdp2"])
+    @tiered(["fsdp2", "zero3"], quick=[])
     @require_peak_memory
     def test_one_large_tensor_takes_bounded_memory(self, engine):
         launch(host_memory, 2, engine, timeout=120)

@@ -104,6 +104,7 @@ class WaitingTest(unittest.TestCase):
     def test_transfer_may_take_longer_than_the_timeout(self):
         launch(slow_source, 3, timeout=120)
 
+    @slow
     def test_torchs_debug_mode(self):
         launch(in_debug_mode, 3)
 

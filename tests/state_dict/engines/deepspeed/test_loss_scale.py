@@ -16,6 +16,8 @@
 import math
 import unittest
 
+from accelerate.test_utils.testing import slow
+
 from ...harness import assert_same, require_deepspeed, tiered
 from .setups import SETUPS, ZERO12, Setup, finish
 
@@ -72,6 +74,7 @@ class LossScaleTest(unittest.TestCase):
         }
         assert_same(state["optimizers"][0]["_accelerate"]["deepspeed"], extras)
 
+    @slow
     def test_only_a_dynamic_scale_takes_the_saved_one(self):
         state = SETUPS["zero0_fp16"].launch(overflow_and_resume)[0]
         static = Setup("zero2", "fp16", ZERO12, config={"fp16": {"loss_scale": 64}})

@@ -19,6 +19,8 @@ import pytest
 import torch
 from torch import nn
 
+from accelerate.test_utils.testing import slow
+
 from ...harness import ROUNDING, Job, Model, PlainJob, assert_same, launch, make_accelerator, require_deepspeed, tiered
 from .setups import job_with_reference, loss_of, plain_loss, plugin, seeded_model
 
@@ -145,6 +147,7 @@ def freeze_between_calls():
 
 @require_deepspeed
 class ModelsTest(unittest.TestCase):
+    @slow
     def test_trainable_only_follows_a_parameter_that_is_frozen_between_calls(self):
         launch(freeze_between_calls, 2)
 
@@ -152,6 +155,7 @@ class ModelsTest(unittest.TestCase):
     def test_a_frozen_zero3_reference_is_overwritten(self, zero):
         launch(overwrite_reference, 2, zero)
 
+    @slow
     def test_a_model_prepared_alone_has_no_optimizer(self):
         launch(model_without_optimizer, 2)
 
@@ -161,6 +165,6 @@ class ModelsTest(unittest.TestCase):
     def test_a_zero_init_model_is_filled_before_it_is_prepared(self):
         launch(fill_zero_init_model, 3)
 
-    @tiered(["zero2", "zero3"], quick=["zero2"])
+    @tiered(["zero2", "zero3"], quick=[])
     def test_odd_shapes(self, engine):
         launch(odd_shapes, 3, engine)

@@ -158,7 +158,7 @@ class OptimizerTest(unittest.TestCase):
     def test_hooks_run(self, name):
         SETUPS[name].launch(run_optimizer_hooks)
 
-    @tiered(["zero2", "zero1_fp32_gradients", "zero3_sub_groups"], quick=["zero2"])
+    @tiered(["zero2", "zero1_fp32_gradients", "zero3_sub_groups"], quick=[])
     def test_deepspeeds_own_getter_sees_a_load(self, name):
         SETUPS[name].launch(read_with_deepspeeds_getter)
 
@@ -167,13 +167,14 @@ class OptimizerTest(unittest.TestCase):
         SETUPS["zero0_fused"].launch(continue_from_plain_torch)
         Setup("zero2", "no", ZERO12, OFFLOAD, op="CPUAdam").launch(continue_from_plain_torch)
 
-    @tiered(["zero2", "zero1_fp32_gradients", "zero3_bf16"], quick=["zero2"])
+    @tiered(["zero2", "zero1_fp32_gradients", "zero3_bf16"], quick=[])
     def test_per_process_optimizer_resumes(self, name):
         SETUPS[name].launch(as_per_process)
 
-    @tiered(["zero2", "zero3"], quick=["zero2"])
+    @tiered(["zero2", "zero3"], quick=[])
     def test_slots_of_frozen_and_empty_parameters_are_skipped(self, engine):
         launch(parameters_that_zero_leaves_out, 2, engine)
 
+    @slow
     def test_loading_before_prepare_says_to_prepare_first(self):
         launch(load_before_prepare, 2)

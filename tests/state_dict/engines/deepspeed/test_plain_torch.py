@@ -56,7 +56,7 @@ def compare_in_16_bits(setup):
 
 @require_deepspeed
 class PlainTorchTest(unittest.TestCase):
-    @tiered(SETUPS, quick=["zero0", "zero0_bf16", "zero1_fp32_gradients", "zero2_round_robin", "zero3_bf16"])
+    @tiered(SETUPS, quick=["zero0_bf16", "zero1_fp32_gradients", "zero2_round_robin"])
     def test_state_agrees_name_by_name(self, name):
         setup = SETUPS[name]
         setup.launch(compare_in_fp32 if setup.precision == "no" else compare_in_16_bits)

@@ -18,7 +18,6 @@ import unittest
 
 import pytest
 import torch
-from parameterized import parameterized
 from torch import nn
 
 from accelerate.test_utils.testing import slow
@@ -195,7 +194,7 @@ def load_during_accumulation():
 
 @require_deepspeed
 class UnsupportedTest(unittest.TestCase):
-    @parameterized.expand(
+    @tiered(
         [
             (case.__name__, case)
             for case in (
@@ -207,16 +206,17 @@ class UnsupportedTest(unittest.TestCase):
                 prepared_twice,
                 second_optimizer_on_zero3,
             )
-        ]
+        ],
+        quick=[("nvme", nvme)],
     )
     def test_refused(self, _, case):
         launch(case, 2)
 
-    @tiered(["zero0_bf16", "zero2", "zero3_bf16"], quick=["zero2"])
+    @tiered(["zero0_bf16", "zero2", "zero3_bf16"], quick=[])
     def test_weights_in_a_custom_object(self, name):
         SETUPS[name].launch(weights_in_a_custom_object)
 
-    @tiered(["zero2", "zero3_bf16"], quick=["zero3_bf16"])
+    @tiered(["zero2", "zero3_bf16"], quick=[])
     def test_another_accelerators_engine_must_be_passed_itself(self, name):
         SETUPS[name].launch(another_accelerators_engine)
 
@@ -231,8 +231,10 @@ class BadStateTest(unittest.TestCase):
     def test_a_moment_of_the_wrong_size_never_reaches_cpu_adam(self):
         Setup("zero2", "no", ZERO12, OFFLOAD, op="CPUAdam").launch(moment_of_the_wrong_size)
 
+    @slow
     def test_damaged_extras(self):
         launch(damaged_extras, 2)
 
+    @slow
     def test_a_load_waits_for_the_end_of_accumulation(self):
         launch(load_during_accumulation, 2)

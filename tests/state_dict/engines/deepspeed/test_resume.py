@@ -57,7 +57,8 @@ class ResumeTest(unittest.TestCase):
         states, expected = zip(*setup.launch(train_through, form))
         assert_same(setup.launch(resume, states), list(expected))
 
-    @tiered(ALL_SETUPS, quick=["zero0_fp16", "zero1_fp32_gradients", "zero2_torch_hidden_scheduler", "zero3_offload"])
+    # The others resume in new processes from the sharded form, and roll back to the full one.
+    @tiered([name for name in ALL_SETUPS if name not in ONE_OF_EACH_WRAPPER], quick=["zero0_bf16", "zero3_offload"])
     def test_new_processes_resume_bit_for_bit(self, name):
         self.assert_resumes(ALL_SETUPS[name], "full")
 
@@ -65,7 +66,7 @@ class ResumeTest(unittest.TestCase):
     def test_sharded_form_resumes_bit_for_bit(self, name):
         self.assert_resumes(SETUPS[name], "sharded")
 
-    @tiered(["zero2_fp16", "zero3_fp16"], quick=["zero2_fp16"])
+    @tiered(["zero2_fp16", "zero3_fp16"], quick=[])
     def test_taking_state_does_not_change_the_run(self, name):
         results = [result for _, result in SETUPS[name].launch(train_through, "full")]
         assert_same(results, SETUPS[name].launch(train_without_taking_state))
@@ -74,6 +75,6 @@ class ResumeTest(unittest.TestCase):
     def test_rollback_after_a_no_grad_forward(self, name):
         SETUPS[name].launch(roll_back, 2)
 
-    @tiered(["zero1_fp32_gradients", "zero2_fp16", "zero3_fp16"], quick=["zero2_fp16"])
+    @tiered(["zero1_fp32_gradients", "zero2_fp16", "zero3_fp16"], quick=[])
     def test_rollback_to_a_fresh_optimizer(self, name):
         SETUPS[name].launch(roll_back, 0)

@@ -85,7 +85,7 @@ class SchedulerTest(unittest.TestCase):
     def test_the_schedule_of_random_token_dropping(self):
         launch(roll_back_the_token_schedule, 2)
 
-    @tiered(["zero2_hidden_scheduler", "zero2_torch_hidden_scheduler"], quick=["zero2_torch_hidden_scheduler"])
+    @tiered(["zero2_hidden_scheduler", "zero2_torch_hidden_scheduler"], quick=[])
     def test_a_scheduler_that_only_the_engine_has_is_not_lost_silently(self, name):
         ALL_SETUPS[name].launch(load_without_hidden_scheduler)
 

@@ -18,6 +18,7 @@ import unittest
 
 import torch
 
+from accelerate.test_utils.testing import slow
 from accelerate.utils import RNGState, set_seed
 
 from ...harness import (
@@ -114,13 +115,14 @@ def lora(state=None):
 @require_deepspeed
 @require_transformers
 class TransformersTest(unittest.TestCase):
-    @tiered(["zero2", "zero3"], quick=["zero2"])
+    @tiered(["zero2", "zero3"], quick=[])
     def test_fp16_with_save_pretrained_and_a_file_of_ones_own(self, engine):
         with tempfile.TemporaryDirectory() as directory:
             expected = launch(save_pretrained, 2, engine, directory)
             for order in ("from_pretrained, optimizer", "model, optimizer", "from_pretrained, optimizer, model"):
                 assert_same(launch(resume_pretrained, 2, engine, directory, order), expected, path=order)
 
+    @slow
     @require_peft
     def test_lora_adapters_alone_resume_on_zero3(self):
         expected = launch(lora, 2)

@@ -19,6 +19,8 @@ import pytest
 import torch
 from torch import nn
 
+from accelerate.test_utils.testing import slow
+
 from ...harness import (
     ROUNDING,
     HostPeak,
@@ -200,7 +202,7 @@ def load_large_weight(engine):
 
 @require_deepspeed
 class WeightsTest(unittest.TestCase):
-    @tiered([*ONE_OF_EACH_WRAPPER[1:], "zero2", "zero3_offload"], quick=["zero2", "zero3_offload"])
+    @tiered([*ONE_OF_EACH_WRAPPER[1:], "zero2", "zero3_offload"], quick=["zero2"])
     def test_weights_loaded_alone_outlast_a_step(self, name):
         SETUPS[name].launch(load_weights_alone)
 
@@ -208,6 +210,7 @@ class WeightsTest(unittest.TestCase):
     def test_an_optimizer_never_changes_the_weights(self, name):
         SETUPS[name].launch(load_optimizer_alone)
 
+    @slow
     def test_loaded_masters_are_kept_only_until_the_next_step(self):
         SETUPS["zero2_bf16"].launch(load_rounded_weights_after_a_step)
 
@@ -215,26 +218,30 @@ class WeightsTest(unittest.TestCase):
     def test_the_existing_call_gives_16_bit_weights_that_load(self, engine, wrapper):
         Setup(engine, "bf16", wrapper, GATHER_ON_SAVE).launch(load_existing_call)
 
-    @tiered(["zero2", "zero3"], quick=["zero3"])
+    @tiered(["zero2", "zero3"], quick=[])
     def test_a_submodule_loads(self, name):
         SETUPS[name].launch(load_submodule)
 
-    @tiered(["zero2", "zero3"], quick=["zero2"])
+    @tiered(["zero2", "zero3"], quick=[])
     @require_peak_memory
     def test_a_large_weight_loads_without_a_second_copy(self, engine):
         launch(load_large_weight, 2, engine)
 
+    @slow
     def test_an_open_gathered_block_does_not_undo_a_load(self):
         launch(load_while_gathered, 2)
 
+    @slow
     def test_persistent_parameters_are_gathered_again(self):
         launch(read_persistent_parameter, 2)
 
+    @slow
     def test_hpz_copies_of_frozen_and_trained_weights_are_dropped(self):
         SETUPS["zero3_hpz"].launch(load_other_weights)
 
     def test_a_weight_that_hooks_convert_reaches_its_master(self):
         launch(load_through_converting_hooks, 2)
 
+    @slow
     def test_what_a_hook_does_to_a_stand_in_ends_with_the_call(self):
         launch(cast_in_a_hook, 2)
