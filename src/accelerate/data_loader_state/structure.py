@@ -62,7 +62,7 @@ class Structure:
         self.dispatched = is_accelerate(loader, "DataLoaderDispatcher")
         # The tracker is created in the middle of a dispatcher's `__init__`, before `state` is set.
         state = vars(loader).get("state") if self.dispatched else None
-        ranks = state.num_processes if state else 1
+        self.dispatched_ranks = ranks = state.num_processes if state else 1
         self.reads_data: bool = not state or state.process_index == 0
         # How many batches of `base` make up one step, which is one batch that `loader` yields.
         self.reads_per_step: int = ranks if state and not loader.split_batches and not loader.submesh_tp else 1

@@ -32,7 +32,6 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import torch
 
-from ..state import PartialState
 from . import replay, snapshot
 from .entry import Entry, EpochStart, Snapshot, TorchdataState
 from .generators import (
@@ -211,7 +210,7 @@ class EpochLoop:
         # `skip_first_batches` counts batches of the underlying dataloader, of which a dispatcher joins several.
         steps, self.partial_step = divmod(skipped_by_sampler.get(structure.base, 0), structure.reads_per_step)
         self.batches += steps
-        self.dispatched = structure.dispatched
+        self.dispatched, self.ranks = structure.dispatched, structure.dispatched_ranks
         # A dispatcher pads its last step with its first. Only a dataset with state of its own cannot go back to that.
         needs_first_step = self.resumes and structure.may_pad and self.batches > 0
         self.repeats_first_step = needs_first_step and entry is not None and entry.torchdata is None
@@ -291,7 +290,7 @@ class EpochLoop:
                     # `end_of_dataloader` alone is not enough, since a loop inside this one leaves it set.
                     if (self.exhausted or self.dispatched) and loader.end_of_dataloader:
                         self.length = produced
-                        if self.pads_wrongly and loader.remainder % PartialState().num_processes:
+                        if self.pads_wrongly and loader.remainder % self.ranks:
                             warnings.warn(
                                 "The last batch of this epoch is filled up with the first samples after the resume, "
                                 "not with the first of the epoch: a dataset that restores its own state cannot go "
