@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Matching an optimizer's saved parameter groups with its live ones."""
+"""
+Matches an optimizer's saved parameter groups with its live ones.
+
+First each saved parameter gets its live name, since a state may know it by a number or behind a wrapper's prefix. Then
+each live group is paired with the saved group that has its parameters, and takes that group's options, such as `lr`.
+"""
 
 from __future__ import annotations
 
@@ -21,93 +26,157 @@ from typing import Any
 import torch
 
 from ...errors import StateMismatchError
-from ...format.layout import Path, at
+from ...format.layout import at
+from ..context import LoadContext
 from ..names import LOOSE, match_names
-from ..report import Report
+from .live import LiveOptimizer
+from .recipes import is_builtin, recipe_for
 
 
-def rename_saved(
-    groups: Sequence[Mapping[str, Any]],
-    with_state: Mapping[Any, Any],
-    live: Sequence[Sequence[str]],
-    known: Mapping[str, torch.Tensor],
-    drops_frozen: bool,
-    path: Path,
-) -> dict[Any, Any]:
-    """The live name of each parameter that the saved `groups` list, by name or by position."""
-    saved = [group["params"] for group in groups]
+# What a saved state calls a parameter. It should be a name or a number, but a damaged state may have any key.
+Key = Any
+# The entries of a parameter group. Users may add their own, of any type.
+Options = dict[str, Any]
+
+# These options choose an implementation for the hardware at hand, so a load leaves them as they are.
+HARDWARE_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "param_names"})
+# What torch's schedulers add to a group.
+_SCHEDULER_OPTIONS = frozenset({"initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"})
+# DeepSpeed marks a group of experts with this option, and finds the group's processes by its `name`. A load keeps both.
+_EXPERTS = "moe"
+_EXPERT_OPTIONS = frozenset({_EXPERTS, "name"})
+
+
+def rename_saved(groups: Sequence[Options], with_state: Mapping[Key, object], live: LiveOptimizer) -> dict[Key, Key]:
+    """The live name of each parameter that the saved `groups` list, or that has slots in `with_state`."""
+    saved, known = [group["params"] for group in groups], live.known
     keys = list(dict.fromkeys([*(key for group in saved for key in group), *with_state]))
     unnamed = [type(key) is int or (type(key) is str and key.startswith(LOOSE) and key not in known) for key in keys]
     listed = sum(map(len, saved))
     if not listed or not all(unnamed[:listed]):
-        return _by_name(keys, live, known, path)
+        return _by_name(keys, live)
 
-    # torch keeps the names of parameters that it was given with their names.
+    # The state numbers its parameters. If the optimizer was built from `named_parameters()`, torch has kept the names.
     labels = [label for group in groups for label in group.get("param_names") or ()]
     if len(labels) == listed and all(type(label) is str for label in labels) and len(set(labels)) == listed:
-        by_label = _by_name(labels, live, known, path)
+        by_label = _by_name(labels, live)
         if all(name in known for name in by_label.values()):
             return dict(zip(keys, by_label.values()))
 
-    saved, live = [group for group in saved if group], [group for group in live if group]
-    names: dict[Any, str] = {}
-    for keys_here, names_here in zip(saved, live):
-        if drops_frozen and len(keys_here) > len(names_here):
-            # Frozen parameters have no state.
-            keys_here = [key for key in keys_here if key in with_state]
-        if len(keys_here) != len(names_here) or len(saved) != len(live):
+    # Otherwise only the positions are left to go by, as in torch's own load.
+    saved, here = [group for group in saved if group], [group for group in live.groups if group]
+    names: dict[Key, str] = {}
+    for saved_keys, live_names in zip(saved, here):
+        if live.local.drops_frozen and len(saved_keys) > len(live_names):
+            # The engine has taken the frozen parameters out of the live group. They are the ones without state.
+            saved_keys = [key for key in saved_keys if key in with_state]
+        if len(saved_keys) != len(live_names) or len(saved) != len(here):
             break
-        names.update(zip(keys_here, names_here))
+        names.update(zip(saved_keys, live_names))
     else:
-        if live:
+        if here:
             return names
     raise StateMismatchError(
         at(
-            path,
+            live.path,
             f"The state numbers its parameters, in groups of {[len(group) for group in saved]}, and this optimizer has "
-            f"groups of {[len(group) for group in live]}, so there is no telling which is which. Build the optimizer "
+            f"groups of {[len(group) for group in here]}, so there is no telling which is which. Build the optimizer "
             "as it was built then, or take the state again with `accelerator.get_state_dict`, which names them.",
         )
     )
 
 
-def _by_name(
-    keys: Sequence[Any], live: Sequence[Sequence[str]], known: Mapping[str, torch.Tensor], path: Path
-) -> dict[Any, Any]:
-    # The optimizer lists a tied weight under one of its names.
-    chosen = {id(known[name]): name for group in live for name in group}
+def _by_name(keys: Sequence[Key], live: LiveOptimizer) -> dict[Key, Key]:
+    # A tied weight has several names, and the state may use another than the one under which the optimizer lists it.
+    chosen = {id(live.known[name]): name for group in live.groups for name in group}
     return {
-        key: chosen.get(id(known[name]), name) if name in known else name
-        for key, name in match_names(keys, known, path).items()
+        key: chosen.get(id(live.known[name]), name) if name in live.known else name
+        for key, name in match_names(keys, live.known, live.path).items()
     }
 
 
-def pair_groups(
-    saved: Sequence[Sequence[Any]], live: Sequence[Sequence[str]], path: Path, report: Report
+def check_groups(
+    live: LiveOptimizer, saved: Sequence[Options], listed: list[list[Key]], ctx: LoadContext
+) -> dict[int, Options]:
+    """The saved options for each live group that gets any. `listed` has the live names in each of the `saved` groups."""
+    group_of = {name: position for position, group in enumerate(listed) for name in group}
+    pairs = _pair_with_experts(live, saved, group_of) or _pair_in_order(live, listed, group_of, ctx)
+    recipe, options = recipe_for(live.local.optimizer), {}
+    for i, position in pairs.items():
+        group = live.state.groups[i]
+        if recipe and recipe.option not in saved[position]:
+            raise StateMismatchError(
+                at(live.path, f"The state is another kind of optimizer's: `{live.name}` has `{recipe.option}`.")
+            )
+        has_experts = saved[position].get(_EXPERTS) or group.get(_EXPERTS)
+        kept = {"params", *HARDWARE_OPTIONS, *(_EXPERT_OPTIONS if has_experts else ())}
+        options[i] = {key: value for key, value in saved[position].items() if key not in kept}
+        check_options(live, options[i], group, position, ctx)
+    return options
+
+
+def _pair_in_order(
+    live: LiveOptimizer, listed: list[list[Key]], group_of: dict[Key, int], ctx: LoadContext
 ) -> dict[int, int]:
     """For each live group that has one, the position of the saved group with its parameters."""
-    group_of = {name: position for position, group in enumerate(saved) for name in group}
     pairs: dict[int, int] = {}
     last = -1
-    for position, group in enumerate(live):
+    for position, group in enumerate(live.groups):
         found = {group_of[name]: name for name in group if name in group_of}
         # Schedulers go by position, so groups may not merge, split or change places.
         if len(found) > 1 or (found and min(found) <= last):
             origins = ", ".join(f"{name!r} in group {origin}" for origin, name in found.items())
-            report.mismatch(
-                (*path, "param_groups", position),
+            ctx.report.mismatch(
+                (*live.path, "param_groups", position),
                 f"the parameters were grouped differently: the state has {origins}. Build the same groups, in the "
                 "same order.",
             )
         elif found:
             pairs[position] = last = min(found)
-    if len(saved) == len(live):
-        pairs.update({i: i for i, group in enumerate(live) if not group and not saved[i]})
+    if len(listed) == len(live.groups):
+        pairs.update({i: i for i, group in enumerate(live.groups) if not group and not listed[i]})
     return pairs
 
 
+def _pair_with_experts(live: LiveOptimizer, saved: Sequence[Options], group_of: dict[Key, int]) -> dict[int, int]:
+    """
+    Like `_pair_in_order`, for a mixture of experts. DeepSpeed moves experts into groups of their own, and how many there
+    are depends on `ep_size`. So if either side has such groups, groups with equal options may merge and split. Returns no
+    pairs if there are no experts, or if the options differ.
+    """
+    if not any(group.get(_EXPERTS) for group in (*saved, *live.state.groups)):
+        return {}
+    options = [{k: v for k, v in group.items() if k not in ("params", *_EXPERT_OPTIONS)} for group in saved]
+    pairs = {}
+    for position, group in enumerate(live.groups):
+        if found := sorted({group_of[name] for name in group if name in group_of}):
+            # With as many groups as before, a scheduler would apply its saved values by position.
+            others = [*found, position] if len(saved) == len(live.groups) else found
+            if any(options[other] != options[found[0]] for other in others):
+                return {}
+            pairs[position] = found[0]
+    return pairs
+
+
+def check_options(live: LiveOptimizer, saved: Options, group: Options, position: int, ctx: LoadContext) -> None:
+    """Report the options of the saved group at `position` that cannot replace those of the live `group`."""
+    path = (*live.path, "param_groups", position)
+    builtin, defaults = is_builtin(live.local.optimizer), getattr(live.local.optimizer, "defaults", {})
+    # Any other key is the user's, and may hold anything.
+    known = {key: value for key, value in group.items() if key in defaults or key in _SCHEDULER_OPTIONS or key == "lr"}
+    ctx.report.compare(saved, known, path, builtin)
+    for key, value in known.items():
+        # A flag may be absent: flags come with new releases, and differ between torch's and DeepSpeed's optimizers.
+        is_required = key == "lr" or (builtin and key in defaults and not isinstance(value, (bool, type(None))))
+        if is_required and key not in saved:
+            ctx.report.missing((*path, key))
+
+
 def merge_option(live: Any, saved: Any, claimed: set[int]) -> Any:
-    """A saved option in the live one's kind. A tensor keeps its identity, since a compiled step may have captured it."""
+    """
+    The `saved` option in the type of the `live` one. A live tensor is overwritten in place, since a compiled step may have
+    captured it. `claimed` has the `id` of each tensor that this load has overwritten already.
+    """
     if isinstance(live, (tuple, list)) and isinstance(saved, (tuple, list)) and len(live) == len(saved):
         return type(saved)(merge_option(a, b, claimed) for a, b in zip(live, saved))
     if isinstance(live, torch.Tensor) and live.numel() == 1 and _is_number(saved):
@@ -122,5 +191,5 @@ def merge_option(live: Any, saved: Any, claimed: set[int]) -> Any:
     return saved
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, (int, float))

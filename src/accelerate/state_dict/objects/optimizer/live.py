@@ -11,70 +11,85 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""An optimizer as this process holds it, with a name for each of its parameters."""
+"""
+The live optimizer as this process holds it, with a name for each of its parameters.
+
+The engine says which tensors the optimizer steps, and which parameters lie in each. The names come from the models that
+own those parameters. Every get and load of an optimizer begins here.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from itertools import islice
+
+import torch
 
 from ....optimizer import AcceleratedOptimizer
-from ...engines.optimizer import SteppedTensor
+from ...engines.nesting import WRAPPER
 from ...errors import NotReshardableError
-from ...format.layout import FORMAT_VERSION, HEADER, Path, at
-from ...format.tree import ATOMS, is_dense
-from ...geometry.shard import Shard
-from ..context import Context, Described, GetContext
+from ...format.layout import Path, at
+from ...format.tree import rebuild
+from ..context import Context
 from ..names import name_parameters
-from .slots import PER_ELEMENT
 
 
+# The key of the master weights in an optimizer's state.
 MASTERS = "master_weights"
-# Entries of `optimizer.state` that belong to no parameter.
+# The key of those entries of `optimizer.state` that belong to no parameter.
 SHARED = "shared_state"
+# The updates of these optimizers mix the elements of a tensor, so on a flat partition their state belongs to no parameter.
+_WHOLE_TENSOR_OPTIMIZERS = ("Adafactor", "LBFGS", "Muon")
 
 
 class LiveOptimizer:
-    def __init__(self, optimizer: Any, path: Path, ctx: Context) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, path: Path, ctx: Context) -> None:
         self.path = path
         inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
         indexes = [ctx.index(model) for model in ctx.engine.models]
         self.local = local = ctx.engine.optimizer(inner)
-        if future := ctx.replacements:
-            local.units = [unit._replace(like=future.get(id(unit.like), unit.like)) for unit in local.units]
+        if replacements := ctx.replacements:
+            # The same load is about to give some parameters memory or another shape, which their slots have to match.
+            local.units = [unit._replace(like=replacements.get(id(unit.like), unit.like)) for unit in local.units]
+        # The name of the optimizer's class.
         self.name = type(local.optimizer).__name__
         if hasattr(local.optimizer, "consolidate_state_dict"):
             raise NotImplementedError(
                 at(self.path, f"`{self.name}` spreads its state over the processes. Save it with its own methods.")
             )
-        parameters = [
-            parameter
-            for unit in local.units
-            for parameter in ([unit.tensor] if unit.members is None else [m.parameter for m in unit.members])
-        ]
-        # Every parameter of the models that it steps, under each of its names.
-        names, self.known = name_parameters(parameters, indexes)
-        rest = iter(names)
-        # The names of the parameters in each unit.
-        self.names = [[next(rest) for _ in ((0,) if unit.members is None else unit.members)] for unit in local.units]
+        held = [[unit.tensor] if unit.members is None else [m.parameter for m in unit.members] for unit in local.units]
+        # `known` has every parameter of the models that the optimizer steps, under each name that the parameter has.
+        names, self.known = name_parameters([parameter for parameters in held for parameter in parameters], indexes)
+        remaining = iter(names)
+        # For each unit, the names of the parameters in it.
+        self.names = [list(islice(remaining, len(parameters))) for parameters in held]
         self.is_prepared = inner is not optimizer or any(
             prepared.optimizer in (inner, local.optimizer) or prepared.param_groups is local.optimizer.param_groups
             for prepared in ctx.engine.prepared_optimizers(ctx.accelerator)
         )
         self.state = local.read()
-        # The names of the parameters in each group.
+        # For each parameter group, the names of the parameters in it.
         self.groups: list[list[str]] = [[] for _ in self.state.groups]
         for unit, unit_names in zip(local.units, self.names):
             self.groups[unit.group] += unit_names
         if not local.ordered:
             place = {name: position for position, name in enumerate(self.known)}
             self.groups = [sorted(group, key=place.__getitem__) for group in self.groups]
-        self.refuse_undescribed(ctx)
 
-    def refuse_undescribed(self, ctx: Context) -> None:
+    def require_reshardable(self, ctx: Context) -> None:
+        """Raise `NotReshardableError` if the state cannot be mapped back to whole parameters, whatever its slots hold."""
         ctx.engine.tensors.check_placed(self.known[name] for names in self.names for name in names)
+        is_flat = any(unit.members is not None for unit in self.local.units)
+        if is_flat and (self.name in _WHOLE_TENSOR_OPTIMIZERS or self._has_unnamed_tensors()):
+            raise self.not_reshardable("its state")
 
-    def unsplittable(self, what: str) -> NotReshardableError:
+    def _has_unnamed_tensors(self) -> bool:
+        """Whether a wrapper keeps tensors outside the slots, where nothing tells which parameter they belong to."""
+        dimensions: list[int] = []
+        if self.state.nesting:
+            rebuild(self.state.other[WRAPPER], lambda value, _: dimensions.append(getattr(value, "ndim", 0)))
+        return self.state.nesting is None or any(dimensions)
+
+    def not_reshardable(self, what: str) -> NotReshardableError:
         return NotReshardableError(
             at(
                 self.path,
@@ -83,63 +98,6 @@ class LiveOptimizer:
             )
         )
 
-    def warn_of_accumulation(self, ctx: GetContext) -> None:
-        if not ctx.accelerator.sync_gradients:
-            ctx.warnings.append(
-                "An optimizer's state was taken in the middle of gradient accumulation. Gradients are not saved, so a "
-                "resumed run would lose those of this step. Take it where `accelerator.sync_gradients` is true."
-            )
 
-    def describe(self, ctx: GetContext) -> Described:
-        state: dict[str, Any] = {}
-        # Slots that in other optimizers have their parameter's shape, and do not here. A load must not insist on it.
-        irregular: set[str] = set()
-        for unit, names, slots in zip(self.local.units, self.names, self.state.slots):
-            if slots and not unit.idle:
-                state.update(zip(names, self.describe_slots(unit, names[0], slots, irregular, ctx)))
-
-        rest = {**self.state.other, "param_groups": self.state.groups}
-        if self.state.shared:
-            rest[SHARED] = self.state.shared
-        header = {**self.local.extras(), **({"irregular_slots": sorted(irregular)} if irregular else {})}
-        if header:
-            rest[HEADER] = {"version": FORMAT_VERSION, **header}
-        result = ctx.describe(rest, self.path, convert_numpy=True)
-        result.state = {"state": state, **result.state}
-        if self.local.keys_differ:
-            result.per_process_keys.append((*self.path, "state"))
-        for group, names in zip(result.state["param_groups"], self.groups):
-            group["params"] = names
-        self.warn_of_accumulation(ctx)
-        return result
-
-    def describe_slots(
-        self, unit: SteppedTensor, name: str, slots: Mapping[str, Any], irregular: set[str], ctx: GetContext
-    ) -> list[dict[str, Any]]:
-        """The slots of each parameter in `unit`, the first of which has this `name`."""
-        described: dict[str, Any] = {}
-        engine = ctx.engine
-        shape, distributed = unit.like.shape, engine.tensors.is_distributed(unit.tensor)
-        for slot, value in slots.items():
-            spans = engine.tensors.is_distributed(value)
-            if spans or is_dense(value):
-                try:
-                    described[slot] = piece = ctx.leaf(value, self.path, "state", name, slot)
-                except (TypeError, ValueError, NotImplementedError) as error:
-                    raise type(error)(f"The state of `{self.name}` cannot be taken. {error}") from None
-                # A distributed tensor is slow to tell its shape.
-                own_shape = piece.shape if type(piece) is Shard else value.shape
-                regular = own_shape == shape
-                if distributed and own_shape and not (regular and spans):
-                    raise self.unsplittable(repr(slot))
-            elif distributed and type(value) not in ATOMS:
-                raise self.unsplittable(repr(slot))
-            else:
-                regular = value is None
-                path = (*self.path, "state", name, slot)
-                described[slot] = (
-                    value if type(value) in ATOMS else ctx.describe(value, path, convert_numpy=True).state
-                )
-            if not regular and slot in PER_ELEMENT:
-                irregular.add(slot)
-        return [described]
+def is_trained(parameter: torch.Tensor) -> bool:
+    return parameter.requires_grad and (torch.nn.parameter.is_lazy(parameter) or parameter.numel() > 0)

@@ -11,79 +11,68 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""An optimizer's state has the master weights, unless the call stores them with their model."""
+"""
+Under mixed precision an engine may step fp32 master weights, and give the model only rounded copies of them.
+
+A get of the model stores the masters as its weights. An optimizer's state has them too if the call would otherwise lose
+them: if the model is not in the call, or is cast to a smaller dtype.
+"""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from ...geometry.shard import SavedTensor, Shard
+from ...format.layout import Path
+from ...geometry.shard import Shard
 from ...transport.deliver import ReadItem
-from ..context import Described, GetContext, LoadContext
+from ..context import GetContext, LoadContext
 from ..masters import where_they_round
-from .live import MASTERS, LiveOptimizer
-from .plan import OptimizerPlan
+from .live import LiveOptimizer
 
 
-class LiveMasters(LiveOptimizer):
-    def describe(self, ctx: GetContext) -> Described:
-        described = super().describe(ctx)
-        if masters := self.describe_masters(ctx):
-            described.state[MASTERS] = masters
-        return described
-
-    def describe_masters(self, ctx: GetContext) -> dict[str, Shard]:
-        partitioned = ctx.engine.partitioned
-        masters = {
-            name: entry
-            for group in (self.groups if partitioned else ())
-            for name in group
-            if (entry := partitioned.get(id(self.known[name]))) and entry.rounded
-        }
-        in_call = {id(p) for model in (ctx.models if masters else ()) for p in ctx.index(model).parameters.values()}
-        return {
-            name: entry.shard.astype(entry.shard.dtype)
-            for name, entry in masters.items()
-            if id(entry.stand_in) not in in_call or (ctx.dtype and ctx.dtype.itemsize < entry.shard.dtype.itemsize)
-        }
+def describe_masters(live: LiveOptimizer, ctx: GetContext) -> dict[str, Shard]:
+    """The master weights that the optimizer's state has to hold, by parameter name."""
+    if not (partitioned := ctx.engine.partitioned):
+        return {}
+    in_call = {id(parameter) for model in ctx.models for parameter in ctx.index(model).parameters.values()}
+    return {
+        name: entry.shard.astype(entry.shard.dtype)
+        for group in live.groups
+        for name in group
+        if (entry := partitioned.get(id(live.known[name]))) and entry.rounded
+        if id(entry.stand_in) not in in_call or (ctx.dtype and ctx.dtype.itemsize < entry.shard.dtype.itemsize)
+    }
 
 
-class MastersPlan(OptimizerPlan):
-    has_unusable_masters = has_stale_masters = False
+@dataclass
+class SavedMasters:
+    """
+    The master weights in a saved optimizer. They are written only where they round to the model's current weights:
+    masters from another step would replace the model's weights at the next update.
+    """
 
-    def __init__(self, live: LiveOptimizer, saved: dict[str, Any], ctx: LoadContext) -> None:
-        super().__init__(live, {key: value for key, value in saved.items() if key != MASTERS}, ctx)
-        masters = {self.rename.get(key, key): master for key, master in saved.get(MASTERS, {}).items()}
-        # Unlike `self.masters`, this is the same on every pipeline stage.
-        self.has_masters = bool(masters)
-        ctx.report.names[(*self.path, MASTERS)] = masters
-        self.masters: list[tuple[SavedTensor, Shard, Shard]] = []
-        for name, master in self.without_dropped(masters, MASTERS, ctx).items():
-            self._check_master(name, master, ctx)
+    path: Path
+    # Whether the state has any. Unlike `reads`, this is the same on every pipeline stage.
+    in_state: bool
+    reads: list[ReadItem] = field(default_factory=list)
+    # Whether the state has masters for a parameter that has none in this job.
+    unusable: bool = False
+    # The paths of the masters that did not round to the weights, which shows only as their data arrives.
+    stale: set[Path] = field(default_factory=set)
 
-    def _check_master(self, name: Any, saved: Any, ctx: LoadContext) -> None:
-        path = (*self.path, MASTERS, name)
-        entry = ctx.engine.partitioned.get(id(self.live.known.get(name)))
-        if name not in self.names:
-            ctx.report.unexpected(path)
-        elif entry is None or entry.rounded is None:
-            self.has_unusable_masters = True
-        elif ctx.report.fits(saved, entry.shard.shape, entry.shard.dtype, path):
-            self.masters.append((saved, entry.shard, entry.rounded))
+    def add(self, saved: Any, master: Shard, weights: Shard, path: Path, ctx: LoadContext) -> None:
+        """Plan to read `saved` into `master`, whose rounded copy is `weights`, or report that it does not fit."""
+        if ctx.report.fits(saved, master.shape, master.dtype, path):
+            self.reads.append((saved, where_they_round(master, weights, partial(self.stale.add, path))))
 
-    def allocate(self, ctx: LoadContext) -> list[ReadItem]:
-        def on_skip() -> None:
-            self.has_stale_masters = True
-
-        reads = [(saved, where_they_round(master, weights, on_skip)) for saved, master, weights in self.masters]
-        return super().allocate(ctx) + reads
-
-    def commit(self, ctx: LoadContext) -> None:
-        stale = self.has_masters and ctx.call.comm.maximum([self.has_stale_masters])[0]
-        self.masters_loaded = bool(self.masters) and not stale
-        super().commit(ctx)
-        if stale or self.has_unusable_masters:
-            ctx.report.skipped((*self.path, MASTERS))
+    def finish(self, ctx: LoadContext) -> bool:
+        """Warn of masters that were skipped, and return whether the job's masters are now the saved ones."""
+        # Each process has compared only its own partition, and all have to give the engine the same answer.
+        stale = self.in_state and ctx.call.comm.maximum([bool(self.stale)])[0]
+        if stale or self.unusable:
+            ctx.report.skipped(self.path)
             ctx.warnings.append(
                 "The optimizer's master weights were skipped where they do not round to the model's current weights. "
                 "For an exact resume, load the model first and the optimizer second."
@@ -91,3 +80,4 @@ class MastersPlan(OptimizerPlan):
                 else "The optimizer's master weights were skipped, since this job keeps none. The model has only the "
                 "precision of the weights that it was given."
             )
+        return bool(self.reads) and not stale
