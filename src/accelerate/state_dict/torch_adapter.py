@@ -27,6 +27,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 # The attributes under which torch.compile, FSDP1, activation checkpointing and XLA's SPMD FSDP keep their module.
@@ -104,9 +105,21 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def users_of(storage: torch.UntypedStorage) -> int:
-    """How many tensors and other objects refer to `storage`."""
-    return torch._C._storage_Use_Count(storage._cdata)
+class OperatorWatch(TorchDispatchMode):
+    """Calls `check(arguments, is_collective)` before each operator, also one that TorchScript or C++ code runs."""
+
+    def __init__(self, check: Callable[[object, bool], None]) -> None:
+        super().__init__()
+        self.check = check
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # By default the first operator would import the compiler, which takes seconds.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        self.check([args, kwargs], "c10d" in func.namespace)
+        return func(*args, **(kwargs or {}))
 
 
 def swap_data(a: torch.Tensor, b: torch.Tensor) -> None:

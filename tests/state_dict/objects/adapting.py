@@ -13,7 +13,9 @@
 # limitations under the License.
 """Models whose own load code adapts a state as it loads, checked against the same models in plain torch."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 from torch import nn
@@ -21,7 +23,7 @@ from torch.nn.utils import parametrizations
 
 from accelerate.utils import gather_object
 
-from ..checks import assert_raises_everywhere, on_main
+from ..checks import assert_raises_everywhere, on_main, snapshot, trained
 from ..harness import NUM_GPUS, assert_same, make_accelerator
 
 
@@ -133,3 +135,111 @@ def unusual_hooks(engine):
         oracle.load_state_dict(copy.deepcopy(state))
         assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.state_dict())
     assert seen == [state["bias"].tolist()] * 2 * accelerator.process_index
+
+
+def double(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor * 2
+
+
+def double_in_place(tensor: torch.Tensor) -> None:
+    tensor.mul_(2)
+
+
+def scripted_hook(engine):
+    """TorchScript reads a tensor's memory without any call that Python could intercept."""
+    accelerator, scripted = make_accelerator(engine), torch.jit.script(double)
+
+    def doubles(module, state, prefix, *args):
+        state[f"{prefix}weight"] = scripted(state[f"{prefix}weight"])
+
+    state = seeded(0, nn.Linear, 64, 64).state_dict()
+    oracle, linear = nn.Linear(64, 64), nn.Linear(64, 64)
+    for each in (oracle, linear):
+        each.register_load_state_dict_pre_hook(doubles)
+    oracle.load_state_dict(state)
+    model = prepared(accelerator, linear)
+    accelerator.load_from_state_dict(on_main(accelerator, state), model)
+    assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.state_dict())
+    assert_same(oracle.weight.detach(), state["weight"] * 2)
+
+
+def more_than_renaming(engine):
+    """Each hook does something that a trial on meta tensors must not take for a mere renaming."""
+    accelerator, scripted = make_accelerator(engine), torch.jit.script(double_in_place)
+
+    def swaps(module, state, prefix, *args):
+        state[f"{prefix}0.bias"], state[f"{prefix}1.bias"] = state[f"{prefix}1.bias"], state[f"{prefix}0.bias"]
+
+    def scripts_in_place(module, state, prefix, *args):
+        bias = state[f"{prefix}0.bias"]
+        scripted(bias.to_local() if hasattr(bias, "to_local") else bias)
+
+    def writes_through_data(module, state, prefix, *args):
+        state[f"{prefix}0.bias"].data.add_(1)
+
+    def skips_meta_tensors(module, state, prefix, *args):
+        if not state[f"{prefix}0.bias"].is_meta:
+            state[f"{prefix}0.bias"] = -state[f"{prefix}0.bias"]
+
+    def hides_errors(module, state, prefix, *args):
+        with contextlib.suppress(Exception):
+            state[f"{prefix}0.bias"] = -state[f"{prefix}0.bias"]
+
+    def keeps_a_tensor(module, state, prefix, *args):
+        module.kept = state[f"{prefix}0.bias"]
+
+    def keeps_the_old_weight(module, state, prefix, *args):
+        state[f"{prefix}0.bias"] = module[0].bias
+
+    def waits_for_a_reader(module, state, prefix, *args):
+        if accelerator.process_index == 1:
+            state[f"{prefix}0.bias"].clone()
+        torch.distributed.barrier()
+
+    def build():
+        net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        net.kept = torch.zeros(1)
+        return net
+
+    hooks = [swaps, scripts_in_place, writes_through_data, skips_meta_tensors, hides_errors, keeps_a_tensor]
+    oracle, net = seeded(0, build), seeded(0, build)
+    model = prepared(accelerator, net)
+    for seed, hook in enumerate([*hooks, keeps_the_old_weight, waits_for_a_reader], start=1):
+        with oracle.register_load_state_dict_pre_hook(hook):
+            oracle.load_state_dict(seeded(seed, build).state_dict())
+        is_large = mock.patch("accelerate.state_dict.objects.model.plan._SMALL_BYTES", 0)
+        with net.register_load_state_dict_pre_hook(hook), is_large:
+            accelerator.load_from_state_dict(seeded(seed, build).state_dict(), model)
+        assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.state_dict(), path=hook.__name__)
+        assert_same(whole(net.kept).cpu(), oracle.kept, path=hook.__name__)
+
+    if engine in ("fsdp1", "zero3"):
+        with net[0].register_load_state_dict_post_hook(lambda *_: net[1].bias.data.zero_()):
+            load = accelerator.load_from_state_dict
+            assert_raises_everywhere(
+                RuntimeError, "only use the tensors of its own", load, build().state_dict(), model
+            )
+
+
+def one_stage_adapts():
+    """Only process 1 has a hook to try, and process 0 must still take part in bringing it the values."""
+    accelerator = make_accelerator("ddp")
+    oracles = {"first": seeded(0, nn.Linear, 2, 3), "second": Net()}
+    oracles["second"].load_state_dict(old_file())
+    state = {"first": oracles["first"].state_dict(), "second": old_file()}
+    for given in (state, on_main(accelerator, state)):
+        key, stage = ("second", Net()) if accelerator.process_index else ("first", nn.Linear(2, 3))
+        accelerator.load_from_state_dict(given, {key: stage})
+        assert_same(stage.state_dict(), oracles[key].state_dict())
+
+
+def hooks_spare_restored_masters(engine):
+    job = trained(engine, mixed_precision="bf16")
+    # An optimizer that is taken without its model has the masters in its own state.
+    masters, optimizer = snapshot(job, job.model), snapshot(job, job.optimizer)
+    rounded = job.accelerator.get_state_dict(job.model, dtype=torch.bfloat16, all_processes=True)
+    job.train(1)
+    job.model.module.register_load_state_dict_pre_hook(lambda *args: None)
+    for state, target in [(rounded, job.model), (optimizer, job.optimizer), (rounded, job.model)]:
+        job.accelerator.load_from_state_dict(state, target)
+    assert_same(snapshot(job, job.model), masters)

@@ -24,9 +24,20 @@ from torch.ao import quantization
 
 from accelerate.test_utils.testing import slow
 
-from ..harness import HostPeak, assert_same, launch, make_accelerator, require_peak_memory, tiered
+from ..checks import assert_raises_everywhere, on_main
+from ..harness import HostPeak, assert_same, launch, make_accelerator, processes_for, require_peak_memory, tiered
 from ..resuming import from_bytes, to_bytes
-from .adapting import adapts, prepared, seeded, unusual_hooks, whole
+from .adapting import (
+    adapts,
+    hooks_spare_restored_masters,
+    more_than_renaming,
+    one_stage_adapts,
+    prepared,
+    scripted_hook,
+    seeded,
+    unusual_hooks,
+    whole,
+)
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", "fsdp1_flat", "zero2", "zero3"]
@@ -87,7 +98,7 @@ def module_versions():
     assert_same(model.state_dict(), oracle.state_dict())
 
 
-def refusal_undoes_the_rehearsal():
+def refusal_undoes_the_dry_run():
     accelerator = make_accelerator("single")
     for build in (qat, lazy):
         source = seeded(0, build)
@@ -123,10 +134,10 @@ def refusal_undoes_the_rehearsal():
 class Large(nn.Sequential):
     _no_split_modules = ["Linear"]
 
-    def __init__(self):
+    def __init__(self, post_hook):
         super().__init__(*(nn.Linear(1024, 1024) for _ in range(48)))
         self.register_load_state_dict_pre_hook(Large.rename)
-        self.register_load_state_dict_post_hook(Large.measure)
+        self.register_load_state_dict_post_hook(post_hook)
 
     @staticmethod
     def rename(module, state, prefix, *args):
@@ -137,10 +148,29 @@ class Large(nn.Sequential):
     def measure(module, keys):
         module.largest = max(whole(layer.weight).max().item() for layer in module)
 
+    @staticmethod
+    def count(module, keys):
+        module.loads += 1
+
+
+def renames_in_bounded_memory(engine):
+    accelerator = make_accelerator(engine)
+    expected, large = seeded(0, Large, Large.count).state_dict(), seeded(1, Large, Large.count)
+    model, large.loads = prepared(accelerator, large), 0
+    old = {name.replace("weight", "w"): value for name, value in expected.items()}
+    lacking = {name: value for name, value in old.items() if name != "3.w"}
+    peak = HostPeak()
+    assert_raises_everywhere(ValueError, "3.weight: is missing", accelerator.load_from_state_dict, lacking, model)
+    accelerator.load_from_state_dict(on_main(accelerator, old), model)
+    rise = peak.rise()
+    assert large.loads == 1
+    assert_same(accelerator.get_state_dict(model, all_processes=True), expected)
+    return rise
+
 
 def bounded_memory(engine):
     accelerator = make_accelerator(engine)
-    large = seeded(0, Large)
+    large = seeded(0, Large, Large.measure)
     largest = max(layer.weight.max().item() for layer in large)
     model = prepared(accelerator, large)
     own, full = accelerator.get_state_dict(model, form="sharded"), accelerator.get_state_dict(model, form="full")
@@ -189,7 +219,7 @@ def on_one_process():
     warnings.simplefilter("ignore")
     resumes_like_torch()
     module_versions()
-    refusal_undoes_the_rehearsal()
+    refusal_undoes_the_dry_run()
 
 
 class AdaptingTest(unittest.TestCase):
@@ -207,7 +237,29 @@ class AdaptingTest(unittest.TestCase):
     @tiered(ENGINES, quick=[])
     @require_peak_memory
     def test_hooks_on_the_root_take_bounded_memory(self, engine):
-        assert max(launch(bounded_memory, 2, engine)) < 128 << 20
+        # Where the weights are partitioned, the post-hook that reads them needs one whole copy of the model.
+        whole_copy = 0 if engine in ("ddp", "fsdp2") else 192
+        assert max(launch(bounded_memory, 2, engine)) < (128 + whole_copy) << 20
+
+    @tiered(ENGINES, quick=["fsdp1"])
+    @require_peak_memory
+    def test_hooks_that_only_rename_need_no_copy_of_the_model(self, engine):
+        assert max(launch(renames_in_bounded_memory, 2, engine)) < 128 << 20
+
+    @tiered(["single", "fsdp2", "zero3"], quick=["single", "zero3"])
+    def test_hook_that_calls_torchscript(self, engine):
+        launch(scripted_hook, processes_for(engine), engine)
+
+    @tiered(["ddp", "fsdp2", "fsdp1", "zero3"], quick=["zero3"])
+    def test_large_modules_get_real_tensors_unless_their_hooks_only_rename(self, engine):
+        launch(more_than_renaming, 2, engine)
+
+    def test_hooks_on_one_pipeline_stage(self):
+        launch(one_stage_adapts, 2)
+
+    @tiered(["zero2", "zero3"], quick=[])
+    def test_hooks_do_not_round_restored_masters(self, engine):
+        launch(hooks_spare_restored_masters, 2, engine)
 
     @slow
     def test_torchs_own_module_samples(self):

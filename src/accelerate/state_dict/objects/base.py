@@ -20,7 +20,7 @@ target has passed its check, the load calls `allocate` on every plan, and only t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ import torch
 
 from ..errors import StateMismatchError
 from ..format.layout import Path, at, process_key
+from ..geometry.shard import Shard
 from ..transport.deliver import ReadItem
 from .context import Described, GetContext, LoadContext
 from .place import place
@@ -46,6 +47,21 @@ class Section(NamedTuple):
 
 class LoadPlan:
     """How one target is to be loaded. Every plan of a call is allocated before the first one is committed."""
+
+    # Reads whose source is spread over the processes, so that it has to be gathered from their `own_pieces`. They run after
+    # the reads that `values_to_check` or `allocate` has just returned.
+    gathers: Sequence[ReadItem] = ()
+
+    def own_pieces(self) -> dict[Path, Shard]:
+        """This process's piece of each tensor that any process may gather, under a name that all of them give it."""
+        return {}
+
+    def values_to_check(self, ctx: LoadContext) -> list[ReadItem] | None:
+        """For a model whose check needs more than shapes: the reads that must come before `finish_check`."""
+        return None
+
+    def finish_check(self, ctx: LoadContext) -> None:
+        """For a model: report the rest of what does not fit. No target has been written yet."""
 
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         """Make room without changing the target, and say where each saved tensor is to go."""

@@ -26,7 +26,7 @@ from ..engines import engine_class
 from ..format.layout import Path, at
 from ..format.tree import copy_to_cpu, from_numpy, is_dense, rebuild
 from ..geometry.composite import Composite, Leaf
-from ..geometry.shard import Placement, SavedTensor, Shard
+from ..geometry.shard import Placement, Shard
 from ..transport.call import Call
 from .names import ModelIndex
 from .report import Report
@@ -151,9 +151,6 @@ class LoadContext(Context):
         self.from_main = from_main
         # The saved bools, numbers and strings, for `LoadResult.values`.
         self.values: dict[Path, Any] = {}
-        # The tensors of which `fetch` may need other processes' pieces, under names that all processes give them.
-        self.offered: dict[Any, Shard] = {}
-        self.tensors: Sequence[SavedTensor] = ()
 
     def skip(self, path: Path, why: str) -> None:
         """Go on without the state at `path`, and tell the user so."""

@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Master weights: values that an engine keeps more precisely than the model shows them."""
+"""
+Master weights: the fp32 values that an engine updates, while the model computes with a rounded copy of them.
+
+A state has both, the masters in the optimizer's part and the rounded weights in the model's. They may be loaded in either
+order, or come from different saves. These two destinations keep a master exactly where it rounds to the model's weight.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +42,10 @@ def where_they_round(master: Shard, weights: Shard, on_skip: Callable[[], None])
 
 
 def unless_they_round(master: Shard, dtype: torch.dtype) -> Shard:
-    """A destination for weights of the model's own `dtype`, which keeps the masters that round to them."""
+    """
+    A destination for weights of the model's own `dtype`, for when an optimizer's load has just restored the masters.
+    Copying the weights over those would lose precision, so masters that round to the incoming weights are kept.
+    """
 
     def write(box: Box, incoming: torch.Tensor) -> None:
         current = master.view(box)

@@ -11,7 +11,12 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""What a parameter is called: its name in the bare model, whatever wraps that model."""
+"""
+What a parameter is called.
+
+DDP, FSDP, DeepSpeed, `torch.compile` and activation checkpointing each put a prefix into the keys of a `state_dict`. A
+state has to load under any other set of them, so it uses bare names: those that the model has with no wrapper at all.
+"""
 
 from __future__ import annotations
 
@@ -27,11 +32,12 @@ from ..format.layout import Path, at
 from ..torch_adapter import UNLISTED, WRAPPED, children, own_buffers, own_parameters
 
 
+# Begins the name of an optimizer's parameter that is in no model. A number follows.
 LOOSE = "_loose."
 
 
 def without_wrappers(key: str) -> str:
-    # All of `WRAPPED` have this in them, and most keys do not.
+    # This is a shortcut: every attribute in `WRAPPED` has "_mod" in it, and most keys do not.
     if "_mod" not in key:
         return key
     return ".".join(part for part in key.split(".") if part not in WRAPPED)
@@ -53,6 +59,7 @@ class ModelIndex:
             self._add(model, "", "", "")
 
     def _add(self, module: nn.Module, bare: str, actual: str, own: str) -> None:
+        """`module` has three prefixes: with no wrappers, with only those that are called `module`, and in its keys."""
         self._prefixes[bare] = own
         self.modules.append((bare, module))
         for name, parameter in own_parameters(module).items():

@@ -12,7 +12,10 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Gives `Accelerator.save_model` the weights of a sharded model, a file's worth at a time.
+`Accelerator.save_model` for a sharded model: gathers and writes one file at a time.
+
+The main process first splits the names into files, and the gathers are planned from that. All processes then go through
+the files together, so that an error of the writer ends the call on all of them.
 
 Its files are older than our layout, and keep what each engine's own gather put into them: the weights that the model
 computes with and not their masters, that engine's names, and both names of a tied weight except under ZeRO-3.
@@ -20,19 +23,18 @@ computes with and not their masters, that engine's names, and both names of a ti
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+import os
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from ...logging import get_logger
-from ..engines.export import exported_weights
-from ..geometry.shard import Shard
+from ..geometry.shard import CPU, Shard
 from ..objects.context import Context
 from ..transport.call import Call, without_autograd
 from ..transport.comm import Comm
-from ..transport.gather import gather, merge_keys
+from ..transport.gather import merge_keys, plan_transfers
 from ..transport.heap import trim_heap
 from ..transport.runtime import Runtime
 from .targets import open_call
@@ -45,11 +47,12 @@ logger = get_logger(__name__)
 
 
 @without_autograd()
-def export_model(accelerator: Accelerator, model: nn.Module, write: Callable[..., None], keep_ties: bool) -> bool:
-    """
-    Calls `write(metadata, fetch=...)`, where `fetch` turns some of those meta tensors into real ones. Returns `False`
-    at once if the weights cannot be described, which leaves them to the engine's own gather.
-    """
+def export_model(
+    accelerator: Accelerator, model: nn.Module, folder: str | os.PathLike[str], max_shard_size: int | str, safe: bool
+) -> bool:
+    """Returns `False` at once if the weights cannot be described, which leaves them to the engine's own gather."""
+    # Where each process has the whole model, a program may save it on one of them alone. So the call begins as that of
+    # a lone process, and involves the others only if it has to.
     call = Call(Runtime(accelerator.device, Comm(accelerator.device)), "save_model")
     shards: dict[str, Shard] = {}
     is_split = is_spread = refused = False
@@ -60,7 +63,6 @@ def export_model(accelerator: Accelerator, model: nn.Module, write: Callable[...
     except (TypeError, ValueError, RuntimeError) as error:
         logger.info(f"The engine gathers the whole model to save it: {error}")
         refused = True
-    # Where each process has the whole model, a program may save it on one of them alone.
     if is_split or is_spread:
         call, _ = open_call(accelerator, "save_model", {}, {}, lambda: None)
         # One stage of a pipeline may have weights that cannot be described, and another none.
@@ -73,34 +75,57 @@ def export_model(accelerator: Accelerator, model: nn.Module, write: Callable[...
         call.comm.leave()
         return False
     merge_keys(call, [shards], to_all=False)
-    # Each name that has the tensor of an earlier one, with that one.
-    first: dict[Shard, str] = {}
-    aliases = {name: first[shard] for name, shard in shards.items() if first.setdefault(shard, name) != name}
-    if aliases and not keep_ties:
-        logger.warning(f"{list(aliases)} are tied to other weights, which safetensors stores under one name only.")
-
-    def fetch(names: Iterable[str]) -> dict[str, Any]:
-        if not accelerator.is_local_main_process:
-            return {}
-        wanted = {name: shards[name] for name in names}
-        wanted.update({name: shards[name] for name, twin in aliases.items() if keep_ties and twin in wanted})
-        trim_heap()
-        call.summon()
-        return gather(wanted, call, False, None)
-
-    # The others wait at the end of the step, and send their pieces whenever the main process asks.
-    call.when_summoned = lambda: gather(shards, call, False, None)
     try:
-        with call.step():
-            metadata = {name: torch.empty(s.shape, dtype=s.dtype, device="meta") for s, name in first.items()}
-            write({} if call.comm.rank else metadata, fetch=fetch)
+        _write_files(accelerator, call, shards, folder, max_shard_size, safe)
     except RuntimeError as error:
-        # Programs catch the writer's own errors, such as that of a full disk.
+        # A step wraps errors of other types. Programs catch the writer's own, such as the `OSError` of a full disk.
         if type(error) is RuntimeError and error.__cause__:
             raise error.__cause__ from None
         raise
     call.comm.leave()
     return True
+
+
+def _write_files(
+    accelerator: Accelerator,
+    call: Call,
+    shards: dict[str, Shard],
+    folder: str | os.PathLike[str],
+    max_shard_size: int | str,
+    safe: bool,
+) -> None:
+    # 1. Split the names into files. A tied weight counts once, and all its names go into one file.
+    with call.step():
+        first: dict[Shard, str] = {}
+        aliases = {name: first[shard] for name, shard in shards.items() if first.setdefault(shard, name) != name}
+        if aliases and safe:
+            logger.warning(f"{list(aliases)} are tied to other weights, which safetensors stores under one name only.")
+        metadata = {name: torch.empty(s.shape, dtype=s.dtype, device="meta") for s, name in first.items()}
+        split = accelerator._split_model(folder, max_shard_size, safe, {} if call.comm.rank else metadata)
+        batches = []
+        for filename, names in split.filename_to_tensors.items():
+            names = names + [name for name, twin in aliases.items() if not safe and twin in names]
+            split.tensor_to_filename.update(dict.fromkeys(names, filename))
+            # Of processes that each have the whole model, only those that may write it need a copy.
+            batches.append({name: shards[name] for name in names if accelerator.is_local_main_process})
+
+    # 2. Gather and write each file. Only the main process has the files' names, and gets their tensors.
+    transfers, filenames = plan_transfers(shards, batches, call, False, None, CPU), list(split.filename_to_tensors)
+    while transfers:
+        with call.step():
+            transfer = transfers.pop(0)
+            trim_heap()
+            transfer.allocate()
+        with call.step():
+            tensors = transfer.run()
+        with call.step():
+            if filenames:
+                accelerator.save(tensors, os.path.join(folder, filenames.pop(0)), safe_serialization=safe)
+            del tensors
+
+    # 3. Write the index.
+    with call.step():
+        accelerator._write_model_index(folder, max_shard_size, safe, split)
 
 
 def _describe(model: nn.Module, ctx: Context, is_split: bool) -> tuple[dict[str, Shard], bool]:
@@ -111,5 +136,5 @@ def _describe(model: nn.Module, ctx: Context, is_split: bool) -> tuple[dict[str,
         if not is_split and not all(type(p).__module__.startswith("torch.") for p in model.parameters()):
             raise TypeError("Its parameters are of a class that may store more than their data.")
         is_spread = any(map(engine.tensors.is_distributed, model.parameters()))
-    shards = exported_weights(engine, model, ctx.index(model).bare)
+    shards = engine.exported_weights(model, ctx.index(model).bare)
     return shards, is_spread or not all(shard.is_whole for shard in shards.values())

@@ -21,8 +21,7 @@ from __future__ import annotations
 
 import os
 import pickle
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -31,17 +30,16 @@ import torch
 from ..api import LoadResult
 from ..errors import ProcessLostError
 from ..format.layout import show
-from ..geometry.shard import CPU
+from ..geometry.shard import CPU, SavedTensor, Shard, whole_shard
 from ..objects.base import LoadPlan, Target
 from ..objects.context import LoadContext
-from ..objects.fetch import fetch
 from ..objects.report import check_own_pieces
 from ..transport.call import without_autograd
 from ..transport.deliver import ReadItem, plan_deliveries
-from ..transport.gather import merge_keys
+from ..transport.gather import gather, merge_keys
 from .agree import main_is_source, require_same_save
-from .check import check
-from .facts import given, report_facts, saved_facts, verdict_of_checks
+from .check import Checks
+from .facts import given, report_facts, saved_facts
 from .saved import SavedState, read_sections
 from .stages import join_reports
 from .targets import kind_of, open_call
@@ -82,8 +80,6 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
         everyone = call.exchange(lambda: saved_facts(saved, targets, ctx))
         with call.step():
             ctx.warnings += require_same_save(everyone)
-    ctx.tensors, proxy = saved.tensors, weakref.proxy(ctx)
-    call.when_summoned = lambda: fetch((), proxy)
 
     # 3. Give every process the whole outline of the state: its keys, shapes and plain values, without tensor data.
     if from_main:
@@ -91,11 +87,17 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
     elif saved.save_ids:
         merge_keys(call, saved.per_process_dicts(targets), to_all=True)
 
-    # 4. Check each target against its section. Pipeline stages each use some keys, so they judge the rest together.
+    # 4. Check each target against its section. Only load hooks and quantized weights can make that wait for values.
     with call.step() as step:
-        plans = check(targets, pickle.loads(pickled_outline) if from_main and ctx.rank else saved.outline, ctx)
-        step.compare = verdict_of_checks(plans, ctx.report)
-    reports = call.exchange(lambda: report_facts(plans, ctx.report)) if step.differs else None
+        checks = Checks(targets, pickle.loads(pickled_outline) if from_main and ctx.rank else saved.outline, ctx)
+        step.flag = bool(checks.reads)
+        step.compare = "" if step.flag else checks.finish()
+    if step.any_flag:
+        _deliver_values_to_check(checks, saved.tensors, ctx)
+        with call.step() as step:
+            step.compare = checks.finish()
+    # Pipeline stages each use some keys, so they judge the rest together.
+    reports = call.exchange(lambda: report_facts(checks.plans, ctx.report)) if step.differs else None
 
     # 5. Raise what the checks have found. Otherwise make room for everything, and plan who sends what to whom.
     with call.step():
@@ -104,12 +106,12 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
         ctx.report.raise_if_any()
         ctx.engine.before_load()
         mover = call.runtime.mover(sends=from_main)
-        reads = [_allocate(target, plan, ctx) for target, plan in plans.items()]
+        reads = [_readable(plan.allocate(ctx), target, ctx) for target, plan in checks.plans.items()]
     deliveries = plan_deliveries(reads, saved.tensors, from_main, call, mover)
 
     # 6. Write the targets, one after the other.
     done: list[Target] = []
-    for (target, plan), deliver in zip(plans.items(), deliveries):
+    for (target, plan), deliver in zip(checks.plans.items(), deliveries):
         _write(target, plan, deliver, _progress(target, done), ctx)
         done.append(target)
     if call.runtime.is_lazy:
@@ -125,8 +127,12 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
 def _write(target: Target, plan: LoadPlan, deliver: Callable[[], None], progress: str, ctx: LoadContext) -> None:
     """Move the tensors, hand them to the target, and update the engine's copies of them. Each is a step."""
     try:
-        with ctx.call.step(progress):
+        with ctx.call.step(progress) as step:
+            step.flag = bool(plan.gathers)
             deliver()
+        if step.any_flag:
+            with ctx.call.step(progress):
+                _gather_pieces({target: plan}, ctx)
         with ctx.call.step(progress):
             plan.commit(ctx)
     except ProcessLostError:
@@ -140,8 +146,39 @@ def _write(target: Target, plan: LoadPlan, deliver: Callable[[], None], progress
             plan.refresh(ctx)
 
 
-def _allocate(target: Target, plan: LoadPlan, ctx: LoadContext) -> list[ReadItem]:
-    reads = plan.allocate(ctx)
+def _deliver_values_to_check(checks: Checks, tensors: Sequence[SavedTensor], ctx: LoadContext) -> None:
+    """Every process takes part, also one whose own checks need nothing, such as another pipeline stage."""
+    with ctx.call.step() as step:
+        mover = ctx.runtime.mover(sends=ctx.from_main)
+        reads = [read for target, own in checks.reads.items() for read in _readable(own, target, ctx)]
+        step.flag = any(plan.gathers for plan in checks.plans.values())
+    (deliver,) = plan_deliveries([reads], tensors, ctx.from_main, ctx.call, mover)
+    with ctx.call.step():
+        deliver()
+    if step.any_flag:
+        _gather_pieces(checks.plans, ctx)
+
+
+def _gather_pieces(plans: Mapping[Target, LoadPlan], ctx: LoadContext) -> None:
+    """Carry out the plans' `gathers`, which give load hooks whole tensors of which each process has only a piece."""
+    call = ctx.call
+    with call.step():
+        pieces = {(t.path, key): piece for t, plan in plans.items() for key, piece in plan.own_pieces().items()}
+        names = {piece: name for name, piece in pieces.items()}
+        reads = [read for plan in plans.values() for read in plan.gathers]
+        lacking = {names[piece]: to for piece, to in reads if not piece.is_complete}
+    # Processes may ask for different tensors. Each offers its piece, if it has one, of all that any has asked for.
+    requests = call.exchange(lambda: {name: Shard(to.shape, to.dtype) for name, to in lacking.items()})
+    offer = {name: pieces.get(name, blank).astype(blank.dtype) for each in requests for name, blank in each.items()}
+    wholes = gather(offer, call, True, out={name: to.views[0] for name, to in lacking.items() if to.is_whole})
+    with call.step():
+        # A tensor that was passed as `out` has its values by now, and torch skips a copy of a tensor onto itself.
+        copies = [(piece if piece.is_complete else whole_shard(wholes[names[piece]]), to) for piece, to in reads]
+        ctx.runtime.mover(sends=False).run(copies=(((to, source), to.boxes, to.dtype) for source, to in copies))
+
+
+def _readable(reads: list[ReadItem], target: Target, ctx: LoadContext) -> list[ReadItem]:
+    """Returns `reads`, or raises if this process reads for itself and was not given the pieces that they need."""
     if not ctx.from_main:
         check_own_pieces(reads, target.path)
     return reads

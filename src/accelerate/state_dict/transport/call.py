@@ -51,12 +51,16 @@ def without_autograd() -> Iterator[None]:
 
 @dataclass
 class Step:
-    """Lets a step compare a text between the processes, at no cost beyond its own all-reduce."""
+    """Lets a step compare a text and share a flag between the processes, at no cost beyond its own all-reduce."""
 
     # Set this inside the block.
     compare: str = ""
     # After the block, this says whether `compare` was not the same on every process.
     differs: bool = False
+    # Set this inside the block, to ask for collectives that the other processes cannot know to be needed.
+    flag: bool = False
+    # After the block, this says whether any process has set `flag`.
+    any_flag: bool = False
 
 
 class Call:
@@ -67,7 +71,6 @@ class Call:
         self.method = method
         # The same on every process, and on no other call. It is known after `opening`.
         self.id = ""
-        self.when_summoned: Callable[[], object]
 
     @contextmanager
     def opening(self) -> Iterator[Step]:
@@ -102,20 +105,10 @@ class Call:
         step = Step()
         with _caught() as errors:
             yield step
-        while (status := self.comm.barrier(failed=bool(errors), digest=checksum(step.compare))).summoned:
-            with _caught() as more:
-                self.when_summoned()
-            errors += more
+        status = self.comm.barrier(step.flag, bool(errors), checksum(step.compare))
         if status.failed:
             self._raise_everywhere(errors, progress)
-        step.differs = status.differs
-
-    def summon(self) -> None:
-        """
-        From inside a step, before collectives that the others may not expect. When this returns, each of them has
-        either summoned too, or has reached the end of the step and is calling `when_summoned`.
-        """
-        self.comm.barrier(summons=True)
+        step.differs, step.any_flag = status.differs, status.any_flag
 
     def exchange(self, collect: Callable[[], Facts]) -> list[Facts]:
         """What `collect` returns on each process, by rank, in one all-gather. If it raises anywhere, all raise."""

@@ -43,9 +43,9 @@ def buckets_per_round(timeout: float) -> int:
 
 
 class Status(NamedTuple):
-    """Whether any process has summoned the others, whether any has failed, and whether their digests differ."""
+    """Whether any process has set its flag, whether any has failed, and whether their digests differ."""
 
-    summoned: bool
+    any_flag: bool
     failed: bool
     differs: bool
 
@@ -82,12 +82,12 @@ class Comm:
         """Says that this process is still at work, which restarts the timeout of those that wait in `barrier`."""
         self.maximum([True, False, False, 0, 0])
 
-    def barrier(self, summons: bool = False, failed: bool = False, digest: int = 0) -> Status:
+    def barrier(self, flag: bool = False, failed: bool = False, digest: int = 0) -> Status:
         """Wait until no process is at work any more."""
         while True:
-            at_work, summoned, any_failed, highest, negated = self.maximum([False, summons, failed, digest, -digest])
+            at_work, any_flag, any_failed, highest, negated = self.maximum([False, flag, failed, digest, -digest])
             if not at_work:
-                return Status(bool(summoned), bool(any_failed), highest != -negated)
+                return Status(bool(any_flag), bool(any_failed), highest != -negated)
 
     def all_gather(self, blob: bytes) -> list[bytes]:
         """Every process's `blob`, by rank."""

@@ -32,7 +32,6 @@ BACKEND = "emu:strict"
 def install():
     """Makes the emulated device this process's accelerator."""
     from accelerate import Accelerator, DistributedType, PartialState
-    from accelerate.state_dict.objects.model import on_demand
     from accelerate.state_dict.transport import staging
 
     from . import device, group, stream  # noqa: F401
@@ -43,7 +42,6 @@ def install():
     PartialState._prepare_backend = prepare_backend
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
     staging.DEVICES_WITH_PINNED_MEMORY.add(device.DEVICE.type)
-    on_demand._RESIZING_DEVICES += (device.DEVICE.type,)
     for name in ("get_state_dict", "load_from_state_dict"):
         setattr(Accelerator, name, stream.watched()(getattr(Accelerator, name)))
 

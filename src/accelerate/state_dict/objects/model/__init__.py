@@ -11,96 +11,21 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""A model's state: `{name: tensor}`, with the bare model's names."""
+"""
+A model's state: `{name: tensor}`, under the names that the model has without any wrapper.
 
-from __future__ import annotations
+    target      `ModelTarget`, which a get and a load call.
+    live        The model as this process holds it.
+    weights     One class for each kind of live tensor: plain, tensor subclass, bitsandbytes.
+    quantized   The scales that belong to the weights of bitsandbytes.
+    plan        Checks a saved state against the model, and decides how each entry is written.
+    hooks       Runs the model's own `load_state_dict` with its load hooks.
+    dry_run     Tries those hooks, and undoes what they did.
+    guard       Stops a hook from using a tensor that does not have its values.
+    local       A model that is not reshardable, of which each process keeps its own pieces.
+"""
 
-from collections.abc import Mapping
-from typing import Any
-
-from torch import nn
-
-from ...format.layout import HEADER
-from ...torch_adapter import module_versions
-from ..base import LoadPlan, Section, Target
-from ..context import Described, GetContext, LoadContext
-from ..names import match_names
-from .live import LiveModel
-from .local import BoundModel, BoundModelPlan
-from .masters import MasterWeights
-from .packed import PackedPlan, PackedWeights
-from .plan import ModelPlan
-from .subclasses import SubclassPlan, SubclassWeights
+from .target import ModelTarget
 
 
-class Live(
-    PackedWeights,
-    SubclassWeights,
-    MasterWeights,
-    LiveModel,
-):
-    """Each base adds a kind of weight to the last one."""
-
-
-class Plan(
-    PackedPlan,
-    SubclassPlan,
-    ModelPlan,
-):
-    """Likewise."""
-
-
-class ModelTarget(Target):
-    kind = "model"
-    types = nn.Module
-    passed_as = "a model"
-    has_header = False
-    needs_refresh = True
-    local_keys = frozenset({"weights", "scales", "others"})
-
-    def describe(self, ctx: GetContext) -> Described:
-        return Live(self.obj, self.path, ctx).describe(ctx)
-
-    def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
-        live = Live(self.obj, self.path, ctx, ctx.device)
-        return Plan(live, self._by_bare_name(section, live), _versions(section.state, live), ctx)
-
-    def describe_local(self, ctx: GetContext) -> dict[str, Any]:
-        return BoundModel(self.obj, self.path, ctx).describe_local(ctx)
-
-    def check_local(self, saved: dict[str, Any], reason: str, ctx: LoadContext) -> LoadPlan:
-        ctx.report.hint(f"The state was bound to its partitioning since: {reason}")
-        return BoundModelPlan(BoundModel(self.obj, self.path, ctx, ctx.device), saved, ctx)
-
-    def _by_bare_name(self, section: Section, live: LiveModel) -> dict[Any, Any]:
-        state = section.state
-        if not isinstance(state, Mapping):
-            raise self.wrong_section(section)
-        keys = [key for key in state if key != HEADER]
-        # The model's own keys also have the prefixes of wrappers further inside.
-        own = {key: name for name, key in live.keys.items()}
-        if all(key in own for key in keys) and not all(key in live.keys for key in keys):
-            return {own[key]: state[key] for key in keys}
-        saved = {name: state[key] for key, name in match_names(keys, live.keys, self.path).items()}
-        if not any(name in live.keys for name in saved) and any(
-            isinstance(v, (Mapping, list)) for v in saved.values()
-        ):
-            raise self.wrong_section(section)
-        return saved
-
-
-def _versions(state: Any, live: LiveModel) -> list[Any]:
-    """
-    Load code asks for the version of the class that saved each module. A module's own `state_dict` says. Any other dict
-    is most likely current, and otherwise from before versions were kept, which is what torch takes it for.
-    """
-    saved = module_versions(state)
-    if not (isinstance(saved, Mapping) and isinstance(live.versions, Mapping)):
-        return [live.versions, None]
-    by_name: dict[str, Any] = {live.index.bare(f"{key}."): entry for key, entry in saved.items() if key}
-    by_name.setdefault("", saved.get("", {}))
-    versions = {}
-    for key, now in live.versions.items():
-        name = live.index.bare(f"{key}." if key else "")
-        versions[key] = dict(by_name[name] if name in by_name else now)
-    return [versions]
+__all__ = ["ModelTarget"]

@@ -11,131 +11,151 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Checks a model's saved state against the live model, and loads it."""
+"""
+Checks a model's saved state against the live model, and loads it.
+
+Most entries are written in place, straight from the saved tensors, and the model's own `load_state_dict` runs only if it
+has more to do than that. Load hooks may rename, resize or supply entries. So where the state does not fit a hooked module
+as it stands, a dry run of the hooks has the last word.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
-from ...format.layout import at
+from ...format.layout import Path, at
+from ...format.tree import rebuild
+from ...geometry.composite import Composite
 from ...geometry.shard import SavedTensor, Shard
-from ...torch_adapter import EXTRA_STATE
+from ...transport.comm import BUCKET_BYTES
 from ...transport.deliver import ReadItem
 from ..base import LoadPlan
 from ..context import LoadContext
 from ..counterparts import check_counterparts
 from ..place import place
-from ..report import Report, check_own_pieces, same_values
+from ..report import Report, check_own_pieces
+from .dry_run import dry_run
+from .hooks import Hooks, Inputs, Outcome, Versions, load_with_hooks, make_inputs, tensors_under
 from .live import LiveModel
-from .load_code import Outcome, run_load_code
+from .quantized import ScalesPlan
+from .weights import PackedWeight, Saved, SubclassWeight, Weight, unwrapped, with_ties
+
+
+# Hooked modules that are no larger than this simply get real tensors. A trial on placeholders would save little memory,
+# and would repeat the side effects of their hooks.
+_SMALL_BYTES = 4 * BUCKET_BYTES
 
 
 class ModelPlan(LoadPlan):
-    """
-    Tensors are written in place. The model's own `load_state_dict` runs only if it has more to do than that. Its hooks
-    may rename, resize or supply entries, so where the state does not fit as it stands, a rehearsal has the last word.
-    """
+    def __init__(self, live: LiveModel, saved: dict[Any, Any], versions: list[Versions], ctx: LoadContext) -> None:
+        """`versions` are the module versions that the state may have been saved with, likeliest first."""
+        self.live, self.versions, self.hooks = live, versions, Hooks(live)
+        self.saved = saved = with_ties(unwrapped(saved, live.weights, live.path), live.weights, live.path, ctx.report)
+        ctx.report.names[live.path] = list(saved)
+        self.scales = ScalesPlan(live.quantized, saved, live.path, ctx)
 
-    def __init__(self, live: LiveModel, saved: dict[Any, Any], versions: list[Any], ctx: LoadContext) -> None:
-        """Reports what does not fit. `versions` are the module versions that the state may have, likeliest first."""
-        self.live, self.versions = live, versions[0]
-        saved = self.entries_of(saved, ctx)
+        # 1. Sort the entries by how they compare with the model as it stands.
         quiet = Report(strict=False)
         # What the model is to be given, by bare name.
-        self.state = {name: value for name, value in saved.items() if self.fits(name, value, quiet)}
+        self.state = {name: value for name, value in saved.items() if self._fits(name, value, quiet)}
         odd = [name for name in {**live.entries, **saved} if name not in self.state]
         self.missing = [name for name in odd if name not in saved]
         self.unexpected = [name for name in odd if name not in live.entries]
-        unfit = [name for name in odd if name in saved and name in live.entries]
+        self.unfit = [name for name in odd if name in saved and name in live.entries]
+        for name in self.scales.without_scales:
+            if name in self.state and isinstance(weight := live.weights[name], PackedWeight):
+                self.scales.require_same_bytes(name, saved[name], weight.leaf)
 
-        prefixes = tuple(prefix for prefix, _ in live.load_code)
-        # Load code may accept a key that does not fit, but not a frozen one that `trainable_only` has left out.
-        adaptable = [
-            n for n in odd if type(n) is str and n.startswith(prefixes) and (n in live.entries or n not in live.keys)
-        ]
-        adaptable = [name for name in adaptable if self.may_adapt(name, name in unfit)]
-        # The load code of torch's own layers only upgrades old or unfit states, so it need not run for one that fits.
-        self.runs_load_code = any(not origin.startswith("torch.nn.modules.") for _, origin in live.load_code) or any(
-            name not in live.pieces or id(live.entries[name]) not in live.own_tensors for name in self.state
-        )
-        if adaptable:
-            unfit = self._rehearse({name: saved[name] for name in adaptable if name in saved}, unfit, versions, ctx)
-        for name in unfit:
-            self.fits(name, saved[name], ctx.report)
-        self._check_destinations(ctx)
-        self._warn_of_lost_ties(ctx)
-        self._report_keys(ctx.report)
+        # 2. Find out what the hooks have to say about those that do not fit.
+        self.adaptable = list(filter(self._may_adapt, odd))
+        # Entries such as extra state can only be loaded by their module's own code, which may read the module's tensors.
+        indirect = [name for name in self.state if not self._is_own_weight(name)]
+        self.runs_hooks = self.hooks.must_run or bool(indirect)
+        # The prefixes of the modules whose code needs the saved tensors and their own, and of those that need only
+        # their own. A trial on placeholders may find that they need less.
+        self.needs_state = self.hooks.pre
+        self.needs_tensors = (*self.hooks.post, *(name[: name.rfind(".") + 1] for name in indirect))
+        # If a trial on placeholders has shown that the hooks only rename: its outcome.
+        self.renaming = self._try_placeholders() if self.runs_hooks or self.adaptable else None
+        self.inputs = Inputs()
+        # The saved tensor for each weight that is written in place.
+        self.in_place: dict[Weight, Saved] = {}
 
-    def entries_of(self, saved: dict[Any, Any], ctx: LoadContext) -> dict[Any, Any]:
-        """What `saved` has for the model's entries."""
-        saved = self.with_ties(saved, ctx.report)
-        ctx.report.names[self.live.path] = list(saved)
-        return saved
+    @property
+    def _hooked(self) -> tuple[str, ...]:
+        return self.needs_state + self.needs_tensors
 
-    def may_adapt(self, name: str, is_unfit: bool) -> bool:
-        """Whether load code may decide on an entry that is missing, unexpected or unfit."""
-        return True
-
-    def with_ties(self, saved: dict[Any, Any], report: Report) -> dict[Any, Any]:
-        """A tied weight needs only one of its names, which is all that safetensors files have."""
-        shards, first = self.live.shards, {}  # type: ignore[var-annotated]
-        if len(set(shards.values())) == len(shards):
-            return saved
-        for name, value in saved.items():
-            if name in shards and isinstance(value, SavedTensor) and value.shape == shards[name].shape:
-                twin = first.setdefault(shards[name], name)
-                if saved[twin] is not value and not same_values(saved[twin], value):
-                    report.mismatch(
-                        (*self.live.path, name),
-                        f"is tied to {twin!r} here, but the state has different values for the two. Untie them in the "
-                        "model, or remove the one that is not meant.",
-                    )
-        tied = {name: saved[first[shard]] for name, shard in shards.items() if shard in first}
-        return {**saved, **{n: v for n, v in tied.items() if getattr(saved.get(n, v), "shape", None) == v.shape}}
-
-    def fits(self, name: Any, saved: Any, report: Report) -> bool:
+    def _fits(self, name: Any, saved: Any, report: Report) -> bool:
         live = self.live
-        if (shard := live.shards.get(name)) is not None:
-            return report.fits(saved, shard.shape, shard.dtype, (*live.path, name))
+        if weight := live.weights.get(name):
+            return weight.fits(saved, (*live.path, name), report)
         if name in live.entries and nn.parameter.is_lazy(live.entries[name]):
             report.mismatch((*live.path, name), "is uninitialized, and its module did not give it a shape.")
             return False
         return name in live.entries
 
-    def _rehearse(self, more: dict[str, Any], unfit: list[str], versions: list[Any], ctx: LoadContext) -> list[str]:
-        """Find out whether the model's load code takes `more`. Returns those of `unfit` that are still a problem."""
-        live, state = self.live, {**self.state, **more}
-        # `set_extra_state` may change objects that cannot be put back, so it is given what it already has.
-        harmless = {
-            n: live.entries[n] if n.endswith(EXTRA_STATE) and n in live.entries else v for n, v in state.items()
-        }
-        outcomes: list[tuple[Outcome, Any]] = []
-        for candidate in versions:
-            outcome = run_load_code(live, harmless, candidate, ctx, rehearsal=True)
-            outcomes.append((outcome, candidate))
-            if not (outcome.error or self._still_missing(outcome)):
-                break
-        outcome, candidate = min(outcomes, key=lambda o: (bool(o[0].error), len(self._still_missing(o[0]))))
-        if outcome.error:
-            why = f"{type(outcome.error).__name__}: {outcome.error}"
-            ctx.report.mismatch(live.path, f"The model's own load code refuses the state. {why}")
-            return [name for name in unfit if name not in more or name in why]
-        if outcome.missing is None:
-            return unfit
+    def _is_own_weight(self, name: str) -> bool:
+        """Whether the entry is a parameter or a buffer itself, so that writing to it changes the model."""
+        return name in self.live.weights and id(self.live.entries[name]) in self.live.own_tensors
 
-        for name, shard in live.shards.items():
-            if (saved := outcome.copies.get(id(live.entries[name]))) and name not in self.state:
-                ctx.report.fits(saved, saved.shape, shard.dtype, (*live.path, name))
-        self.missing = self._still_missing(outcome)
-        self.unexpected = [name for name in self.unexpected if name not in more] + outcome.unexpected
-        self.state, self.versions, self.runs_load_code = state, candidate, True
-        ctx.replacements.update(outcome.reshaped)
-        return [name for name in unfit if name not in more]
+    def _may_adapt(self, name: Any) -> bool:
+        """Whether a hook may decide about an entry that is missing, unexpected or unfit."""
+        live, weight = self.live, self.live.weights.get(name)
+        if type(name) is not str or not name.startswith(self.hooks.pre + self.hooks.post):
+            return False
+        # A hook would quantize or dequantize, and could do so for each process's piece on its own.
+        if isinstance(weight, PackedWeight) or (isinstance(weight, SubclassWeight) and name in self.saved):
+            return False
+        # No hook may bring in a frozen weight that `trainable_only` has left out.
+        return name in live.entries or name not in live.keys
+
+    # Dry runs.
+
+    def _proposed(self) -> dict[str, Any]:
+        """The state that the model gets if its hooks accept the entries that do not fit."""
+        return self.state | {name: self.saved[name] for name in self.adaptable if name in self.saved}
+
+    def _try_placeholders(self) -> Outcome | None:
+        """Spare large hooked modules their real tensors, if a dry run on placeholders shows that none is needed."""
+        live, partitioned = self.live, self.live.engine.partitioned
+        # A post-hook gets the live tensors at no cost, unless they have to be gathered, or copied for a dry run.
+        costly = self._hooked if partitioned or self.adaptable else self.needs_state
+        tensors = [t for t in tensors_under(live, costly).values() if not nn.parameter.is_lazy(t)]
+        if sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors) <= _SMALL_BYTES:
+            return None
+        outcome, quiet = self._dry_runs(None), Report(strict=False)
+        if outcome.needs_values or outcome.missing is None or (outcome.error and not self.adaptable):
+            return None
+        for key, saved in outcome.copies.items():
+            if key not in live.weight_of or not live.weight_of[key].fits(saved, (), quiet):
+                return None
+        self.needs_state = ()
+        if partitioned and self.needs_tensors:
+            again = dry_run(live, self._proposed(), outcome.versions, None, (), post_hooks=True)
+            if not (again.needs_values or again.error):
+                self.needs_tensors = ()
+        return outcome
+
+    def _dry_runs(self, inputs: Inputs | None) -> Outcome:
+        """The best outcome among the module versions that the state may have."""
+        outcomes, state = [], self._proposed()
+        for versions in self.versions if self.adaptable else self.versions[:1]:
+            outcome = dry_run(self.live, state, versions, inputs, self._hooked, post_hooks=False)
+            # All that a post-hook can add to the verdict is to excuse keys.
+            if self.adaptable and self.hooks.post and (self._still_missing(outcome) or outcome.unexpected):
+                outcome = dry_run(self.live, state, versions, inputs, self._hooked, post_hooks=True)
+            if (outcome.needs_values and not inputs) or not (outcome.error or self._still_missing(outcome)):
+                return outcome
+            outcomes.append(outcome)
+        return min(outcomes, key=lambda outcome: (bool(outcome.error), len(self._still_missing(outcome))))
 
     def _still_missing(self, outcome: Outcome) -> list[str]:
+        """torch also lists the weights that `trainable_only` leaves out, and a tied weight that came by another name."""
         live = self.live
         known = {**live.index.parameters, **live.index.buffers}
         return [
@@ -144,11 +164,65 @@ class ModelPlan(LoadPlan):
             if (name in live.entries or name not in live.keys) and id(known.get(name)) not in outcome.copies
         ]
 
+    # The rest of the check.
+
+    def values_to_check(self, ctx: LoadContext) -> list[ReadItem] | None:
+        if self.renaming or not self.adaptable:
+            return self.scales.to_check or None
+        hooked = tensors_under(self.live, self._hooked)
+        entries = {n: v for n, v in self._proposed().items() if self._is_among(n, self._hooked, hooked)}
+        self.inputs = make_inputs(self.live, entries, hooked, ctx)
+        self.gathers = self.inputs.gathers
+        return self.scales.to_check + self.inputs.reads
+
+    def _is_among(self, name: str, prefixes: tuple[str, ...], tensors: Mapping[int, torch.Tensor]) -> bool:
+        """Whether an entry belongs to the modules under `prefixes`, or is tied to one of their `tensors`."""
+        return name.startswith(prefixes) or id(self.live.entries.get(name)) in tensors
+
+    def finish_check(self, ctx: LoadContext) -> None:
+        live, report = self.live, ctx.report
+        self.scales.finish_check(ctx)
+        if self.adaptable:
+            self._accept(self.renaming or self._dry_runs(self.inputs), ctx)
+            self.inputs, self.gathers = Inputs(), ()
+        for name in self.unfit:
+            self._fits(name, self.saved[name], report)
+        self._check_destinations(ctx)
+        self._warn_of_lost_ties(ctx)
+        for name in self.unexpected:
+            report.unexpected((*live.path, name))
+        for name in self.missing:
+            report.missing((*live.path, name))
+        if not any(getattr(live.entries.get(name), "requires_grad", True) for name in self.missing):
+            if any(name in live.index.parameters for name in self.missing):
+                report.hint("If the state was taken with `trainable_only=True`, load it with the same option.")
+        for name in live.quantized:
+            if name not in self.saved and name not in self.missing:
+                report.mismatch((*live.path, name), "is quantized, and load code would write it without its scales.")
+
+    def _accept(self, outcome: Outcome, ctx: LoadContext) -> None:
+        """Replace the findings about the entries that do not fit with those of a dry run."""
+        live, adaptable = self.live, set(self.adaptable)
+        if outcome.error:
+            why = f"{type(outcome.error).__name__}: {outcome.error}"
+            ctx.report.mismatch(live.path, f"The model's own load code refuses the state. {why}")
+            self.unfit = [name for name in self.unfit if name not in adaptable or name in why]
+        elif outcome.missing is not None:
+            # torch would cast a renamed entry to any dtype, such as from floats to integers.
+            for name, weight in live.weights.items():
+                saved = outcome.copies.get(id(live.entries[name]))
+                if isinstance(saved, SavedTensor) and isinstance(weight.leaf, Shard) and name not in self.state:
+                    ctx.report.fits(saved, saved.shape, weight.leaf.dtype, (*live.path, name))
+            self.missing = self._still_missing(outcome)
+            self.unexpected = [name for name in self.unexpected if name not in adaptable] + outcome.unexpected
+            self.unfit = [name for name in self.unfit if name not in adaptable]
+            self.state, self.versions, self.runs_hooks = self._proposed(), [outcome.versions], True
+            ctx.replacements.update(outcome.reshaped)
+
     def _check_destinations(self, ctx: LoadContext) -> None:
         live = self.live
-        for name, value in self.state.items():
-            if name in live.entries and name not in live.shards and not nn.parameter.is_lazy(live.entries[name]):
-                check_counterparts(value, live.entries[name], (*live.path, name), ctx)
+        for name in self._others():
+            check_counterparts(self.state[name], live.entries[name], (*live.path, name), ctx)
         absent = set(self.missing)
         for name, buffer in live.index.buffers.items():
             if name in absent or (name not in live.keys and live.materialized):
@@ -158,72 +232,93 @@ class ModelPlan(LoadPlan):
                         "is a buffer on the meta device, and the state has no values for it. Build the model under "
                         "`init_empty_weights()`, which leaves buffers real.",
                     )
-            elif name in live.shards and _overlaps_itself(buffer):
+            elif name in live.weights and any(step == 0 and n > 1 for step, n in zip(buffer.stride(), buffer.shape)):
                 ctx.report.mismatch((*live.path, name), "is an expanded view, which cannot be written. Clone it.")
         # What the state lacks stays on the meta device, where using it is an error. Its new memory would be garbage.
         for name in absent & live.entries.keys():
             live.materialized.pop(id(live.entries[name]), None)
         ctx.replacements.update({key: new for key, (_, new) in live.materialized.items()})
 
+    def _others(self) -> list[str]:
+        """The entries that only the model's own `load_state_dict` can take, such as extra state."""
+        entries, weights = self.live.entries, self.live.weights
+        return [n for n in self.state if n not in weights and n in entries and not nn.parameter.is_lazy(entries[n])]
+
     def _warn_of_lost_ties(self, ctx: LoadContext) -> None:
-        live, first = self.live, {}  # type: ignore[var-annotated]
-        for name, saved in self.state.items() if live.materialized else ():
+        live = self.live
+        if not live.materialized:
+            return
+        first: dict[int, str] = {}
+        for name, saved in self.state.items():
             if id(live.entries.get(name)) in live.materialized:
                 twin = first.setdefault(id(saved), name)
                 if live.entries[twin] is not live.entries[name]:
-                    ctx.warnings.append(
-                        at(
-                            (*live.path, name),
-                            f"is one tensor with {twin!r} in the state, but not here, so training moves them apart. "
-                            "`init_empty_weights()` unties weights: tie them again after it, before the load.",
-                        )
+                    why = (
+                        f"is one tensor with {twin!r} in the state, but not here, so training moves them apart. "
+                        "`init_empty_weights()` unties weights: tie them again after it, before the load."
                     )
+                    ctx.warnings.append(at((*live.path, name), why))
                     return
 
-    def _report_keys(self, report: Report) -> None:
-        live = self.live
-        for name in self.unexpected:
-            report.unexpected((*live.path, name))
-        for name in self.missing:
-            report.missing((*live.path, name))
-        if not any(getattr(live.entries.get(name), "requires_grad", True) for name in self.missing):
-            if any(name in live.index.parameters for name in self.missing):
-                report.hint("If the state was taken with `trainable_only=True`, load it with the same option.")
-
-    def pairs(self) -> dict[Shard, Any]:
-        """The saved tensor for each of the model's shards."""
-        shards = self.live.shards
-        return {shards[name]: saved for name, saved in self.state.items() if name in shards}
+    # The load.
 
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
-        live, shards = self.live, self.live.shards
-        pairs = self.pairs()
-        if not self.runs_load_code:
-            return [(saved, live.destination(saved, shard)) for shard, saved in pairs.items()]
-        reads: list[ReadItem] = []
-        if not ctx.from_main:
-            check_own_pieces([(s, to) for to, s in pairs.items() if getattr(s, "shape", None) == to.shape], live.path)
-        for name, value in live.entries.items():
-            if name in self.state and name not in shards and not nn.parameter.is_lazy(value):
-                self.state[name] = place(
-                    self.state[name], live.materialized.get(id(value), (value, value))[1], reads, ctx
-                )
+        reads = self.scales.allocate(ctx)
+        if self.runs_hooks:
+            self._allocate_for_hooks(reads, ctx)
+        else:
+            self.in_place = {self.live.weights[name]: saved for name, saved in self.state.items()}
+        for weight, saved in self.in_place.items():
+            reads += weight.reads(saved)
         return reads
 
+    def _allocate_for_hooks(self, reads: list[ReadItem], ctx: LoadContext) -> None:
+        """Decide which entries the hooks get as real tensors. The rest are still written in place."""
+        live, state = self.live, self.state
+        for name in self._others():
+            state[name] = place(state[name], live.with_memory(live.entries[name]), reads, ctx)
+        if self.renaming:
+            self.in_place = {live.weight_of[key]: saved for key, saved in self.renaming.copies.items()}
+            real = {name: value for name, value in state.items() if not isinstance(value, (SavedTensor, Composite))}
+        else:
+            hooked = tensors_under(live, self.needs_state)
+            real = {
+                name: value
+                for name, value in state.items()
+                if not self._is_own_weight(name) or self._is_among(name, self.needs_state, hooked)
+            }
+            self.in_place = {live.weights[name]: saved for name, saved in state.items() if name not in real}
+            if not ctx.from_main:
+                # Pieces that were saved on another layout might not add up, which a gather would find out too late.
+                pairs = [(real[name], weight.leaf) for name, weight in live.weights.items() if name in real]
+                plain = [(s, to) for s, to in pairs if isinstance(s, SavedTensor) and isinstance(to, Shard)]
+                check_own_pieces([(s, to) for s, to in plain if s.shape == to.shape], live.path)
+        self.inputs = make_inputs(live, real, tensors_under(live, self._hooked), ctx)
+        self.gathers = self.inputs.gathers
+        reads += self.inputs.reads
+
+    def own_pieces(self) -> dict[Path, Shard]:
+        found: dict[Path, Shard] = {}
+        rebuild(self.saved, lambda v, path: found.setdefault(path, v) if isinstance(v, Shard) else v, ("saved",))
+        for name, parameter in self.live.index.parameters.items():
+            if entry := self.live.engine.partitioned.get(id(parameter)):
+                found["live", name] = entry.shard
+        return found
+
     def commit(self, ctx: LoadContext) -> None:
-        live = self.live
-        for tensor, new in live.materialized.values():
-            if self.runs_load_code:
-                # Load code may pass over a tensor. New memory holds garbage, which nothing could tell from weights.
-                ctx.engine.tensors.local(new).fill_(math.nan if new.is_floating_point() or new.is_complex() else 0)
-            ctx.engine.tensors.materialize(tensor, new)
+        live, tensors = self.live, ctx.engine.tensors
+        for key, (tensor, new) in live.materialized.items():
+            if live.weight_of[key] not in self.in_place:
+                # A hook may pass over a tensor. New memory holds garbage, which nothing could tell from weights.
+                tensors.local(new).fill_(math.nan if new.is_floating_point() or new.is_complex() else 0)
+            tensors.materialize(tensor, new)
         ctx.engine.offloaded.keep_loaded(live.module)
-        self.after_write()
-        if not self.runs_load_code:
+        self.scales.commit()
+        live.clear_caches()
+        if not self.runs_hooks:
             return
-        outcome = run_load_code(live, self.state, self.versions, ctx, rehearsal=False)
-        if outcome.error:
-            raise outcome.error
+        outcome = load_with_hooks(live, self.state, self.versions[0], self.inputs)
+        self.inputs, self.gathers = Inputs(), ()
         unused = [name for name in outcome.unexpected if name not in self.unexpected]
         if unused and set(self._still_missing(outcome)) - set(self.missing):
             raise RuntimeError(
@@ -232,18 +327,11 @@ class ModelPlan(LoadPlan):
             )
         for name, tensor in (*live.module.named_parameters(), *live.module.named_buffers()):
             if id(tensor) in live.materialized and id(tensor) not in outcome.copies:
-                if (local := ctx.engine.tensors.local(tensor)).numel() and local.isnan().all():
+                if (local := tensors.local(tensor)).numel() and local.isnan().all():
                     raise RuntimeError(
                         f"The model's load code has given no values to {name!r}, which was on the meta device. Build "
                         "its module outside `init_empty_weights()`, or add it to the state."
                     )
 
-    def after_write(self) -> None:
-        """Runs when the tensors that are written in place have their values, and before any load code."""
-
     def refresh(self, ctx: LoadContext) -> None:
         ctx.engine.after_model_load(self.live.module)
-
-
-def _overlaps_itself(tensor: Any) -> bool:
-    return any(stride == 0 and n > 1 for stride, n in zip(tensor.stride(), tensor.shape))
