@@ -16,5 +16,8 @@ The code behind `Accelerator.get_state_dict` and `Accelerator.load_from_state_di
 
 Start with `pipeline/get.py` and `pipeline/load.py`, which show each call from top to bottom. They ask `objects` what the
 state of a model, an optimizer or another target is. That asks `engines` where the data lives, and `transport` moves it.
+`geometry` says which part of a tensor is where, `format` what a stored state looks like, and `files` reads and writes it.
+To add an engine, see `engines/__init__.py`.
+
 Nothing is imported here, so that `import accelerate` pays only for the names that it exports.
 """

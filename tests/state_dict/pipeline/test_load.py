@@ -28,7 +28,7 @@ from accelerate.test_utils.testing import slow
 from accelerate.utils import LoadResult
 
 from ..checks import Box, assert_refused, on_main, snapshot, tensors_of, trained, warnings_of
-from ..harness import Job, assert_same, launch
+from ..harness import Job, assert_same, launch, make_accelerator
 
 
 def identities():
@@ -61,6 +61,20 @@ def frees_the_dict():
     job.accelerator.load_from_state_dict(state, job.targets)
     del state
     assert not any(tensor() is not None for tensor in tensors)
+
+
+def frees_the_model():
+    accelerator = make_accelerator("ddp")
+    gc.collect()
+    gc.disable()
+    for form in ("full", "sharded"):
+        model = torch.nn.Linear(2, 2)
+        state = accelerator.get_state_dict({"model": model}, form=form)
+        accelerator.load_from_state_dict(state, {"model": model})
+        list(accelerator.iter_state_dict(model))
+        alive = list(map(weakref.ref, [model, model.weight, *tensors_of(state)]))
+        del model, state
+        assert not any(each() is not None for each in alive), form
 
 
 def not_strict():
@@ -101,6 +115,9 @@ class LoadTest(unittest.TestCase):
     @slow
     def test_the_dict_is_freed_without_a_garbage_collection(self):
         launch(frees_the_dict, 2)
+
+    def test_no_cycle_keeps_a_model_or_a_sharded_dict_alive(self):
+        launch(frees_the_model, 2)
 
     def test_strict(self):
         launch(not_strict, 2)

@@ -186,7 +186,10 @@ def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
 
     def leaf(value: Any, where: Path) -> Any:
         if subclass.is_stored(value):
-            return rebuild(subclass.from_stored(value), leaf, where, stop=is_reference)
+            return subclass.from_stored(value).map(lambda part: shard_for(part, where))
+        return shard_for(value, where)
+
+    def shard_for(value: Any, where: Path) -> Any:
         if not is_reference(value):
             return value
         try:

@@ -67,6 +67,13 @@ class LoadPlan:
         """Make room without changing the target, and say where each saved tensor is to go."""
         return []
 
+    def has_stale_data(self) -> bool:
+        """Whether some tensors turned out not to be usable as they arrived, as master weights of another step are."""
+        return False
+
+    def mark_stale(self) -> None:
+        """Runs on every process before `commit`, if any of them `has_stale_data`."""
+
     def commit(self, ctx: LoadContext) -> None:
         """Finish the load, once the tensors have arrived."""
         raise NotImplementedError

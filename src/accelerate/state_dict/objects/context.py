@@ -52,22 +52,22 @@ class Described:
     not_reshardable: str | None = None
 
 
+@dataclass
 class Context:
     """What both a get and a load have. One is made for each call, so nothing that it caches can go stale."""
 
-    def __init__(
-        self, accelerator: Accelerator, call: Call, models: Sequence[nn.Module], trainable_only: bool
-    ) -> None:
-        self.accelerator = accelerator
-        self.call, self.runtime = call, call.runtime
-        self.rank, self.size = call.comm.rank, call.comm.size
-        # The models in this call. The engine also knows those that were prepared and not passed.
-        self.models = models
-        known = list({id(model): model for model in [*cast(Any, accelerator)._models, *models]}.values())
-        self.engine = engine_class(accelerator, known)(accelerator, known)
+    accelerator: Accelerator
+    call: Call
+    # The models in this call. The engine also knows those that were prepared and not passed.
+    models: Sequence[nn.Module]
+    trainable_only: bool
+
+    def __post_init__(self) -> None:
+        self.runtime, self.rank, self.size = self.call.runtime, self.call.comm.rank, self.call.comm.size
+        known = list({id(model): model for model in [*cast(Any, self.accelerator)._models, *self.models]}.values())
+        self.engine = engine_class(self.accelerator, known)(self.accelerator, known)
         # A lazy device runs what is pending as one graph. Otherwise reading each tensor would compile a graph of its own.
         self.runtime.run_pending()
-        self.trainable_only = trainable_only
         # These are given at the very end, so that a filter that turns warnings into errors cannot interrupt the call.
         self.warnings: list[str] = []
         # A load may give a parameter memory or another shape. For the `id` of each such parameter, this has a tensor like
@@ -99,18 +99,10 @@ class Context:
         return composite
 
 
+@dataclass
 class GetContext(Context):
-    def __init__(
-        self,
-        accelerator: Accelerator,
-        call: Call,
-        models: Sequence[nn.Module],
-        trainable_only: bool,
-        dtype: torch.dtype | None,
-    ) -> None:
-        super().__init__(accelerator, call, models, trainable_only)
-        # What to cast a model's floating-point tensors to.
-        self.dtype = dtype
+    # What to cast a model's floating-point tensors to.
+    dtype: torch.dtype | None
 
     def describe(self, state: Any, path: Path, convert_numpy: bool = False) -> Described:
         """Describe any nested `state`, such as an object's own `state_dict`. `path` is where it lies in the result."""
@@ -132,25 +124,15 @@ class GetContext(Context):
         return Described(rebuild(state, describe_value, path), placements=placements)
 
 
+@dataclass
 class LoadContext(Context):
-    def __init__(
-        self,
-        accelerator: Accelerator,
-        call: Call,
-        models: Sequence[nn.Module],
-        trainable_only: bool,
-        strict: bool,
-        device: torch.device,
-        from_main: bool,
-    ) -> None:
-        super().__init__(accelerator, call, models, trainable_only)
-        self.report = Report(strict)
-        # Where saved tensors go that have no live counterpart to take a device from.
-        self.device = device
-        # Whether the main process reads for all. If not, each process has its own state, or only its own pieces of it.
-        self.from_main = from_main
-        # The saved bools, numbers and strings, for `LoadResult.values`.
-        self.values: dict[Path, Any] = {}
+    report: Report
+    # Where saved tensors go that have no live counterpart to take a device from.
+    device: torch.device
+    # Whether the main process reads for all. If not, each process has its own state, or only its own pieces of it.
+    from_main: bool
+    # The saved bools, numbers and strings, for `LoadResult.values`.
+    values: dict[Path, Any] = field(default_factory=dict)
 
     def skip(self, path: Path, why: str) -> None:
         """Go on without the state at `path`, and tell the user so."""

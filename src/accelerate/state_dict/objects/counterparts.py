@@ -59,6 +59,8 @@ def counterparts(obj: Any, saved: Any, ctx: LoadContext) -> Any:
     stands in for each such slot. This needs no header, and so also serves a state from another engine.
     """
     paths = [(*path, "state") for path in dicts_with(saved, "param_groups")]
+    if not paths:
+        return obj.state_dict()
     # By the `id` of each `"state"` dict that an optimizer returns: that dict, and the parameter for each of its keys.
     packed: dict[int, tuple[dict[Any, Any], dict[Any, torch.Tensor]]] = {}
 
@@ -73,7 +75,7 @@ def counterparts(obj: Any, saved: Any, ctx: LoadContext) -> Any:
         packed[id(state["state"])] = state["state"], sharded
 
     with ExitStack() as hooks:
-        for held in held_by(obj) if paths else ():
+        for held in held_by(obj):
             if issubclass(type(held), torch.optim.Optimizer):
                 # A wrapper that never ran torch's constructor takes no hooks.
                 with suppress(AttributeError):

@@ -12,7 +12,7 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Saves and restores this process's pieces of tensors as they are, for state that cannot be resharded.
+Saves and loads state that cannot be mapped back to whole tensors. Each process keeps its own local pieces as they are.
 
 Each piece is stored as if it were a whole tensor, beside a description of how it was sharded. A load makes the same
 distributed tensor again from the two, which only works on the same mesh.
@@ -26,15 +26,37 @@ from typing import Any
 import torch
 
 from ..format import subclass
-from ..format.bound import LocalTensor
-from ..format.layout import Path, at
+from ..format.bound import LocalTensor, bind, refusal
+from ..format.layout import Path, at, process_key
 from ..format.tree import find, is_dense, rebuild
 from ..geometry.shard import CPU, Shard, whole_shard
 from ..transport.deliver import ReadItem
-from .base import LoadPlan
-from .context import GetContext, LoadContext
+from .base import LoadPlan, Section, Target
+from .context import Described, GetContext, LoadContext
 from .counterparts import held_by
 from .place import place
+
+
+class NonReshardableTarget(Target):
+    """Wraps the `inner` target, and calls its `describe_local` and `check_local`. `reason` is for the user."""
+
+    def __init__(self, inner: Target, reason: str) -> None:
+        super().__init__(inner.obj, inner.path)
+        self.inner, self.reason = inner, reason
+
+    def describe(self, ctx: GetContext) -> Described:
+        if not self.inner.local_keys:
+            raise NotImplementedError(self.reason)
+        state = bind(self.inner.describe_local(ctx), self.reason, ctx.rank, ctx.size)
+        return Described(state, per_process_keys=[self.path], not_reshardable=self.reason)
+
+    def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
+        count, own = section.state.get("num_processes"), section.state.get(process_key(ctx.rank))
+        if count != ctx.size:
+            raise refusal(self.reason, self.path, f"needs {count} processes, where there are {ctx.size}.")
+        if not (own and isinstance(own, dict) and own.keys() == self.inner.local_keys):
+            raise self.inner.wrong_section(section)
+        return self.inner.check_local(own, self.reason, ctx)
 
 
 def describe_local_tensors(state: Any, path: Path, ctx: GetContext) -> Any:

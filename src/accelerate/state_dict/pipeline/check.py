@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import NotReshardableError, StateMismatchError
@@ -23,71 +23,65 @@ from ..format.bound import reason_of, with_advice
 from ..format.layout import Path, show
 from ..objects.base import CallPlan, LoadPlan, Target
 from ..objects.context import LoadContext
-from ..objects.non_reshardable import NonReshardableTarget
+from ..objects.local import NonReshardableTarget
 from ..transport.deliver import ReadItem
-from .facts import verdict_of_checks
 from .saved import Outline
 from .targets import Targets
 
 
-class Checks:
+Plans = dict[Target, LoadPlan]
+
+
+def check_models(targets: Targets, outline: Outline, ctx: LoadContext) -> tuple[Plans, dict[Target, list[ReadItem]]]:
     """
-    The checks of one load. Problems go to `ctx.report`.
-
-    Models come first, since their load can change the shapes that an optimizer has to fit. A model's check may need the
-    values of some tensors, as a dry run of its load hooks does. The rest waits in `finish` until those have arrived.
+    Models come first, since their load can change the shapes that an optimizer has to fit. Also returns the reads for
+    each model whose check needs the values of some tensors, as a dry run of its load hooks does.
     """
+    _report_unmatched(targets, outline, ctx)
+    plans = _check([target for target in targets.own if target.kind == "model"], outline, ctx)
+    reads = {}
+    for target, plan in plans.items():
+        with _reporting(ctx):
+            if (needed := plan.values_to_check(ctx)) is not None:
+                reads[target] = needed
+    return plans, reads
 
-    def __init__(self, targets: Targets, outline: Outline, ctx: LoadContext) -> None:
-        self._targets, self._outline, self._ctx = targets, outline, ctx
-        self._is_finished = False
-        # A plan for each target that has something to load. After `finish`, they are in the order of loading.
-        self.plans: dict[Target, LoadPlan] = {}
-        # The reads that must come before `finish`, for each model that has to wait.
-        self.reads: dict[Target, list[ReadItem]] = {}
-        _report_unmatched(targets, outline, ctx)
-        self._check(target for target in targets.own if target.kind == "model")
-        for target, plan in self.plans.items():
-            with self._reporting():
-                if (reads := plan.values_to_check(ctx)) is not None:
-                    self.reads[target] = reads
 
-    def finish(self) -> str:
-        """Run the remaining checks, unless that has been done. Returns a verdict for the processes to compare."""
-        targets, ctx = self._targets, self._ctx
-        if not self._is_finished:
-            self._is_finished = True
-            self.reads = {}
-            for plan in self.plans.values():
-                with self._reporting():
-                    plan.finish_check(ctx)
-            self._check(target for target in targets.own if target.kind != "model")
-            _excuse_unsaved(self._outline.unsaved, ctx)
-            if targets.one_sided:
-                # A process that lacks a target cannot know whether the others have anything to write to it. So every
-                # process takes the steps of every target, if only to do nothing.
-                self.plans = {target: self.plans.get(target, CallPlan(lambda: None)) for target in targets.all}
-            self.plans = dict(sorted(self.plans.items(), key=lambda item: item[0].load_order))
-        return verdict_of_checks(self.plans, ctx.report)
+def check_the_rest(model_plans: Plans, targets: Targets, outline: Outline, ctx: LoadContext) -> Plans:
+    """Once those values have arrived: a plan for each target that has something to load, in the order of loading."""
+    for plan in model_plans.values():
+        with _reporting(ctx):
+            plan.finish_check(ctx)
+    plans = model_plans | _check([target for target in targets.own if target.kind != "model"], outline, ctx)
+    _excuse_unsaved(outline.unsaved, ctx)
+    if targets.one_sided:
+        # A process that lacks a target cannot know whether the others have anything to write to it. So every process
+        # takes the steps of every target, if only to do nothing.
+        plans = {target: plans.get(target, CallPlan(lambda: None)) for target in targets.all}
+    return {target: plans[target] for target in sorted(plans, key=lambda target: target.load_order)}
 
-    def _check(self, targets: Iterable[Target]) -> None:
-        for target in targets:
-            if section := self._outline.sections.get(target.path):
-                reason = reason_of(section.state)
-                checker = target if reason is None else NonReshardableTarget(target, reason)
-                with self._reporting():
-                    if plan := checker.check(section, self._ctx):
-                        self.plans[target] = plan
 
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except StateMismatchError as error:
-            # The other targets are still checked, so that one error lists every problem.
-            self._ctx.report.mismatch((), str(error))
-        except NotReshardableError as error:
-            raise NotReshardableError(with_advice(error)) from None
+def _check(targets: list[Target], outline: Outline, ctx: LoadContext) -> Plans:
+    plans = {}
+    for target in targets:
+        if section := outline.sections.get(target.path):
+            reason = reason_of(section.state)
+            checker = target if reason is None else NonReshardableTarget(target, reason)
+            with _reporting(ctx):
+                if plan := checker.check(section, ctx):
+                    plans[target] = plan
+    return plans
+
+
+@contextmanager
+def _reporting(ctx: LoadContext) -> Iterator[None]:
+    try:
+        yield
+    except StateMismatchError as error:
+        # The other targets are still checked, so that one error lists every problem.
+        ctx.report.mismatch((), str(error))
+    except NotReshardableError as error:
+        raise NotReshardableError(with_advice(error)) from None
 
 
 def _report_unmatched(targets: Targets, outline: Outline, ctx: LoadContext) -> None:

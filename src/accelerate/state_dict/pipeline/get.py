@@ -28,7 +28,7 @@ from ..format.placements import as_header, with_header
 from ..format.tree import find
 from ..objects.base import Target
 from ..objects.context import Described, GetContext
-from ..objects.non_reshardable import NonReshardableTarget
+from ..objects.local import NonReshardableTarget
 from ..objects.scaler import ENGINE_SCALES_LOSS
 from ..objects.scheduler import warn_of_unsaved_schedulers
 from ..transport.call import Call, without_autograd
@@ -80,6 +80,7 @@ def get(accelerator: Accelerator, obj: Any, options: GetOptions, unwrap: bool, o
         with call.step():
             state = pack(described, call, out)
     else:
+        # The main process first learns of the entries that only others have. Both of these are collectives.
         merge_keys(call, [find(described.state, path) for path in described.per_process_keys], to_all=False)
         state = gather(with_header(described.state, as_header(described.placements)), call, options.all_processes, out)
 
@@ -105,7 +106,7 @@ def describe_everywhere(
     if step.differs or (ctx.size > 1 and any(part.not_reshardable for part in parts.values())):
         everyone = call.exchange(lambda: described_facts(parts, ctx, thorough=True))
         with call.step():
-            described = _follow(reconcile_ranks(everyone), targets, parts, options.form, ctx)
+            described = _apply_verdict(reconcile_ranks(everyone), targets, parts, options.form, ctx)
     return described, ctx.warnings
 
 
@@ -131,7 +132,7 @@ def _describe_as_it_is(target: Target, reason: str, form: str, ctx: GetContext) 
     return NonReshardableTarget(target, reason).describe(ctx)
 
 
-def _follow(
+def _apply_verdict(
     verdict: Verdict, targets: Targets, parts: dict[Target, Described], form: str, ctx: GetContext
 ) -> Described:
     """Bring this process's description into line with what the processes have decided together."""
@@ -149,15 +150,7 @@ def _follow(
 
 def _assemble(targets: Targets, parts: Mapping[Target, Described], ctx: GetContext) -> Described:
     """Nest the targets' descriptions as the targets were nested, under one header."""
-
-    def state_of(node: Node) -> Any:
-        if isinstance(node, dict):
-            return {key: state_of(child) for key, child in node.items() if not isinstance(child, AbsentTarget | None)}
-        if isinstance(node, list):
-            return list(map(state_of, node))
-        return None if node is None else parts[node].state
-
-    whole, header = Described(state_of(targets.tree)), new_header(ctx.size)
+    whole, header = Described(_nested(targets.tree, parts)), new_header(ctx.size)
     for part in parts.values():
         whole.per_process_keys += part.per_process_keys
         whole.placements.update(part.placements)
@@ -168,3 +161,13 @@ def _assemble(targets: Targets, parts: Mapping[Target, Described], ctx: GetConte
     if not isinstance(targets.tree, Target) or targets.tree.has_header:
         whole.state = {**whole.state, HEADER: {**whole.state.get(HEADER, {}), **header}}
     return whole
+
+
+def _nested(node: Node, parts: Mapping[Target, Described]) -> Any:
+    if isinstance(node, dict):
+        return {
+            key: _nested(child, parts) for key, child in node.items() if not isinstance(child, AbsentTarget | None)
+        }
+    if isinstance(node, list):
+        return [_nested(child, parts) for child in node]
+    return None if node is None else parts[node].state

@@ -14,7 +14,7 @@
 """
 `Accelerator.load_from_state_dict`: read, check, allocate, and only then write.
 
-Until the last stage no target changes, so a state that does not fit, or a lack of memory, leaves the job as it was.
+No target changes before the last part of `load`, so a state that does not fit, or a lack of memory, leaves the job as it was.
 """
 
 from __future__ import annotations
@@ -33,13 +33,13 @@ from ..format.layout import show
 from ..geometry.shard import CPU, SavedTensor, Shard, whole_shard
 from ..objects.base import LoadPlan, Target
 from ..objects.context import LoadContext
-from ..objects.report import check_own_pieces
+from ..objects.report import Report, check_own_pieces
 from ..transport.call import without_autograd
 from ..transport.deliver import ReadItem, plan_deliveries
 from ..transport.gather import gather, merge_keys
 from .agree import main_is_source, require_same_save
-from .check import Checks
-from .facts import given, report_facts, saved_facts
+from .check import Plans, check_models, check_the_rest
+from .facts import given, report_facts, saved_facts, verdict_of_checks
 from .saved import SavedState, read_sections
 from .stages import join_reports
 from .targets import kind_of, open_call
@@ -71,7 +71,9 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
     with call.step() as step:
         from_main = main_is_source(who_has_state)
         device = default_device(options.map_location, accelerator.device, accelerator.num_processes)
-        ctx = LoadContext(accelerator, call, targets.models, options.trainable_only, options.strict, device, from_main)
+        ctx = LoadContext(
+            accelerator, call, targets.models, options.trainable_only, Report(options.strict), device, from_main
+        )
         saved = SavedState() if from_main and ctx.rank else read_sections(state, targets, ctx)
         pickled_outline = pickle.dumps(saved.outline) if from_main else b""
         if not from_main and ctx.size > 1:
@@ -87,33 +89,37 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
     elif saved.save_ids:
         merge_keys(call, saved.per_process_dicts(targets), to_all=True)
 
-    # 4. Check each target against its section. Only load hooks and quantized weights can make that wait for values.
+    # 4. Check each target against its section. Only load hooks and quantized weights need tensor data for that.
     with call.step() as step:
-        checks = Checks(targets, pickle.loads(pickled_outline) if from_main and ctx.rank else saved.outline, ctx)
-        step.flag = bool(checks.reads)
-        step.compare = "" if step.flag else checks.finish()
+        outline = pickle.loads(pickled_outline) if from_main and ctx.rank else saved.outline
+        plans, values_needed = check_models(targets, outline, ctx)
+        step.flag = bool(values_needed)
     if step.any_flag:
-        _deliver_values_to_check(checks, saved.tensors, ctx)
-        with call.step() as step:
-            step.compare = checks.finish()
+        _deliver_values_to_check(plans, values_needed, saved.tensors, ctx)
+    with call.step() as step:
+        # The copies for a dry run are freed before anything else is allocated.
+        values_needed.clear()
+        plans = check_the_rest(plans, targets, outline, ctx)
+        step.compare = verdict_of_checks(plans, ctx.report)
     # Pipeline stages each use some keys, so they judge the rest together.
-    reports = call.exchange(lambda: report_facts(checks.plans, ctx.report)) if step.differs else None
+    reports = call.exchange(lambda: report_facts(plans, ctx.report)) if step.differs else None
 
-    # 5. Raise what the checks have found. Otherwise make room for everything, and plan who sends what to whom.
-    with call.step():
+    # 5. Raise what the checks have found, or make room for everything. If the main process reads for all, a gather and
+    # a broadcast then settle what it sends to whom.
+    with call.step() as allocating:
         if reports:
             ctx.report.set_keys(*join_reports(reports, options.strict, bool(targets.one_sided)))
         ctx.report.raise_if_any()
         ctx.engine.before_load()
         mover = call.runtime.mover(sends=from_main)
-        reads = [_readable(plan.allocate(ctx), target, ctx) for target, plan in checks.plans.items()]
+        reads = [_require_own_pieces(plan.allocate(ctx), target, ctx) for target, plan in plans.items()]
+        allocating.flag = any(plan.gathers for plan in plans.values())
     deliveries = plan_deliveries(reads, saved.tensors, from_main, call, mover)
 
     # 6. Write the targets, one after the other.
-    done: list[Target] = []
-    for (target, plan), deliver in zip(checks.plans.items(), deliveries):
-        _write(target, plan, deliver, _progress(target, done), ctx)
-        done.append(target)
+    for position, ((target, plan), deliver) in enumerate(zip(plans.items(), deliveries)):
+        hooks_need_gather = allocating.any_flag and target.kind == "model"
+        _write(target, plan, deliver, hooks_need_gather, _progress(target, list(plans)[:position]), ctx)
     if call.runtime.is_lazy:
         # Otherwise what hooks and custom objects copied would become part of the first training step's graph.
         with call.step("Every target had been written by then."):
@@ -124,13 +130,17 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
     return ctx.report.result, ctx.warnings
 
 
-def _write(target: Target, plan: LoadPlan, deliver: Callable[[], None], progress: str, ctx: LoadContext) -> None:
-    """Move the tensors, hand them to the target, and update the engine's copies of them. Each is a step."""
+def _write(
+    target: Target, plan: LoadPlan, deliver: Callable[[], None], gathers: bool, progress: str, ctx: LoadContext
+) -> None:
+    """Deliver the tensors, gather those that load hooks need whole, commit, and refresh the engine's copies."""
     try:
         with ctx.call.step(progress) as step:
-            step.flag = bool(plan.gathers)
             deliver()
+            step.flag = plan.has_stale_data()
         if step.any_flag:
+            plan.mark_stale()
+        if gathers:
             with ctx.call.step(progress):
                 _gather_pieces({target: plan}, ctx)
         with ctx.call.step(progress):
@@ -146,20 +156,22 @@ def _write(target: Target, plan: LoadPlan, deliver: Callable[[], None], progress
             plan.refresh(ctx)
 
 
-def _deliver_values_to_check(checks: Checks, tensors: Sequence[SavedTensor], ctx: LoadContext) -> None:
+def _deliver_values_to_check(
+    plans: Plans, needed: Mapping[Target, list[ReadItem]], tensors: Sequence[SavedTensor], ctx: LoadContext
+) -> None:
     """Every process takes part, also one whose own checks need nothing, such as another pipeline stage."""
     with ctx.call.step() as step:
         mover = ctx.runtime.mover(sends=ctx.from_main)
-        reads = [read for target, own in checks.reads.items() for read in _readable(own, target, ctx)]
-        step.flag = any(plan.gathers for plan in checks.plans.values())
+        reads = [read for target, own in needed.items() for read in _require_own_pieces(own, target, ctx)]
+        step.flag = any(plan.gathers for plan in plans.values())
     (deliver,) = plan_deliveries([reads], tensors, ctx.from_main, ctx.call, mover)
     with ctx.call.step():
         deliver()
     if step.any_flag:
-        _gather_pieces(checks.plans, ctx)
+        _gather_pieces(plans, ctx)
 
 
-def _gather_pieces(plans: Mapping[Target, LoadPlan], ctx: LoadContext) -> None:
+def _gather_pieces(plans: Plans, ctx: LoadContext) -> None:
     """Carry out the plans' `gathers`, which give load hooks whole tensors of which each process has only a piece."""
     call = ctx.call
     with call.step():
@@ -177,7 +189,7 @@ def _gather_pieces(plans: Mapping[Target, LoadPlan], ctx: LoadContext) -> None:
         ctx.runtime.mover(sends=False).run(copies=(((to, source), to.boxes, to.dtype) for source, to in copies))
 
 
-def _readable(reads: list[ReadItem], target: Target, ctx: LoadContext) -> list[ReadItem]:
+def _require_own_pieces(reads: list[ReadItem], target: Target, ctx: LoadContext) -> list[ReadItem]:
     """Returns `reads`, or raises if this process reads for itself and was not given the pieces that they need."""
     if not ctx.from_main:
         check_own_pieces(reads, target.path)

@@ -75,9 +75,12 @@ def _with_references(described: Any) -> tuple[Any, list[_Stack]]:
     # Tied weights are one shard, and get one row.
     references: dict[Shard, tuple[object, ...]] = {}
 
-    def leaf(shard: Any, path: Path) -> Any:
-        if type(shard) is not Shard:
-            return to_stored(shard.map(lambda part: leaf(part, path))) if type(shard) is Composite else shard
+    def leaf(value: Any, _: Path) -> Any:
+        if type(value) is Shard:
+            return reference_to(value)
+        return to_stored(value.map(reference_to)) if type(value) is Composite else value
+
+    def reference_to(shard: Shard) -> tuple[object, ...]:
         reference = references.get(shard)
         if reference is None:
             boxes, dtype, views = shard.boxes, shard.dtype, shard.views

@@ -50,7 +50,13 @@ BATCH_BYTES = 2 * BUCKET_BYTES
 
 @without_autograd()
 def open_stream(
-    accelerator: Accelerator, model: Any, *, all_processes: bool, trainable_only: bool, dtype: Any, map_location: Any
+    accelerator: Accelerator,
+    model: nn.Module,
+    *,
+    all_processes: bool,
+    trainable_only: bool,
+    dtype: torch.dtype | None,
+    map_location: str,
 ) -> tuple[StateStream, list[str]]:
     """The stream of `model`, and the warnings to give."""
     options = GetOptions(all_processes=bool(all_processes), trainable_only=bool(trainable_only), dtype=dtype)

@@ -141,7 +141,7 @@ def _check_names(live: LiveOptimizer, listed: list[list[Key]], state: dict[Key, 
 
 
 def _check_masters(live: LiveOptimizer, by_name: dict[Key, Any], names: set[str], ctx: LoadContext) -> SavedMasters:
-    masters = SavedMasters((*live.path, MASTERS), bool(by_name))
+    masters = SavedMasters((*live.path, MASTERS))
     ctx.report.names[masters.path] = by_name
     for name, saved in _without_dropped(live, by_name, MASTERS, ctx).items():
         if name not in names:

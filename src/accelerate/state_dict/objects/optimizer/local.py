@@ -58,7 +58,7 @@ def check_local_state(live: LiveOptimizer, saved: dict[str, Any], reason: str, c
     if len(saved["slots"]) != len(live.local.units):
         ctx.report.mismatch(live.path, "The state is damaged: it lacks the slots of some tensors.")
 
-    masters = SavedMasters((*live.path, MASTERS), bool(saved[MASTERS]))
+    masters = SavedMasters((*live.path, MASTERS))
     for name, blocks in saved[MASTERS].items():
         if (entry := ctx.engine.partitioned.get(id(live.known[name]))) and entry.rounded:
             for block, master, weights in zip(blocks, own_blocks(entry.shard), own_blocks(entry.rounded), strict=True):

@@ -54,8 +54,6 @@ class SavedMasters:
     """
 
     path: Path
-    # Whether the state has any. Unlike `reads`, this is the same on every pipeline stage.
-    in_state: bool
     reads: list[ReadItem] = field(default_factory=list)
     # Whether the state has masters for a parameter that has none in this job.
     unusable: bool = False
@@ -69,15 +67,13 @@ class SavedMasters:
 
     def finish(self, ctx: LoadContext) -> bool:
         """Warn of masters that were skipped, and return whether the job's masters are now the saved ones."""
-        # Each process has compared only its own partition, and all have to give the engine the same answer.
-        stale = self.in_state and ctx.call.comm.maximum([bool(self.stale)])[0]
-        if stale or self.unusable:
+        if self.stale or self.unusable:
             ctx.report.skipped(self.path)
             ctx.warnings.append(
                 "The optimizer's master weights were skipped where they do not round to the model's current weights. "
                 "For an exact resume, load the model first and the optimizer second."
-                if stale
+                if self.stale
                 else "The optimizer's master weights were skipped, since this job keeps none. The model has only the "
                 "precision of the weights that it was given."
             )
-        return bool(self.reads) and not stale
+        return bool(self.reads) and not self.stale

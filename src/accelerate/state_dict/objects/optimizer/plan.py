@@ -52,6 +52,13 @@ class OptimizerPlan(LoadPlan):
         self.header = place(self.header, None, reads, ctx, CPU)
         return reads + self.masters.reads
 
+    def has_stale_data(self) -> bool:
+        return bool(self.masters.stale)
+
+    def mark_stale(self) -> None:
+        # Each process has compared only its own partition, and all have to give the engine the same answer.
+        self.masters.stale.add(self.masters.path)
+
     def commit(self, ctx: LoadContext) -> None:
         masters_loaded = self.masters.finish(ctx)
         for tensor, number in self.fills:
