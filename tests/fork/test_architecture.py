@@ -27,7 +27,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 # Accelerate's own, a named tuple's, and NumPy's global generator.
 NOT_AN_ENGINES = {
     *("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects", "_set_sync_gradients"),
-    *("_split_model", "_write_model_index"),
+    *("_split_model", "_write_model_index", "_save_model_state_pre_hook"),
     *("_replace", "_rand"),
 }
 

@@ -14,6 +14,7 @@
 """Runs the code blocks of the guide, and checks that a run resumed by them goes on as if it had not stopped."""
 
 import contextlib
+import functools
 import os
 import re
 import unittest
@@ -206,30 +207,36 @@ def stream(engine, save, follow):
     assert_same(load_file("exported/model.safetensors")["embed.weight"], expected["embed.weight"])
 
 
-def ema(engine, define, swap, wrap):
-    def script(seed):
-        return Script(engine, seed).run(define + wrap if engine == "fsdp1" else define)
-
-    def averages(script):
-        return [tensor.to_local() if engine == "fsdp2" else tensor for tensor in script["ema"].averages.values()]
+def ema(engine, define, swap):
+    def weights(script):
+        return script.accelerator.get_state_dict(script["model"], all_processes=True, trainable_only=True)
 
     _, save, load = BLOCKS[OWN_KEYS]
-    first = script(0)
-    first.save_in_mid_epoch(save, step=2)
-    second = script(1).run(load)
+    first = Script(engine, 0).run(define)
+    # The oracle is plain arithmetic on a snapshot of the weights after each step.
+    history = [weights(first)]
+    for batch in first["dataloader"]:
+        first.step(batch)
+        history.append(weights(first))
+        if len(first.losses) == 2:
+            first.run(save, step=2)
+    averages = first["ema"].averages
+    for name in ("embed.weight", "head.weight", "blocks.1.gate.bias"):
+        expected = functools.reduce(lambda average, now: 0.99 * average + 0.01 * now, (each[name] for each in history))
+        assert_same(averages[name], expected, **ROUNDING)
+        assert not torch.equal(averages[name], history[0][name])
+
+    second = Script(engine, 1).run(define).run(load)
     second.finish_epoch()
-    assert_same(averages(second), averages(first))
-    if engine == "fsdp1":
-        return
-
-    def evaluate(model):
-        for parameter, average in zip(model.parameters(), first["ema"].averages.values(), strict=True):
-            assert_same(*(each.full_tensor() if engine == "fsdp2" else each.data for each in (parameter, average)))
-
-    expected = first.finish_epoch()
-    first = script(0)
+    assert_same(second["ema"].averages, averages)
+    expected = second.finish_epoch()
+    first = Script(engine, 0).run(define)
     first.finish_epoch()
-    assert first.run(swap, evaluate=evaluate).finish_epoch() == expected
+    assert first.run(swap, evaluate=lambda _: assert_same(weights(first), averages)).finish_epoch() == expected
+
+    moved = Script("fsdp2" if engine == "ddp" else "ddp", 1).run(define).run(load)
+    moved.finish_epoch()
+    assert_same(moved["ema"].averages, averages, **ROUNDING)
 
 
 def with_trainer(code):
@@ -322,7 +329,7 @@ RECIPES = {
     "Save in the background": (background, []),
     "Export weights": (export, []),
     "Stream the weights of a large model": (stream, []),
-    "Keep an EMA": (ema, ["fsdp1", "zero2"]),
+    "Keep an EMA": (ema, ["fsdp1", "zero2", "zero3"]),
     "Save a model that is too large for one host": (save_and_load, []),
     "Move from `save_state`": (from_save_state, []),
     "Move from hand-written FSDP or DeepSpeed code": (from_hand_written_code, []),

@@ -46,7 +46,7 @@ class LoadResult:
         skipped_keys (`list[str]`):
             What both have but cannot be carried over, such as RNG state from another number of processes.
         values (`dict`):
-            The saved bools, numbers and strings, under the keys that they have among the targets.
+            The saved bools, numbers, strings and lists of them, under the keys that they have among the targets.
     """
 
     missing_keys: list[str] = field(default_factory=list)
@@ -76,7 +76,8 @@ class RNGState:
 @dataclass(frozen=True, eq=False)
 class PerProcess:
     """
-    Marks an object whose state differs between processes, so that each process's is kept and not only the main one's.
+    Marks an object whose state belongs to one process. The state gets an entry for each process in its place, and loads
+    only on as many. Any other object is compared between the processes, and what differs is kept in the header.
 
     Args:
         obj (`object`):

@@ -70,12 +70,12 @@ def averages(engine):
 def average_of_flat_slices(engine):
     job = trained(engine)
     average = ListAverage(getattr(parameter, "ds_tensor", parameter) for parameter in job.model.parameters())
-    assert "Wrap it in `PerProcess`" in warnings_of(job.accelerator.get_state_dict, average)[1]
-    state, warned = warnings_of(job.accelerator.get_state_dict, PerProcess(average))
-    expected, average.tensors = average.tensors, []
-    job.accelerator.load_from_state_dict(state, PerProcess(average))
-    assert not warned
-    assert_same(average.tensors, expected)
+    for target in (average, PerProcess(average)):
+        state, warned = warnings_of(job.accelerator.get_state_dict, target)
+        expected, average.tensors = average.tensors, []
+        job.accelerator.load_from_state_dict(state, target)
+        assert not warned
+        assert_same(average.tensors, expected)
 
 
 class AveragesTest(unittest.TestCase):
@@ -84,5 +84,5 @@ class AveragesTest(unittest.TestCase):
         launch(averages, 2, engine)
 
     @tiered(["fsdp1", "zero3"], quick=[])
-    def test_average_of_flat_slices_is_noticed(self, engine):
+    def test_average_of_flat_slices_comes_back(self, engine):
         launch(average_of_flat_slices, 2, engine)

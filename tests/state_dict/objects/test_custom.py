@@ -42,7 +42,7 @@ def custom_objects():
     assert_same(local.state["seen"], torch.full((rank + 2,), rank))
     assert local.state["history"] == collections.deque([rank]) and local.state["history"].maxlen == 3
     assert local.state["array"].tolist() == [rank, rank + 1]
-    assert shared.state["rank"] == 0 and shared.state["spot"].t.item() == 0
+    assert shared.state["rank"] == rank and shared.state["spot"].t.item() == rank
     assert type(shared.state["counts"]) is collections.Counter
 
     # Two messages of one size, which the main process must send in the order in which the others expect them.

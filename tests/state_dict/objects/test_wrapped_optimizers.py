@@ -20,7 +20,7 @@ import torch
 
 from accelerate.utils import PerProcess
 
-from ..checks import assert_raises_everywhere, assert_refused, snapshot, warnings_of
+from ..checks import assert_raises_everywhere, assert_refused, snapshot, tensors_of, warnings_of
 from ..harness import ROUNDING, Job, PlainJob, assert_same, launch, make_accelerator, tiered
 from ..resuming import assert_resumes
 
@@ -142,11 +142,17 @@ def slices_without_names(engine, options):
 
 def on_pipeline_stages():
     accelerator = make_accelerator("ddp")
-    model = torch.nn.ParameterDict({f"layer{accelerator.process_index}": torch.ones(2)})
+    model = torch.nn.ParameterDict({f"layer{accelerator.process_index}": torch.ones(2) + accelerator.process_index})
     optimizer = Lookahead(list(model.parameters()))
     optimizer.step()
-    _, warned = warnings_of(accelerator.get_state_dict, {"model": model, "optimizer": optimizer})
-    assert "This `Lookahead` holds other tensors on each process" in warned
+    targets = {"model": model, "optimizer": optimizer}
+    state, warned = warnings_of(accelerator.get_state_dict, targets)
+    expected = copy.deepcopy(optimizer.state_dict())
+    for tensor in tensors_of(optimizer.state_dict()):
+        tensor.detach().zero_()
+    accelerator.load_from_state_dict(state, targets)
+    assert not warned
+    assert_same(optimizer.state_dict(), expected)
 
 
 class WrappedOptimizersTest(unittest.TestCase):
@@ -154,5 +160,5 @@ class WrappedOptimizersTest(unittest.TestCase):
     def test_wrappers_resume(self, engine):
         launch(wrappers, 2, engine, timeout=120)
 
-    def test_stages_with_tensors_outside_their_slots_warn(self):
+    def test_stages_with_tensors_outside_their_slots_keep_them(self):
         launch(on_pipeline_stages, 2)

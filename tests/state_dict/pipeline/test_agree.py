@@ -43,11 +43,11 @@ MODEL, OPTIMIZER = ("model",), ("optimizer",)
 
 
 def model(**facts):
-    return TargetFacts("model", "Model", **facts)
+    return TargetFacts("model", **facts)
 
 
 def optimizer(**facts):
-    return TargetFacts("optimizer", "Adam", **facts)
+    return TargetFacts("optimizer", **facts)
 
 
 class GetTest(unittest.TestCase):

@@ -111,7 +111,9 @@ def names_clash():
         nn.ModuleDict({"shared": layer(0, rank), f"own{rank}": layer(0, 0)}),
     ):
         assert "`PerProcess`" in warnings_of(get, {"model": model})[1]
-    assert "`PerProcess`" in warnings_of(get, Box(**{f"stage{rank}": torch.ones(1)}))[1]
+    box = Box()
+    accelerator.load_from_state_dict(get(Box(**{f"stage{rank}": torch.ones(1)})), box)
+    assert_same(box.state, {f"stage{rank}": torch.ones(1)})
     same = stage([0])
     assert not warnings_of(get, same)[1]
     same["optimizer"].param_groups[0]["lr"] = rank

@@ -158,11 +158,6 @@ class Engine:
         inner = next((children(model)[name] for name in names if name in children(model)), None)
         return model if inner is None else self.unwrapped(inner)
 
-    @property
-    def shows_slices(self) -> bool:
-        """Whether user code that reads a parameter may see only this process's slice, as an ordinary tensor."""
-        return False
-
     def is_unmanaged(self, model: nn.Module) -> bool:
         """Whether nothing spreads `model` over processes or keeps its copies equal, as with a torch pipeline stage."""
         if self.partitioned or any(isinstance(module, self.traits.wrappers) for module in model.modules()):

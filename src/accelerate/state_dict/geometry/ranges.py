@@ -78,20 +78,18 @@ class FlatTensor:
         if offset < 0 or offset + stop - start > self.length:
             raise RuntimeError(f"A flat partition of {self.length} elements does not hold the range given for it.")
         boxes, places = _places(shape, start, stop)
-        return Shard(shape, self.dtype, boxes, FlatViews(self, offset, places, stop - start < self.length))
+        return Shard(shape, self.dtype, boxes, FlatViews(self, offset, places))
 
 
 class FlatViews(Sequence[torch.Tensor]):
     """The views of one range. Each is made only when it is asked for, since many shards are described but never read."""
 
-    __slots__ = ("flat", "is_part", "offset", "places")
+    __slots__ = ("flat", "offset", "places")
 
-    def __init__(self, flat: FlatTensor, offset: int, places: _Places, is_part: bool) -> None:
+    def __init__(self, flat: FlatTensor, offset: int, places: _Places) -> None:
         self.flat = flat
         self.offset = offset
         self.places = places
-        # Whether `flat` has room for other ranges too.
-        self.is_part = is_part
 
     def __len__(self) -> int:
         return len(self.places)

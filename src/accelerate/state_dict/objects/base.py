@@ -182,6 +182,13 @@ class Target:
             )
         )
 
+    def refuse_count(self, reason: str, ctx: LoadContext) -> None:
+        """For state that cannot be shared out anew: an error, unless `strict=False` asks to go on without it."""
+        if ctx.report.strict:
+            ctx.report.mismatch(self.path, f"{reason} Pass `strict=False` to go on without it.")
+        else:
+            ctx.report.skipped(self.path)
+
 
 class PerProcessTarget(Target):
     """State with one entry for each process: `{"num_processes": 2, "process_0": ..., "process_1": ...}`."""
@@ -205,10 +212,3 @@ class PerProcessTarget(Target):
         if process_key(rank) not in section.state:
             raise StateMismatchError(at((*self.path, process_key(rank)), "is missing, so the state is damaged."))
         return section.state[process_key(rank)]
-
-    def refuse_count(self, reason: str, ctx: LoadContext) -> None:
-        """For state that cannot be shared out anew: an error, unless `strict=False` asks to go on without it."""
-        if ctx.report.strict:
-            ctx.report.mismatch(self.path, f"{reason} Pass `strict=False` to go on without it.")
-        else:
-            ctx.report.skipped(self.path)

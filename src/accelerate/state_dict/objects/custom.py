@@ -18,9 +18,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..api import PerProcess, has_state
 from ..errors import StateMismatchError
-from ..format.layout import HEADER, Path, at, process_key
+from ..format.layout import HEADER, MAX_DEPTH, Path, at, process_key
 from ..format.tree import find, from_numpy, is_dense, rebuild
 from ..geometry.shard import CPU, SavedTensor
 from ..transport.result import shards_of
@@ -118,21 +120,46 @@ class PerProcessCustomTarget(PerProcessTarget):
 
 
 class ValueTarget(Target):
-    """A bool, number or string. A load returns the saved one in `LoadResult.values`."""
+    """A bool, number or string, or a list of plain values. A load returns the saved one in `LoadResult.values`."""
 
     kind = "value"
 
     def describe(self, ctx: GetContext) -> Described:
-        return Described(from_numpy(self.obj))
+        return Described(as_plain(self.obj))
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
-        value = section.state.number if isinstance(section.state, SavedTensor) else from_numpy(section.state)
-        if not isinstance(value, PLAIN_VALUES):
-            raise StateMismatchError(
-                at(self.path, f"should be a bool, number or string, and is {describe(section.state)}.")
-            )
-        ctx.values[self.path] = value
+        # Hand-written checkpoints often have a tensor of one element for a number.
+        value = rebuild(section.state, lambda value, _: value.number if _is_number(value) else value)
+        is_list = isinstance(self.obj, (list, tuple))
+        if is_list and isinstance(value, (list, tuple)) and not self.obj and not is_plain(value):
+            # An empty list may also be one of targets, such as the optimizers of a job that has none.
+            for position in range(len(value)):
+                ctx.report.unexpected((*self.path, position))
+        elif is_plain(value) and isinstance(as_plain(value), list if is_list else PLAIN_VALUES):
+            ctx.values[self.path] = as_plain(value)
+        else:
+            wanted = "a list of plain values" if is_list else "a bool, number or string"
+            raise StateMismatchError(at(self.path, f"should be {wanted}, and is {describe(section.state)}."))
         return None
+
+
+def _is_number(saved: Any) -> bool:
+    return isinstance(saved, SavedTensor) and saved.number is not None
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether `value` has only bools, numbers, strings and `None`, in lists and dicts."""
+    if isinstance(value, (Mapping, list, tuple)) and not has_state(value):
+        items = value.values() if isinstance(value, Mapping) else value
+        return depth < MAX_DEPTH and all(is_plain(item, depth + 1) for item in items)
+    return value is None or isinstance(value, (*PLAIN_VALUES, np.generic))
+
+
+def as_plain(value: Any) -> Any:
+    """A copy of a value that `is_plain`, with lists for its tuples and Python's numbers for NumPy's."""
+    if isinstance(value, Mapping):
+        return {key: as_plain(item) for key, item in value.items() if key != HEADER}
+    return list(map(as_plain, value)) if isinstance(value, (list, tuple)) else from_numpy(value)
 
 
 class StepTarget(Target):

@@ -28,6 +28,7 @@ from ..geometry.shard import CPU
 from ..torch_adapter import has_scheduler
 from .base import LoadPlan, Section, StatePlan, Target
 from .context import Context, Described, GetContext, LoadContext
+from .custom import as_plain, is_plain
 from .report import Report, describe
 
 
@@ -35,6 +36,8 @@ from .report import Report, describe
 TICKS = "scheduler_ticks"
 # Lists with an item for each parameter group or inner scheduler.
 _FIXED_LENGTH = ("base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums", "_schedulers")
+# The arguments that say how long a schedule or its phases are. They never change, and a load overwrites them.
+_LENGTHS = ("T_max", "T_0", "total_steps", "total_iters", "total_size", "step_size", "milestones", "_milestones")
 # Where `CyclicLR` has the attributes of its function, or `None`. Its load needs the key.
 _SCALE_FN = "_scale_fn_custom"
 
@@ -66,6 +69,7 @@ class SchedulerTarget(Target):
         closed = type(inner).__module__.startswith("torch.")
         saved = _without_code(dict(section.state))
         state = _fit(saved, live, closed, self.path, ctx.report)
+        _warn_of_other_lengths(state, live, self.path, ctx)
 
         ticks = section.header.get(TICKS)
         then, now = ticks.get(show(section.saved_path)) if isinstance(ticks, Mapping) else None, self._ticks(ctx)
@@ -83,6 +87,19 @@ class SchedulerTarget(Target):
 
     def _load(self, state: dict[str, Any]) -> None:
         self.obj.load_state_dict(_with_inner_schedulers(state, self.obj.state_dict()))
+
+
+def _warn_of_other_lengths(saved: Mapping[str, Any], live: Mapping[str, Any], path: Path, ctx: LoadContext) -> None:
+    """A user who makes the run longer and resumes it expects the new length, and would get the saved one."""
+    for where in dicts_with(live, "last_epoch"):
+        for key in _LENGTHS:
+            was, now = find(saved, (*where, key)), find(live, (*where, key))
+            if was is not None and now is not None and is_plain([was, now]) and as_plain(was) != as_plain(now):
+                why = (
+                    f"The script sets this to {now}, and the saved run had {was}. The saved schedule goes on. To change "
+                    "it, edit this entry of the state before the load."
+                )
+                ctx.warnings.append(at((*path, *where, key), why))
 
 
 def _without_code(state: Any) -> Any:

@@ -23,6 +23,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from ..errors import StateMismatchError, name_processes
 from ..format.bound import with_advice
@@ -34,10 +35,19 @@ _UNEQUAL_QUANTIZATION = (
     "The processes have quantized their pieces of a tensor differently, as when only some pieces fill whole blocks, so "
     "they cannot be joined exactly"
 )
+_MIXED = "differs between the processes in more than the shards of its DTensors, so its parts cannot be put together"
 _COPIES_DRIFT = (
     "Its optimizer's state is bound, and such an optimizer moves apart the copies of a weight that pipeline stages or "
     "tensor-parallel processes share. Taken without the optimizer, the model has the first copy of each, and loads anywhere."
 )
+
+
+class Replica(NamedTuple):
+    """A part of a state that is usually the same on every process. See `replicas.py`."""
+
+    checksum: int
+    # Whether it has tensors inside that are gathered from all processes, so that no process has a value of its own.
+    has_sharded_tensors: bool
 
 
 @dataclass
@@ -45,7 +55,6 @@ class TargetFacts:
     """What one process holds of one target in a get. Each `int` is a checksum."""
 
     kind: str
-    class_name: str = field(compare=False, repr=False)
     # Why this process cannot map its state back to whole tensors, if it cannot.
     not_reshardable: str | None = None
     # The settings of its sharded tensor subclasses.
@@ -56,8 +65,8 @@ class TargetFacts:
     names: dict[Path, int] = field(default_factory=dict)
     # A sample of each value that no engine keeps equal between the processes.
     unsynchronized: dict[Path, int] = field(default_factory=dict)
-    # The tensors that have no parameter names to be merged by, so that a full state has only the main process's.
-    own_tensors: int | None = None
+    # Its buffers, or all of a custom object.
+    replicas: dict[Path, Replica] = field(default_factory=dict)
     # For an optimizer under model parallelism: its parameter groups, of which the engine may have dropped some.
     groups: list[Group] | None = None
 
@@ -72,6 +81,8 @@ class Verdict:
     groups: dict[Path, list[Group]] = field(default_factory=dict)
     # The dicts and lists whose keys may differ between processes. The state has their union.
     per_process_keys: list[Path] = field(default_factory=list)
+    # Where the processes have different values in one place of the layout. Each keeps its own in the header.
+    own_values: set[Path] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
 
 
@@ -94,12 +105,7 @@ def reconcile_ranks(everyone: Sequence[Mapping[Path, TargetFacts]]) -> Verdict:
         if is_everywhere and any(facts.groups for facts in holders):
             groups = verdict.groups[path] = common_groups([facts.groups or [] for facts in holders])
             verdict.per_process_keys += [(*path, "param_groups", i, "params") for i in range(len(groups))]
-        if is_everywhere and _differ(facts.own_tensors for facts in holders):
-            why = (
-                f"This `{holders[0].class_name}` holds other tensors on each process, as a pipeline stage or a copy of "
-                "FSDP1 or ZeRO-3 parameters does, and a full state keeps only the main process's. Wrap it in `PerProcess`."
-            )
-            verdict.warnings.append(at(path, why))
+        verdict.own_values.update(_differing_replicas(holders))
 
     reshardable = [
         facts for path, holders in by_target.items() if path not in verdict.not_reshardable for facts in holders
@@ -124,6 +130,8 @@ def find_non_reshardable_targets(by_target: Mapping[Path, Sequence[TargetFacts]]
             reasons[path] = reason
         elif _differ(facts.quantization for facts in holders):
             reasons[path] = with_advice(at(path, _UNEQUAL_QUANTIZATION))
+        elif mixed := [where for where, is_sharded in _differing_replicas(holders).items() if is_sharded]:
+            reasons[path] = with_advice(at(mixed[0], _MIXED))
     # Such an optimizer's update depends on a whole partition, so it steps each copy of a shared weight differently.
     # Saving only one of the copies would then not resume exactly.
     if any(by_target[path][0].kind == "optimizer" for path in reasons):
@@ -131,6 +139,20 @@ def find_non_reshardable_targets(by_target: Mapping[Path, Sequence[TargetFacts]]
             if any(facts.steps_copies for facts in holders):
                 reasons.setdefault(path, at(path, _COPIES_DRIFT))
     return reasons
+
+
+def _differing_replicas(holders: Sequence[TargetFacts]) -> dict[Path, bool]:
+    """The outermost places at which the processes' values differ, and whether each has sharded tensors inside."""
+    by_path: dict[Path, list[Replica]] = {}
+    for facts in holders:
+        for path, replica in facts.replicas.items():
+            by_path.setdefault(path, []).append(replica)
+    differing = {path: found for path, found in by_path.items() if _differ(each.checksum for each in found)}
+    return {
+        path: any(each.has_sharded_tensors for each in found)
+        for path, found in differing.items()
+        if not any(path[:depth] in differing for depth in range(len(path)))
+    }
 
 
 def _find_clashes(everything: Iterable[TargetFacts]) -> list[Path]:

@@ -25,6 +25,7 @@ from ..objects.base import CallPlan, LoadPlan, Target
 from ..objects.context import LoadContext
 from ..objects.local import NonReshardableTarget
 from ..transport.deliver import ReadItem
+from .replicas import apply_own_values
 from .saved import Outline
 from .targets import Targets
 
@@ -38,6 +39,8 @@ def check_models(targets: Targets, outline: Outline, ctx: LoadContext) -> tuple[
     each model whose check needs the values of some tensors, as a dry run of its load hooks does.
     """
     _report_unmatched(targets, outline, ctx)
+    apply_own_values(outline.sections, outline.own_values, ctx.rank)
+    ctx.values.update({path: outline.sections[path].state for path in outline.new_values})
     plans = _check([target for target in targets.own if target.kind == "model"], outline, ctx)
     reads = {}
     for target, plan in plans.items():
@@ -64,7 +67,9 @@ def check_the_rest(model_plans: Plans, targets: Targets, outline: Outline, ctx: 
 def _check(targets: list[Target], outline: Outline, ctx: LoadContext) -> Plans:
     plans = {}
     for target in targets:
-        if section := outline.sections.get(target.path):
+        if target.path in outline.needs_same_count:
+            target.refuse_count(outline.needs_same_count[target.path], ctx)
+        elif section := outline.sections.get(target.path):
             reason = reason_of(section.state)
             checker = target if reason is None else NonReshardableTarget(target, reason)
             with _reporting(ctx):

@@ -22,7 +22,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..engines.nesting import WRAPPER
 from ..format.layout import HEADER, Path, show
 from ..format.sample import plain_part, sample
 from ..format.subclass import layout
@@ -30,24 +29,25 @@ from ..format.tree import find
 from ..format.values import as_number
 from ..objects.base import Target
 from ..objects.context import Described, GetContext, LoadContext
-from ..objects.custom import CustomTarget, StepTarget, ValueTarget
+from ..objects.custom import StepTarget, ValueTarget
 from ..objects.model import ModelTarget
 from ..objects.optimizer import MASTERS, OptimizerTarget
 from ..objects.report import Report
 from ..objects.scaler import ScalerTarget
 from ..objects.scheduler import SchedulerTarget
 from ..transport.call import checksum
-from ..transport.result import shards_of
-from .agree import Given, SavedFacts, TargetFacts
+from .agree import Given, Replica, SavedFacts, TargetFacts
 from .saved import SavedState, is_empty
 from .stages import ReportFacts, group_of
 from .targets import Targets
 
 
-def described_facts(parts: Mapping[Target, Described], ctx: GetContext, thorough: bool) -> dict[Path, TargetFacts]:
+def described_facts(
+    parts: Mapping[Target, Described], replicas: Mapping[Target, dict[Path, Replica]], ctx: GetContext, thorough: bool
+) -> dict[Path, TargetFacts]:
     """
     The facts about each target of a get. Every get takes the quick ones, which only have to show that something
-    differs. The `thorough` ones also say what does, and cost a sample of every tensor that no engine keeps equal.
+    differs. The `thorough` ones also say what does, and cost a sample of every parameter that no engine keeps equal.
     """
     engine = ctx.engine
     # A lazy device would compile a graph for each sample.
@@ -56,21 +56,15 @@ def described_facts(parts: Mapping[Target, Described], ctx: GetContext, thorough
     everything = {}
     for target, part in parts.items():
         path, state = target.path, part.state
-        facts = everything[path] = TargetFacts(target.kind, type(target.obj).__name__, part.not_reshardable)
+        facts = everything[path] = TargetFacts(target.kind, part.not_reshardable)
         if part.not_reshardable:
             continue
-        facts.quantization = _quantization(path, ctx)
+        facts.quantization, facts.replicas = _quantization(path, ctx), replicas[target]
         # The dicts and lists that are keyed by parameter name, and the values that no engine keeps equal.
         by_name: list[Path] = []
         unsynchronized: dict[Path, Any] = {}
 
-        if isinstance(target, CustomTarget):
-            # An average of parameters that the engine shows as flat slices is a slice too, and nothing marks it as one.
-            facts.own_tensors = checksum(repr(_tensor_keys(state)) + (sample(state) if engine.shows_slices else ""))
-        elif isinstance(target, SchedulerTarget) and is_model_parallel:
-            # Stages may have their own learning rates, and a scheduler keeps a copy of those.
-            unsynchronized[()] = state
-        elif isinstance(target, ModelTarget):
+        if isinstance(target, ModelTarget):
             by_name = [()]
             facts.steps_copies = thorough and engine.steps_copies(target.obj)
             if may_drift and engine.is_unmanaged(target.obj):
@@ -83,10 +77,6 @@ def described_facts(parts: Mapping[Target, Described], ctx: GetContext, thorough
                 by_name.append((MASTERS,))
             if is_model_parallel:
                 facts.groups = list(map(group_of, groups))
-            if shards_of(state.get(WRAPPER)):
-                # A wrapper's own tensors have no parameter names by which those of several stages could be merged.
-                names = repr([group["params"] for group in groups])
-                facts.own_tensors = checksum(names + (sample(state[WRAPPER]) if may_drift else ""))
             if may_drift:
                 unsynchronized = {("state", name): slots for name, slots in state["state"].items()}
                 unsynchronized[("param_groups",)] = [{**group, "params": None} for group in groups]
@@ -111,11 +101,6 @@ def _quantization(path: Path, ctx: GetContext) -> int:
     settings = [(where, c.kind, c.shape, c.stride, c.dtype, c.context, layout(c)) for where, c in found.items()]
     # The sample is of the parts that each process has whole, such as a table of codes. Only one copy of those is stored.
     return checksum(repr(settings) + sample(found))
-
-
-def _tensor_keys(state: Any) -> list[Path]:
-    """Where `state` has tensors. Lists are left out, since a history may be of any length."""
-    return [path for _, path in shards_of(state) if all(type(key) is str for key in path)]
 
 
 def given(state: Any) -> Given:

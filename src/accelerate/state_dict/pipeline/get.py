@@ -36,12 +36,20 @@ from ..transport.gather import gather, merge_keys
 from .agree import Verdict, reconcile_ranks
 from .facts import described_facts
 from .pack import pack
+from .replicas import add_own_values, replicas_of
 from .stages import align_groups
 from .targets import AbsentTarget, Node, Targets, open_call
 
 
 if TYPE_CHECKING:
     from ...accelerator import Accelerator
+
+
+_HOOKS_PASSED_BY = (
+    "Hooks from `register_save_state_pre_hook` write to the folder of `save_state`, and do not run here, so the state "
+    "lacks whatever only they save, such as an EMA. Pass those objects to `accelerator.register_for_checkpointing`, "
+    "and remove the hooks, or name the targets in a dict."
+)
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ def get(accelerator: Accelerator, obj: Any, options: GetOptions, unwrap: bool, o
     call, targets = open_call(accelerator, "get_state_dict", vars(options), obj, lambda: _check(options, unwrap, out))
 
     # 2. Describe the state, with a shard in place of each tensor. No data moves yet.
-    described, warnings = describe_everywhere(accelerator, call, targets, options)
+    described, ctx = describe_everywhere(accelerator, call, targets, options)
 
     # 3. Copy the tensors. In the sharded form each process keeps its own, and in the full form they are gathered.
     if options.form == "sharded":
@@ -85,29 +93,36 @@ def get(accelerator: Accelerator, obj: Any, options: GetOptions, unwrap: bool, o
         state = gather(with_header(described.state, as_header(described.placements)), call, options.all_processes, out)
 
     call.comm.leave()
-    return state, warnings
+    return state, ctx.warnings
 
 
 def describe_everywhere(
     accelerator: Accelerator, call: Call, targets: Targets, options: GetOptions
-) -> tuple[Described, list[str]]:
-    """This process's part of the state, in a layout that all processes have agreed on, and the warnings to give."""
+) -> tuple[Described, GetContext]:
+    """This process's part of the state, in a layout that all processes have agreed on."""
     with call.step() as step:
         ctx = GetContext(accelerator, call, targets.models, options.trainable_only, options.dtype)
         parts = {target: _describe(target, options.form, ctx) for target in targets.own}
         described = _assemble(targets, parts, ctx)
         if targets.is_everything:
             warn_of_unsaved_schedulers(described.state, ctx)
+            if accelerator._save_model_state_pre_hook:
+                ctx.warnings.append(_HOOKS_PASSED_BY)
         if ctx.size > 1:
-            step.compare = repr(described_facts(parts, ctx, thorough=False))
+            replicas = {t: replicas_of(t, part, ctx) for t, part in parts.items() if not part.not_reshardable}
+            step.compare = repr(described_facts(parts, replicas, ctx, thorough=False))
 
-    # Usually the processes hold shards or replicas of the same tensors, and there is nothing more to do. Pipeline stages
-    # do not, and state that cannot be resharded may make other targets so too.
+    # Usually the processes hold shards or replicas of the same tensors, and there is nothing more to do. But they may be
+    # pipeline stages, or have values of their own, and state that cannot be resharded may make other targets so too.
     if step.differs or (ctx.size > 1 and any(part.not_reshardable for part in parts.values())):
-        everyone = call.exchange(lambda: described_facts(parts, ctx, thorough=True))
+        everyone = call.exchange(lambda: described_facts(parts, replicas, ctx, thorough=True))
         with call.step():
-            described = _apply_verdict(reconcile_ranks(everyone), targets, parts, options.form, ctx)
-    return described, ctx.warnings
+            verdict = reconcile_ranks(everyone)
+            described = _apply_verdict(verdict, targets, parts, options.form, ctx)
+            if verdict.own_values:
+                own = [path for each in replicas.values() for path in each if path in verdict.own_values]
+                add_own_values(described, own, ctx)
+    return described, ctx
 
 
 def _check(options: GetOptions, unwrap: bool, out: Any) -> None:

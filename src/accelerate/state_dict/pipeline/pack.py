@@ -31,7 +31,6 @@ from ..format.subclass import to_stored
 from ..format.tree import is_composite, is_reusable, rebuild
 from ..geometry.boxes import Boxes, volume
 from ..geometry.composite import Composite
-from ..geometry.ranges import FlatViews
 from ..geometry.shard import Shard, new_tensor
 from ..objects.context import Described
 from ..transport.call import Call
@@ -71,7 +70,7 @@ def pack(described: Described, call: Call, out: Any) -> dict[str, Any]:
 def _with_references(described: Any) -> tuple[Any, list[_Stack]]:
     """Give each shard a row in a stack. Returns the state with a reference to that row in its place, and the stacks."""
     stacks: list[_Stack] = []
-    open_stacks: dict[tuple[object, ...], _Stack] = {}
+    open_stacks: dict[tuple[Boxes, torch.dtype], _Stack] = {}
     # Tied weights are one shard, and get one row.
     references: dict[Shard, tuple[object, ...]] = {}
 
@@ -84,13 +83,11 @@ def _with_references(described: Any) -> tuple[Any, list[_Stack]]:
         reference = references.get(shard)
         if reference is None:
             boxes, dtype, views = shard.boxes, shard.dtype, shard.views
-            # Selecting from several flat tensors at once would take a temporary.
-            key = boxes, dtype, views.flat if type(views) is FlatViews and views.is_part else None
-            stack = open_stacks.get(key)
+            stack = open_stacks.get((boxes, dtype))
             if stack is None or len(stack.views) == stack.room:
                 first = stacks[-1].first + len(stacks[-1].boxes) if stacks else 0
                 room = BUCKET_BYTES // max(sum(map(volume, boxes)) * dtype.itemsize, 1)
-                stack = open_stacks[key] = _Stack(first, max(room, 1), boxes, dtype, [])
+                stack = open_stacks[boxes, dtype] = _Stack(first, max(room, 1), boxes, dtype, [])
                 stacks.append(stack)
             reference = references[shard] = sharded.new_reference(shard, stack.first, len(stack.views))
             stack.views.append(views)

@@ -28,20 +28,22 @@ from typing import Any
 import torch
 
 from ..errors import StateMismatchError
-from ..format.layout import HEADER, Path, at, read_header
+from ..format.layout import HEADER, Path, at, read_header, show
 from ..format.placements import header_of, read_placements
 from ..format.sharded import is_sharded, refuse_bare_part, unpack
 from ..format.stored import OPTIONAL
 from ..format.subclass import leaves
-from ..format.tree import copy_to_cpu, is_dense, rebuild
+from ..format.tree import copy_to_cpu, find, is_dense, rebuild
 from ..geometry.boxes import Boxes, Shape, whole
 from ..geometry.shard import CPU, Placement, SavedTensor, Shard
 from ..objects.base import Section, Target
 from ..objects.context import LoadContext
+from ..objects.custom import as_plain, is_plain
 from ..objects.model import ModelTarget
 from ..objects.report import RETAKE, describe, wrong_slice
 from . import pretrained
-from .targets import Node, Targets, targets_in
+from .replicas import PER_PROCESS, OwnValues, needs_same_count, section_of, take_own_values
+from .targets import Node, Targets, has_only_values, targets_in
 
 
 _NOT_IN_FILES = "was skipped and stays as it is, since this kind of checkpoint has no state that it can take."
@@ -61,6 +63,12 @@ class Outline:
     skipped: dict[Path, str | None] = field(default_factory=dict)
     # The keys of pretrained models that their library leaves out of its files.
     unsaved: list[Path] = field(default_factory=list)
+    # The sections with plain values that have no target, since the job has `None` or nothing in their place so far.
+    new_values: list[Path] = field(default_factory=list)
+    # The values that differed between the processes, if there are as many now.
+    own_values: OwnValues = field(default_factory=dict)
+    # If there are not: the targets that cannot do with the main process's values, each with the reason.
+    needs_same_count: dict[Path, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -95,6 +103,7 @@ def is_empty(state: Any) -> bool:
 def read_sections(state: Any, targets: Targets, ctx: LoadContext) -> SavedState:
     reader = _Reader(targets.is_everything, ctx)
     reader.read(targets.tree, Section(state, {}, ()), (), is_unpacked=False)
+    reader.add_own_values()
     reader.apply_placements()
     return reader.saved
 
@@ -105,6 +114,8 @@ class _Reader:
         self.saved = SavedState()
         # How the state's headers say that its tensors were sharded.
         self.placements: list[tuple[object, Placement]] = []
+        # The values that differed between the processes, and how many processes there were, for each header that has any.
+        self.own_values: list[tuple[OwnValues, int]] = []
         # By the `id` of each tensor of the state: what stands for it, and the tensor, which keeps that `id` taken. So
         # a tensor that appears twice, as a tied weight does, is read once.
         self.seen: dict[int, tuple[Any, object]] = {}
@@ -119,6 +130,10 @@ class _Reader:
             refuse_bare_part(state, path)
             if HEADER in state:
                 header, saved_path = read_header(state, path), ()
+            if PER_PROCESS in header:
+                state, own_values = take_own_values(state, path)
+                self.own_values.append((own_values, header["num_processes"]))
+                header = state.get(HEADER, {})
         if isinstance(node, Target):
             # In a sharded dict, `{}` is what the process really had, and not what a gather left it with.
             if is_empty(state) and not is_unpacked:
@@ -127,6 +142,20 @@ class _Reader:
         elif node is not None:
             self._read_children(node, Section(state, header, saved_path), path, is_unpacked)
         self.placements += read_placements(header_of(state), state, path)
+
+    def add_own_values(self) -> None:
+        outline, ctx = self.saved.outline, self.ctx
+        for own_values, count in self.own_values:
+            for path, ranks in own_values.items():
+                if (owner := section_of(path, outline.sections)) is None:
+                    continue
+                if count == ctx.size:
+                    wanted = {rank: value for rank, value in ranks.items() if ctx.from_main or rank == ctx.rank}
+                    outline.own_values[path] = rebuild(wanted, self._read_value, path)
+                elif needs_same_count(path, ranks, ctx):
+                    where = f" at {show(path[len(owner) :])!r}" if path != owner else ""
+                    why = f"has other tensors{where} on each of {count} processes, and there are {ctx.size} now."
+                    outline.needs_same_count.setdefault(owner, why)
 
     def apply_placements(self) -> None:
         for tensor, placement in self.placements:
@@ -157,8 +186,8 @@ class _Reader:
 
         for key, child in children.items():
             if child is None:
-                continue
-            if key in entries:
+                self._keep_if_plain(find(entries, (key,)), header, (*path, key))
+            elif key in entries:
                 self.read(child, Section(entries[key], header, (*saved_path, key)), (*path, key), is_unpacked)
             elif is_optional(key):
                 outline.skipped.update({target.path: _NOT_IN_FILES for target in targets_in(child)})
@@ -169,8 +198,16 @@ class _Reader:
             for key in [key for key in entries if key not in children and key != HEADER]:
                 if is_optional(key):
                     outline.skipped[(*path, key)] = _NO_TARGET
-                else:
+                elif not (path and has_only_values(node) and self._keep_if_plain(entries[key], header, (*path, key))):
                     outline.unexpected.append((*path, key))
+
+    def _keep_if_plain(self, state: Any, header: dict[str, Any], path: Path) -> bool:
+        """A best score may be `None` until the first evaluation, and a dict of metrics may grow. Both are returned."""
+        if state is None or not is_plain(state):
+            return False
+        self.saved.outline.sections[path] = Section(as_plain(state), header, path)
+        self.saved.outline.new_values.append(path)
+        return True
 
     def _read_target(self, target: Target, state: Any) -> Any:
         if isinstance(target, ModelTarget) and pretrained.is_pretrained(state):

@@ -18,7 +18,7 @@ from __future__ import annotations
 import pickle
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ import torch
 from torch import nn
 
 from ..format.tree import find
+from ..geometry.boxes import split
 from ..geometry.composite import Composite
 from ..geometry.ranges import FlatViews
 from ..geometry.shard import CPU, Shard
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
 
 # What is gathered at once, unless one tensor is larger.
 BATCH_BYTES = 2 * BUCKET_BYTES
+# About how many weights are watched for a training step, and how many values of each.
+_PROBES, _PROBE_VALUES = 8, 1024
 
 
 @without_autograd()
@@ -70,17 +73,23 @@ def open_stream(
 
     shared = {**vars(options), "map_location": map_location}
     call, targets = open_call(accelerator, "iter_state_dict", shared, model, check_arguments)
-    described, cautions = describe_everywhere(accelerator, call, targets, options)
+    described, ctx = describe_everywhere(accelerator, call, targets, options)
     merge_keys(call, [find(described.state, path) for path in described.per_process_keys], to_all=False)
     device = accelerator.device if map_location == "on_device" else CPU
-    return StateStream(model, described.state, call, options.all_processes, device), cautions
+    trained = {name: parameter for name, parameter in ctx.index(model).parameters.items() if parameter.requires_grad}
+    return StateStream(trained, described.state, call, options.all_processes, device), ctx.warnings
 
 
 class StateStream:
     """The items of a model's full state. It can be iterated once, and is a context manager."""
 
     def __init__(
-        self, model: nn.Module, described: dict[str, Any], call: Call, all_processes: bool, device: torch.device
+        self,
+        trained: dict[str, torch.Tensor],
+        described: dict[str, Any],
+        call: Call,
+        all_processes: bool,
+        device: torch.device,
     ) -> None:
         self._call, self._device = call, device
         self._receives = all_processes or call.comm.rank == 0
@@ -97,7 +106,10 @@ class StateStream:
         )
         call.comm.leave()
         # FSDP counts a step on the parameters and not on the memory that we read, so some of those are watched too.
-        self._watched = list(islice((p for p in model.parameters() if p.requires_grad), 64))
+        self._watched = list(islice(trained.values(), 64))
+        # Fused optimizers and writes to `.data` move no version counter, so a few values are watched as well. A lazy device
+        # has neither, and would compile a graph for each read.
+        self._probes = [] if call.runtime.is_lazy else _probes(described, trained)
         self._pending = deque((transfer, self._changes(transfer)) for transfer in transfers)
         self._started, self._arrived, self._heap = False, False, HeapLimit(3 * BATCH_BYTES)
 
@@ -146,7 +158,7 @@ class StateStream:
         transfer, changes = pending.popleft()
         self._arrive()
         with call.step() as step:
-            if self._changes(transfer) != changes:
+            if self._changes(transfer) != changes or not all(map(_is_unchanged, self._probes)):
                 raise RuntimeError(
                     "The model has changed since `iter_state_dict` was called, so its items would be from different "
                     "steps. Finish the loop before training goes on."
@@ -174,11 +186,25 @@ class StateStream:
             self._call.comm.arrive("for name, tensor in weights", None)
 
     def _changes(self, transfer: Transfer) -> int:
-        """Goes up when a tensor that `transfer` reads is changed in place."""
+        """Goes up when torch's own operations change a tensor that `transfer` reads."""
         tensors: list[torch.Tensor] = list(self._watched)
         for shard in (*transfer.asked, *transfer.copied):
             tensors += [shard.views.flat.tensor] if isinstance(shard.views, FlatViews) else shard.views
         return sum(map(version_of, tensors))
+
+
+def _probes(described: dict[str, Any], trained: Container[str]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The first values that this process holds of a few trained weights: a view of each, and a copy."""
+    shards = [shard for name, shard in described.items() if name in trained and type(shard) is Shard and shard.boxes]
+    chosen = shards[:: max(len(shards) // _PROBES, 1)]
+    views = [shard.view(next(split(shard.boxes[0], _PROBE_VALUES))) for shard in chosen]
+    return [(view, view.clone()) for view in views]
+
+
+def _is_unchanged(probe: tuple[torch.Tensor, torch.Tensor]) -> bool:
+    now, before = probe
+    # NaN is the one value that does not equal itself.
+    return bool(((now == before) | (before != before)).all())
 
 
 def _batches(described: dict[str, Any]) -> list[dict[str, Any]]:

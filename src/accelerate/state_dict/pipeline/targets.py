@@ -23,7 +23,7 @@ from ..api import ALL, RNGState
 from ..format.layout import HEADER, MAX_DEPTH, Path, at, show
 from ..format.tree import from_numpy
 from ..objects.base import Target
-from ..objects.custom import PLAIN_VALUES, CustomTarget, PerProcessCustomTarget, StepTarget, ValueTarget
+from ..objects.custom import PLAIN_VALUES, CustomTarget, PerProcessCustomTarget, StepTarget, ValueTarget, is_plain
 from ..objects.dataloader import DataLoaderTarget
 from ..objects.model import ModelTarget
 from ..objects.optimizer import OptimizerTarget
@@ -91,18 +91,7 @@ class Targets:
     def __init__(self, obj: Any, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
         self.is_everything = obj is ALL
-        if self.is_everything:
-            obj = {
-                "models": accelerator._models,
-                "optimizers": engines.engine_class(accelerator).prepared_optimizers(accelerator),
-                "schedulers": accelerator._schedulers,
-                "dataloaders": accelerator._dataloaders,
-                "custom": accelerator._custom_objects,
-                "scaler": ScalerTarget(accelerator.scaler, ("scaler",)),
-                "rng": RNGState(),
-                "step": StepTarget(accelerator, ("step",)),
-            }
-        self.tree = _resolve(obj, ())
+        self.tree = _everything(accelerator) if self.is_everything else _resolve(obj, ())
         # The targets that this process passed.
         self.own = list(targets_in(self.tree))
         self.models = [target.obj for target in self.own if isinstance(target, ModelTarget)]
@@ -141,7 +130,7 @@ class Targets:
 
     def values(self, loaded: Mapping[Path, Any]) -> dict[Any, Any]:
         """The plain values, where they stand among the targets. One that was not `loaded` is as it was passed."""
-        return (_values(self.tree, loaded) or {}) if isinstance(self.tree, dict) else {}
+        return (_values(self.tree, (), loaded) or {}) if isinstance(self.tree, dict) else {}
 
 
 def targets_in(node: Node) -> Iterator[Target]:
@@ -152,11 +141,29 @@ def targets_in(node: Node) -> Iterator[Target]:
             yield from targets_in(child)
 
 
+def has_only_values(node: Node) -> bool:
+    return isinstance(node, dict) and all(isinstance(target, ValueTarget) for target in targets_in(node))
+
+
+def _everything(accelerator: Accelerator) -> Node:
+    prepared = {
+        "models": accelerator._models,
+        "optimizers": engines.engine_class(accelerator).prepared_optimizers(accelerator),
+        "schedulers": accelerator._schedulers,
+        "dataloaders": accelerator._dataloaders,
+        "custom": accelerator._custom_objects,
+    }
+    return {
+        **{key: [_resolve(obj, (key, i)) for i, obj in enumerate(objects)] for key, objects in prepared.items()},
+        "scaler": ScalerTarget(accelerator.scaler, ("scaler",)),
+        "rng": RNGTarget(RNGState(), ("rng",)),
+        "step": StepTarget(accelerator, ("step",)),
+    }
+
+
 def _resolve(obj: Any, path: Path) -> Node:
     if len(path) > MAX_DEPTH:
         raise ValueError(f"{show(path[:6])}/...: the targets are nested more than {MAX_DEPTH} deep, or in a cycle.")
-    if isinstance(obj, Target):
-        return obj
     if kind := kind_of(obj):
         return kind(obj, path)
     if isinstance(obj, Mapping):
@@ -164,6 +171,9 @@ def _resolve(obj: Any, path: Path) -> Node:
             raise ValueError(at(path, f"The key {HEADER!r} is reserved. Is this a state, where targets should be?"))
         return {key: _resolve(value, (*path, key)) for key, value in obj.items()}
     if path and isinstance(obj, (list, tuple)):
+        # A list of plain values is one value, since a history grows. A list of `None` only passes over targets.
+        if is_plain(obj) and not (obj and all(item is None for item in obj)):
+            return ValueTarget(obj, path)
         return [_resolve(value, (*path, i)) for i, value in enumerate(obj)]
     if path and obj is None:
         return None
@@ -183,10 +193,12 @@ def _with_target(node: Node, path: Path, target: Target) -> Node:
     return {**children, path[0]: _with_target(children.get(path[0]), path[1:], target)}
 
 
-def _values(node: Node, loaded: Mapping[Path, Any]) -> Any:
+def _values(node: Node, path: Path, loaded: Mapping[Path, Any]) -> Any:
     if isinstance(node, dict):
-        return {key: value for key, child in node.items() if (value := _values(child, loaded)) is not None} or None
+        keys = [*node, *(where[-1] for where in loaded if where[:-1] == path)]
+        values = {key: _values(node.get(key), (*path, key), loaded) for key in keys}
+        return {key: value for key, value in values.items() if value is not None} or None
     if isinstance(node, list):
-        values = [_values(child, loaded) for child in node]
-        return values if any(value is not None for value in values) else None
-    return loaded.get(node.path, node.obj) if isinstance(node, ValueTarget) else None
+        items = [_values(child, (*path, i), loaded) for i, child in enumerate(node)]
+        return items if any(item is not None for item in items) else None
+    return loaded.get(path, node.obj if isinstance(node, ValueTarget) else None)

@@ -22,7 +22,7 @@ import torch
 
 from accelerate.test_utils.testing import slow
 
-from ...checks import assert_raises_everywhere, warnings_of
+from ...checks import assert_raises_everywhere
 from ...harness import assert_same, launch, make_accelerator, require_deepspeed, require_transformers, temporary_folder
 from ..splitting import (
     Layout,
@@ -108,7 +108,10 @@ def what_each_stage_has_for_itself():
 
     run.optimizer.param_groups[0]["lr"] = 1.0 + run.accelerator.process_index
     scheduler = torch.optim.lr_scheduler.StepLR(run.model.basic_optimizer, 1)
-    assert "`PerProcess`" in warnings_of(run.accelerator.get_state_dict, {**run.targets, "scheduler": scheduler})[1]
+    state, expected = run.accelerator.get_state_dict({**run.targets, "scheduler": scheduler}), scheduler.base_lrs
+    scheduler.base_lrs = [0.0] * len(expected)
+    run.accelerator.load_from_state_dict(state, {"scheduler": scheduler})
+    assert scheduler.base_lrs == expected
 
 
 @require_deepspeed

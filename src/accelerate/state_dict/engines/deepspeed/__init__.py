@@ -116,10 +116,6 @@ class DeepSpeedEngine(Engine):
 
         return {name: shard(tensor) for name, tensor in tensors.items()}
 
-    @property
-    def shows_slices(self) -> bool:
-        return bool(self._parameters.stand_ins or self._parameters.not_reshardable or self._split.containers)
-
     def is_model_parallel(self, model: nn.Module) -> bool:
         return any(module in self._split.containers or adapter.is_split_layer(module) for module in model.modules())
 

@@ -38,8 +38,6 @@ from . import adapter
 
 
 class FSDP1Engine(Engine):
-    shows_slices = True
-
     @cached_property
     def traits(self) -> Traits:
         return Traits(discards_optimizer_state=self.accelerator.distributed_type == DistributedType.FSDP)
