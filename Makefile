@@ -13,7 +13,7 @@ NEWEST_VENV ?= .venv-newest
 TORCH ?= torch==2.13.0
 OLDEST_DEEPSPEED = build/deepspeed-oldest
 SYSTEM_PYTHON ?= python3
-# tests/state_dict/conftest.py says how many that is.
+# One for each core, up to 4. With GPUs, tests/state_dict/conftest.py runs one case at a time.
 WORKERS ?= auto
 
 TESTS = tests/state_dict tests/fork
@@ -41,7 +41,7 @@ IN_VENV = PATH="$(dir $(PYTHON)):$$PATH"
 RUN = $(IN_VENV) $(PYTHON)
 TOOLS = $(SYSTEM_PYTHON) -m tools
 # This scheduler keeps neighbouring cases on one worker, where they can share what they have cached.
-IN_WORKERS = -n $(WORKERS) --dist worksteal
+IN_WORKERS = -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
 .PHONY: example test test-slow test-xla test-oldest-deepspeed test-newest test-upstream test-upstream-quick test-series \
 	coverage deepspeed-ops benchmark quality style docs assemble refresh pin series download

@@ -13,7 +13,6 @@
 # limitations under the License.
 """Gives every case a time limit, and reports what the run covers and what it skips."""
 
-import os
 import signal
 from collections import Counter
 
@@ -46,8 +45,8 @@ def time_limit(request):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """What `-n auto` means. Cases would compete for the GPUs' memory, so there they run one at a time."""
-    return 0 if NUM_GPUS else min(os.cpu_count(), 4)
+    """Cases would compete for the GPUs' memory, so with GPUs `-n auto` runs them one at a time."""
+    return 0 if NUM_GPUS else None
 
 
 def _devices_and_engines():
