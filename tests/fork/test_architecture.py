@@ -52,7 +52,9 @@ def imports(file):
 
 
 def test_the_picture_is_the_folder_listing(picture):
-    listing = {path.name + "/" * path.is_dir() for path in PACKAGE.iterdir() if not path.name.startswith("__")}
+    # From the source files, since git leaves a removed folder behind if it holds bytecode.
+    tops = {PACKAGE / file.relative_to(PACKAGE).parts[0] for file in FILES} - {PACKAGE / "__init__.py"}
+    listing = [f"{path.name}/" if path.is_dir() else path.name for path in tops]
     assert sorted(picture) == sorted(listing)
 
 

@@ -122,7 +122,8 @@ def load_stream(state):
     accelerator, dataloader = CASES["stream_sharded"].prepare(seed=0)
     with pytest.raises(ValueError, match=r"iterable dataset was saved on 2 process\(es\)"):
         accelerator.load_from_state_dict(state, dataloader)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         assert accelerator.load_from_state_dict(state, dataloader, strict=False).skipped_keys
     assert dataloader.batches_yielded == 0
 

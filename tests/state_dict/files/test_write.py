@@ -118,18 +118,18 @@ class KillTest(unittest.TestCase):
 def test_nothing_is_removed_before_the_new_save_is_on_the_disk(tmp_path, monkeypatch):
     events = []
 
-    def record(name, describe):
-        real = getattr(os, name)
-        monkeypatch.setattr(os, name, lambda first, *rest: (events.append(describe(first)), real(first, *rest))[1])
+    def record(owner, name, describe):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda first, *rest: (events.append(describe(first)), real(first, *rest))[1])
 
     def synced(file):
         inode = os.fstat(file if isinstance(file, int) else file.fileno()).st_ino
         return {tmp_path.stat().st_ino: "sync parent", folder.stat().st_ino: "sync folder"}.get(inode, "sync file")
 
     folder = tmp_path / "checkpoint"
-    record("fsync", synced)
-    record("replace", lambda _: "rename")
-    record("unlink", lambda _: "remove")
+    record(os, "fsync", synced)
+    record(os, "replace", lambda _: "rename")
+    record(type(folder), "unlink", lambda _: "remove")
     for step in range(2):
         write_state_dict({"step": step}, folder)
     save = ["sync file", "rename", "sync folder"]
@@ -198,7 +198,8 @@ def test_random_jobs_with_kills_and_other_sizes(tmp_path, monkeypatch, seed):
 
 
 def test_saves_that_never_complete_warn(tmp_path):
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         for step in steps()[:3]:
             write_state_dict(step.sharded[0], tmp_path)
     with pytest.warns(UserWarning, match=r"never completed.*00001-of-00002"):

@@ -147,9 +147,11 @@ def stages():
     torch.manual_seed(0)
     whole = nn.ModuleDict({"stage0": nn.Linear(20, 9), "stage1": Counting(9, 20)})
     own = nn.ModuleDict([list(whole.items())[accelerator.process_index]])
-    with warnings.catch_warnings(action="error"), accelerator.iter_state_dict(own, all_processes=True) as weights:
-        assert list(weights.metadata) == list(whole.state_dict())[:-1]
-        assert_same(dict(weights), dict(whole.state_dict()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with accelerator.iter_state_dict(own, all_processes=True) as weights:
+            assert list(weights.metadata) == list(whole.state_dict())[:-1]
+            assert_same(dict(weights), dict(whole.state_dict()))
 
 
 def peak(engine):
