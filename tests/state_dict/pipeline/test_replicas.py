@@ -15,6 +15,7 @@
 
 import dataclasses
 import unittest
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +27,10 @@ from accelerate.utils import read_state_dict, write_state_dict
 
 from ..checks import Box, assert_raises_everywhere, trained
 from ..harness import FORMS, assert_same, launch, make_accelerator, temporary_folder, tiered
+
+
+# What two processes got for `stored_targets`, in both forms. It is never regenerated.
+STORED = Path(__file__).parents[1] / "format_v1" / "per_process.pt"
 
 
 class Run:
@@ -45,12 +50,14 @@ class Run:
         for _ in range(steps):
             self.replay.state["samples"].append(torch.randn(2 + self.replay.state["rank"], 3))
             batch = torch.cat([each.to(self.accelerator.device) for each in self.replay.state["samples"]])
-            loss = self.model.train()(batch).square().mean()
+            self.model.train()
+            loss = self.model(batch).square().mean()
             self.accelerator.backward(loss)
             self.optimizer.step()
             self.optimizer.zero_grad()
+            self.model.eval()
             with torch.no_grad():
-                losses += [loss.item(), self.model.eval()(batch).sum().item()]
+                losses += [loss.item(), self.model(batch).sum().item()]
         return losses
 
 
@@ -82,6 +89,11 @@ def on_one_process(folder):
         assert run.replay.state["samples"] == []
         saved = read_state_dict(folder / form, form="full")["models"][0]
         assert_same(run.accelerator.get_state_dict(run.model, form="full"), saved)
+        # A job that lacks the batch norm still gets the rest of the model.
+        body = nn.Sequential(nn.Linear(3, 4))
+        make_accelerator("single").load_from_state_dict(state, {"models": [body]}, strict=False)
+        assert_same(body[0].weight.data, saved["0.weight"])
+        run = Run("single", 1)
 
 
 def copies_of_buffers(engine, folder):
@@ -91,7 +103,8 @@ def copies_of_buffers(engine, folder):
     if engine != "single":
         return write_state_dict(accelerator.get_state_dict({"average": average}), folder)
     fresh = Box()
-    accelerator.load_from_state_dict(read_state_dict(folder), {"average": fresh})
+    with pytest.warns(UserWarning, match="average: has other values at 'count' .* gets the main process's"):
+        accelerator.load_from_state_dict(read_state_dict(folder), {"average": fresh})
     assert_same(fresh.state, average.state)
 
 
@@ -114,6 +127,13 @@ def mixed_with_dtensors():
             assert_same([box.state["both"][0].to_local(), box.state["local"]], [weight.to_local()] * 2)
             assert box.state["both"][1] == box.state["array"][0] == box.state["stats"].values[0] == rank
 
+    # The checksum cannot follow a cycle to its end.
+    node = Stats(None)
+    node.values = [node, rank]
+    box = Box()
+    accelerator.load_from_state_dict(accelerator.get_state_dict({"box": Box(node=node)}), {"box": box})
+    assert box.state["node"].values[1] == rank
+
     # An edit goes for every process.
     state = accelerator.get_state_dict({"seen": rank, "other": rank})
     edited = state and {**state, "seen": 9}
@@ -124,6 +144,22 @@ def mixed_with_dtensors():
     state, stage.state = accelerator.get_state_dict(stage, form="sharded"), {f"layer{rank}": torch.zeros_like(weight)}
     accelerator.load_from_state_dict(state, stage)
     assert_same(stage.state[f"layer{rank}"].to_local(), weight.to_local())
+
+
+def stored_targets(rank):
+    norm = nn.BatchNorm1d(2)
+    norm.running_mean += rank
+    return {"norm": norm, "replay": Box(samples=[torch.full((rank + 1,), rank)], shared=torch.ones(2)), "seen": rank}
+
+
+def load_stored():
+    accelerator = make_accelerator("ddp")
+    rank, stored = accelerator.process_index, torch.load(STORED, weights_only=True)
+    for state in (stored["full"], stored["sharded"], stored["sharded"][rank]):
+        targets = stored_targets(5)
+        assert accelerator.load_from_state_dict(state, targets).values == {"seen": rank}
+        assert targets["norm"].running_mean.tolist() == [rank, rank]
+        assert_same(targets["replay"].state, stored_targets(rank)["replay"].state)
 
 
 class ReplicasTest(unittest.TestCase):
@@ -137,6 +173,9 @@ class ReplicasTest(unittest.TestCase):
         folder = temporary_folder(self)
         launch(copies_of_buffers, 2, "ddp", folder)
         launch(copies_of_buffers, 1, "single", folder)
+
+    def test_stored_state_loads(self):
+        launch(load_stored, 2)
 
     def test_own_values_beside_dtensors(self):
         launch(mixed_with_dtensors, 2)

@@ -36,6 +36,9 @@ def plain_values():
             result = accelerator.load_from_state_dict(state, fresh)
             assert result.values == saved and not result.unexpected_keys
 
+    early = {"losses": [], "metrics": {}}
+    assert accelerator.load_from_state_dict(accelerator.get_state_dict(early), early).values == early
+
     state = accelerator.get_state_dict({"models": [torch.nn.Linear(2, 2)]})
     assert_raises_everywhere(
         ValueError, "models/0: is in the", accelerator.load_from_state_dict, state, {"models": []}

@@ -47,34 +47,41 @@ class Fingerprint(pickle.Pickler):
         self.of_everything = 0
         # The checksum of each tensor and NumPy array in `value`.
         self.of_tensors: list[int] = []
-        # The pickler stops at a lock or another such resource, and at a cycle. The rest is taken to be the same.
+        # Whether the pickler got to the end. It stops at a cycle, and at a resource such as a lock.
+        self.is_complete = False
         with suppress(pickle.PicklingError, TypeError, ValueError, RecursionError):
             self.dump(value)
+            self.is_complete = True
 
     def write(self, data: Any) -> None:
         self.of_everything = zlib.crc32(data, self.of_everything)
 
     def reducer_override(self, value: Any) -> Any:
-        """Replaces each tensor by a string. Only the checksum of the pickle matters, so it is never unpickled."""
+        """Replaces each tensor by its checksum."""
         if isinstance(value, (type, FunctionType)) and value is not str:
             # Code goes by its name, so that a lambda or a local class does not stop the pickler.
-            return str, (value.__qualname__,)
+            return _standing_for(value.__qualname__)
         if isinstance(value, Shard) and not value.is_complete:
             # The processes' parts of a sharded tensor are meant to differ.
-            return str, (f"{value.shape} {value.dtype}",)
+            return _standing_for(f"{value.shape} {value.dtype}")
         if isinstance(value, Shard) or is_dense(value):
             self.of_tensors.append(_checksum(value if isinstance(value, Shard) else whole_shard(value.detach())))
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self.of_tensors.append(zlib.crc32(value.tobytes()))
         elif isinstance(value, torch.Tensor) and value.is_quantized:
             # torch's own pickle of a quantized or sparse tensor has the tensor's address in it.
-            return str, (value.dequantize(),)
+            return _standing_for(value.dequantize())
         elif isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
             sparse = value.to_sparse_coo().coalesce()
-            return str, (sparse.indices(), sparse.values())
+            return _standing_for(sparse.indices(), sparse.values())
         else:
             return NotImplemented
-        return str, (f"{tuple(value.shape)} {value.dtype} {self.of_tensors[-1]}",)
+        return _standing_for(f"{tuple(value.shape)} {value.dtype} {self.of_tensors[-1]}")
+
+
+def _standing_for(*values: object) -> tuple[type, tuple[object, ...]]:
+    """What `reducer_override` returns to have `values` pickled. The pickle is never read, so any callable will do."""
+    return str, values
 
 
 def _checksum(shard: Shard) -> int:

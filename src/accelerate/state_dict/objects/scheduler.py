@@ -97,7 +97,7 @@ def _warn_of_other_lengths(saved: Mapping[str, Any], live: Mapping[str, Any], pa
             if was is not None and now is not None and is_plain([was, now]) and as_plain(was) != as_plain(now):
                 why = (
                     f"The script sets this to {now}, and the saved run had {was}. The saved schedule goes on. To change "
-                    "it, edit this entry of the state before the load."
+                    "it, leave the scheduler out of the load, and step a new one as often as the saved one has stepped."
                 )
                 ctx.warnings.append(at((*path, *where, key), why))
 

@@ -20,7 +20,7 @@ from contextlib import contextmanager
 
 from ..errors import NotReshardableError, StateMismatchError
 from ..format.bound import reason_of, with_advice
-from ..format.layout import Path, show
+from ..format.layout import Path, at, show
 from ..objects.base import CallPlan, LoadPlan, Target
 from ..objects.context import LoadContext
 from ..objects.local import NonReshardableTarget
@@ -67,9 +67,13 @@ def check_the_rest(model_plans: Plans, targets: Targets, outline: Outline, ctx: 
 def _check(targets: list[Target], outline: Outline, ctx: LoadContext) -> Plans:
     plans = {}
     for target in targets:
-        if target.path in outline.needs_same_count:
-            target.refuse_count(outline.needs_same_count[target.path], ctx)
-        elif section := outline.sections.get(target.path):
+        if other := outline.other_count.get(target.path):
+            outcome = "Every process gets the main process's." if other.can_load else "It was skipped."
+            ctx.warnings.append(at(target.path, f"{other.reason} {outcome}"))
+            if not other.can_load:
+                target.refuse_count(other.reason, ctx)
+                continue
+        if section := outline.sections.get(target.path):
             reason = reason_of(section.state)
             checker = target if reason is None else NonReshardableTarget(target, reason)
             with _reporting(ctx):

@@ -60,7 +60,7 @@ def replicas_of(target: Target, described: Described, ctx: Context) -> dict[Path
         return Shard(value.shape, value.dtype) if is_dtensor else value
 
     def checksums(value: Any, path: Path) -> dict[Path, Replica]:
-        return _checksums(rebuild(value, without_dtensors, path, stop=is_composite), path)
+        return _checksums(rebuild(value, without_dtensors, path, stop=is_composite), path, ctx.rank)
 
     state = described.state
     if isinstance(target, (CustomTarget, SchedulerTarget, ValueTarget)):
@@ -76,7 +76,7 @@ def replicas_of(target: Target, described: Described, ctx: Context) -> dict[Path
     return {path: each for key in keys for path, each in checksums(state[key], (*target.path, key)).items()}
 
 
-def _checksums(value: Any, path: Path) -> dict[Path, Replica]:
+def _checksums(value: Any, path: Path, rank: int) -> dict[Path, Replica]:
     """Parts are compared one by one, so that a timestamp beside a large average does not store that average many times."""
     shards = [shard for shard, _ in shards_of(value)]
     is_sharded = not all(shard.is_whole for shard in shards)
@@ -85,9 +85,11 @@ def _checksums(value: Any, path: Path) -> dict[Path, Replica]:
         children = value if isinstance(value, dict) else dict(enumerate(value))
         found = {path: Replica(Fingerprint(sorted(map(repr, children))).of_everything, is_sharded)}
         for key, child in children.items():
-            found.update(_checksums(child, (*path, key)))
+            found.update(_checksums(child, (*path, key), rank))
         return found
-    return {path: Replica(Fingerprint(value).of_everything, is_sharded)}
+    fingerprint = Fingerprint(value)
+    # What cannot be compared to the end counts as different on each process, since that loses nothing.
+    return {path: Replica(fingerprint.of_everything if fingerprint.is_complete else -1 - rank, is_sharded)}
 
 
 def add_own_values(described: Described, paths: Iterable[Path], ctx: Context) -> None:
@@ -121,22 +123,33 @@ def take_own_values(state: Mapping[Any, Any], path: Path) -> tuple[dict[Any, Any
 
     def is_unedited(keys: Path, first: Any) -> bool:
         value = find(rest, keys)
-        return value is first or Fingerprint(value).of_everything == Fingerprint(first).of_everything
+        if value is first:
+            return True
+        now, then = Fingerprint(value), Fingerprint(first)
+        return now.of_everything == then.of_everything or not (now.is_complete or then.is_complete)
 
     return rest, {(*path, *keys): ranks for keys, ranks in found.items() if is_unedited(keys, ranks[min(ranks)])}
 
 
-def needs_same_count(path: Path, ranks: Mapping[int, Any], ctx: Context) -> bool:
+def differences(target: Target, own_values: OwnValues, ctx: Context) -> dict[Path, bool]:
     """
-    Whether the values at `path` are lost on another number of processes, where the main process's have to do for all.
-    That is right for plain values, and for buffers, as DDP does the same with them. It is not for any other tensor.
+    For a load on another number of processes, where the main process's values have to do for all: the places at which
+    `target` differed, and whether its tensors did. Buffers are left out, since DDP gives all the main process's too.
     """
-    # A custom object that copies a buffer, as an average of the model does, keeps the copy under the buffer's name.
-    name = f".{path[-1]}" if path else ""
-    buffers = (buffer for model in ctx.engine.models for buffer in ctx.index(model).buffers)
-    if any(name.endswith(f".{buffer}") for buffer in buffers):
-        return False
-    return len({tuple(Fingerprint(value).of_tensors) for value in ranks.values()}) > 1
+    if isinstance(target, (ModelTarget, ValueTarget)):
+        return {}
+    buffers = [item for model in ctx.engine.models for item in ctx.index(model).buffers.items()]
+
+    def is_copy_of_buffer(path: Path, value: Any) -> bool:
+        # An average of the model keeps its copy of a buffer under that buffer's name.
+        key, shape = f".{path[-1]}" if path else "", getattr(value, "shape", None)
+        return any(key.endswith(f".{name}") and shape == buffer.shape for name, buffer in buffers)
+
+    return {
+        path: len({tuple(Fingerprint(value).of_tensors) for value in ranks.values()}) > 1
+        for path, ranks in own_values.items()
+        if path[: len(target.path)] == target.path and not is_copy_of_buffer(path, ranks[min(ranks)])
+    }
 
 
 def section_of(path: Path, sections: Mapping[Path, Section]) -> Path | None:

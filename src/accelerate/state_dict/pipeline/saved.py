@@ -23,7 +23,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,12 +42,20 @@ from ..objects.custom import as_plain, is_plain
 from ..objects.model import ModelTarget
 from ..objects.report import RETAKE, describe, wrong_slice
 from . import pretrained
-from .replicas import PER_PROCESS, OwnValues, needs_same_count, section_of, take_own_values
+from .replicas import PER_PROCESS, OwnValues, differences, section_of, take_own_values
 from .targets import Node, Targets, has_only_values, targets_in
 
 
 _NOT_IN_FILES = "was skipped and stays as it is, since this kind of checkpoint has no state that it can take."
 _NO_TARGET = "was skipped, since this job has no such target. DeepSpeed takes the scheduler of its config by itself."
+
+
+class OtherCount(NamedTuple):
+    """A target that differed between the processes that saved it, in a job with another number of them."""
+
+    reason: str
+    # Whether only plain values differed, for which the main process's will do.
+    can_load: bool
 
 
 @dataclass
@@ -67,8 +75,8 @@ class Outline:
     new_values: list[Path] = field(default_factory=list)
     # The values that differed between the processes, if there are as many now.
     own_values: OwnValues = field(default_factory=dict)
-    # If there are not: the targets that cannot do with the main process's values, each with the reason.
-    needs_same_count: dict[Path, str] = field(default_factory=dict)
+    # If there are not: the targets that differed.
+    other_count: dict[Path, OtherCount] = field(default_factory=dict)
 
 
 @dataclass
@@ -103,7 +111,7 @@ def is_empty(state: Any) -> bool:
 def read_sections(state: Any, targets: Targets, ctx: LoadContext) -> SavedState:
     reader = _Reader(targets.is_everything, ctx)
     reader.read(targets.tree, Section(state, {}, ()), (), is_unpacked=False)
-    reader.add_own_values()
+    reader.read_own_values(targets)
     reader.apply_placements()
     return reader.saved
 
@@ -143,19 +151,25 @@ class _Reader:
             self._read_children(node, Section(state, header, saved_path), path, is_unpacked)
         self.placements += read_placements(header_of(state), state, path)
 
-    def add_own_values(self) -> None:
+    def read_own_values(self, targets: Targets) -> None:
         outline, ctx = self.saved.outline, self.ctx
         for own_values, count in self.own_values:
-            for path, ranks in own_values.items():
-                if (owner := section_of(path, outline.sections)) is None:
-                    continue
-                if count == ctx.size:
+            loaded = {
+                path: ranks for path, ranks in own_values.items() if section_of(path, outline.sections) is not None
+            }
+            if count == ctx.size:
+                for path, ranks in loaded.items():
                     wanted = {rank: value for rank, value in ranks.items() if ctx.from_main or rank == ctx.rank}
                     outline.own_values[path] = rebuild(wanted, self._read_value, path)
-                elif needs_same_count(path, ranks, ctx):
-                    where = f" at {show(path[len(owner) :])!r}" if path != owner else ""
-                    why = f"has other tensors{where} on each of {count} processes, and there are {ctx.size} now."
-                    outline.needs_same_count.setdefault(owner, why)
+                continue
+            for target in targets.all:
+                if found := differences(target, loaded, ctx):
+                    # A place with tensors goes before one with plain values.
+                    path = max(found, key=found.__getitem__)
+                    where = f" at {show(path[len(target.path) :])!r}" if path != target.path else ""
+                    what = "tensors" if found[path] else "values"
+                    why = f"has other {what}{where} on each of {count} processes, and there are {ctx.size} now."
+                    outline.other_count[target.path] = OtherCount(why, can_load=not found[path])
 
     def apply_placements(self) -> None:
         for tensor, placement in self.placements:
@@ -186,7 +200,8 @@ class _Reader:
 
         for key, child in children.items():
             if child is None:
-                self._keep_if_plain(find(entries, (key,)), header, (*path, key))
+                if (entry := find(entries, (key,))) is not None and is_plain(entry):
+                    self._add_new_value(entry, header, (*path, key))
             elif key in entries:
                 self.read(child, Section(entries[key], header, (*saved_path, key)), (*path, key), is_unpacked)
             elif is_optional(key):
@@ -198,16 +213,15 @@ class _Reader:
             for key in [key for key in entries if key not in children and key != HEADER]:
                 if is_optional(key):
                     outline.skipped[(*path, key)] = _NO_TARGET
-                elif not (path and has_only_values(node) and self._keep_if_plain(entries[key], header, (*path, key))):
+                elif path and has_only_values(node) and is_plain(entries[key]):
+                    self._add_new_value(entries[key], header, (*path, key))
+                else:
                     outline.unexpected.append((*path, key))
 
-    def _keep_if_plain(self, state: Any, header: dict[str, Any], path: Path) -> bool:
+    def _add_new_value(self, state: Any, header: dict[str, Any], path: Path) -> None:
         """A best score may be `None` until the first evaluation, and a dict of metrics may grow. Both are returned."""
-        if state is None or not is_plain(state):
-            return False
         self.saved.outline.sections[path] = Section(as_plain(state), header, path)
         self.saved.outline.new_values.append(path)
-        return True
 
     def _read_target(self, target: Target, state: Any) -> Any:
         if isinstance(target, ModelTarget) and pretrained.is_pretrained(state):

@@ -197,7 +197,9 @@ def _values(node: Node, path: Path, loaded: Mapping[Path, Any]) -> Any:
     if isinstance(node, dict):
         keys = [*node, *(where[-1] for where in loaded if where[:-1] == path)]
         values = {key: _values(node.get(key), (*path, key), loaded) for key in keys}
-        return {key: value for key, value in values.items() if value is not None} or None
+        found = {key: value for key, value in values.items() if value is not None}
+        # A dict that has only other kinds of target is left out.
+        return found if found or not node else None
     if isinstance(node, list):
         items = [_values(child, (*path, i), loaded) for i, child in enumerate(node)]
         return items if any(item is not None for item in items) else None
