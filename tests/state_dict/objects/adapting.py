@@ -15,6 +15,7 @@
 
 import contextlib
 import copy
+from functools import partial
 from unittest import mock
 
 import torch
@@ -164,7 +165,7 @@ def scripted_hook(engine):
 
 
 def more_than_renaming(engine):
-    """Each hook does something that a trial on meta tensors must not take for a mere renaming."""
+    """Each hook does something that a run on meta tensors must not take for a mere renaming."""
     accelerator, scripted = make_accelerator(engine), torch.jit.script(double_in_place)
 
     def swaps(module, state, prefix, *args):
@@ -219,6 +220,112 @@ def more_than_renaming(engine):
             assert_raises_everywhere(
                 RuntimeError, "only use the tensors of its own", load, build().state_dict(), model
             )
+
+
+class Versioned(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+
+    def get_extra_state(self):
+        return {"version": 2}
+
+    def set_extra_state(self, state):
+        self[2].requires_grad_(self[2].weight.device.type != "meta")
+
+
+def assert_loads_like_torch(engine, build, state):
+    accelerator = make_accelerator(engine)
+    oracle, model = seeded(1, build), prepared(accelerator, seeded(1, build))
+    oracle.load_state_dict(copy.deepcopy(state))
+    accelerator.load_from_state_dict(state, model)
+    assert_same(accelerator.get_state_dict(model, all_processes=True), oracle.state_dict())
+
+
+@mock.patch("accelerate.state_dict.objects.model.plan._SMALL_BYTES", 0)
+def large_modules(engine):
+    state = {**seeded(0, Versioned).state_dict(), "_extra_state": {"version": 1}}
+    renamed = {name.replace("2.bias", "2.shift"): value for name, value in state.items()}
+
+    def swap(state, prefix):
+        state[f"{prefix}0.bias"], state[f"{prefix}1.bias"] = state[f"{prefix}1.bias"], state[f"{prefix}0.bias"]
+
+    def scale(state, prefix):
+        state[f"{prefix}0.bias"] = state[f"{prefix}0.bias"] * 3
+
+    def upgrading(change):
+        def hook(module, state, prefix, *args):
+            if state[f"{prefix}_extra_state"].pop("version") == 1:
+                change(state, prefix)
+                if f"{prefix}2.shift" in state:
+                    state[f"{prefix}2.bias"] = state.pop(f"{prefix}2.shift")
+
+        net = Versioned()
+        net.register_load_state_dict_pre_hook(hook)
+        return net
+
+    def only_once(change):
+        to_do = [change]
+        return upgrading(lambda *args: to_do and to_do.pop()(*args))
+
+    for change in (swap, scale):
+        for given in (state, renamed):
+            assert_loads_like_torch(engine, partial(upgrading, change), given)
+        if engine == "single":
+            assert_loads_like_torch(engine, partial(only_once, change), state)
+    for change, kind in [(swap, RuntimeError), (scale, ValueError)]:
+        accelerator = make_accelerator(engine)
+        model = prepared(accelerator, only_once(change))
+        assert_raises_everywhere(kind, "the same each time", accelerator.load_from_state_dict, renamed, model)
+
+
+def hooks_beyond_their_module(engine):
+    accelerator, scripted = make_accelerator(engine), torch.jit.script(double_in_place)
+    load, get = accelerator.load_from_state_dict, partial(accelerator.get_state_dict, all_processes=True)
+    net, state = seeded(1, Versioned), seeded(0, Versioned).state_dict()
+    model = prepared(accelerator, net)
+    # With extra state to load, the root would count as hooked, and so would every layer.
+    del state["_extra_state"]
+
+    before = get(model)
+    lacking = {name: value for name, value in state.items() if name != "0.bias"}
+    with net[0].register_load_state_dict_pre_hook(lambda *_: net[1].bias.data.zero_()):
+        assert_raises_everywhere(ValueError, "nothing was loaded", load, lacking, model)
+    assert_same(get(model), before)
+
+    # In torch the later layer still has its old values when these hooks run, and gets the saved ones afterwards.
+    def resets(*args):
+        net[1].bias.data.zero_()
+
+    def reads(*args):
+        net[0].bias.data.copy_(net[1].bias)
+
+    def scripts(*args):
+        scripted(net[1].bias)
+
+    def replaces(*args):
+        net[1] = nn.Linear(4, 4)
+
+    for hook in (resets, reads, scripts, replaces) if engine == "single" else (resets, reads):
+        with net[0].register_load_state_dict_post_hook(hook):
+            assert_raises_everywhere(
+                RuntimeError, "hook m(ay only|ust not)", partial(load, strict=False), state, model
+            )
+
+    def halves(module, keys):
+        module.weight.data.mul_(0.5)
+
+    def tied():
+        net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        net[1].weight = net[0].weight
+        net[0].register_load_state_dict_post_hook(halves)
+        return net
+
+    class Resetting(Versioned):
+        def set_extra_state(self, state):
+            self[1].bias.data.zero_()
+
+    for build in (tied, Resetting):
+        assert_loads_like_torch(engine, build, seeded(0, build).state_dict())
 
 
 def one_stage_adapts():

@@ -14,8 +14,11 @@
 """Modules that rename, resize or supply entries while they load. Plain torch says what the result must be."""
 
 import copy
+import gc
 import unittest
 import warnings
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -29,7 +32,9 @@ from ..harness import HostPeak, assert_same, launch, make_accelerator, processes
 from ..resuming import from_bytes, to_bytes
 from .adapting import (
     adapts,
+    hooks_beyond_their_module,
     hooks_spare_restored_masters,
+    large_modules,
     more_than_renaming,
     one_stage_adapts,
     prepared,
@@ -215,11 +220,31 @@ def module_samples():
     return len(module_db), count
 
 
+def state_is_freed_at_once():
+    def scales(module, state, *args):
+        state["weight"] = state["weight"] * 3
+
+    accelerator, model = make_accelerator("single"), nn.Linear(2, 2)
+    model.register_load_state_dict_pre_hook(scales)
+    # The missing bias calls for dry runs, of which the one on placeholders ends in an error.
+    state = {"weight": torch.ones(2, 2)}
+    storage = weakref.ref(state["weight"].untyped_storage())
+    gc.disable()
+    try:
+        with mock.patch("accelerate.state_dict.objects.model.plan._SMALL_BYTES", 0):
+            accelerator.load_from_state_dict(state, model, strict=False)
+        del state
+        assert storage() is None
+    finally:
+        gc.enable()
+
+
 def on_one_process():
     warnings.simplefilter("ignore")
     resumes_like_torch()
     module_versions()
     refusal_undoes_the_dry_run()
+    state_is_freed_at_once()
 
 
 class AdaptingTest(unittest.TestCase):
@@ -253,6 +278,14 @@ class AdaptingTest(unittest.TestCase):
     @tiered(["ddp", "fsdp2", "fsdp1", "zero3"], quick=["zero3"])
     def test_large_modules_get_real_tensors_unless_their_hooks_only_rename(self, engine):
         launch(more_than_renaming, 2, engine)
+
+    @tiered(["single", "fsdp2", "zero3"], quick=["single"])
+    def test_run_on_placeholders_does_not_change_the_result(self, engine):
+        launch(large_modules, processes_for(engine), engine)
+
+    @tiered(["single", "fsdp2", "zero3"], quick=["single"])
+    def test_hooks_that_reach_beyond_their_module(self, engine):
+        launch(hooks_beyond_their_module, processes_for(engine), engine)
 
     def test_hooks_on_one_pipeline_stage(self):
         launch(one_stage_adapts, 2)

@@ -25,14 +25,17 @@ import copy
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from ... import torch_adapter
-from ...format.tree import is_dense, rebuild
+from ...format.tree import is_composite, is_dense, rebuild
+from ...geometry.composite import Composite
+from ...geometry.shard import SavedTensor
 from ...torch_adapter import EXTRA_STATE, load_post_hooks, load_pre_hooks
 from .guard import Guard
 from .hooks import Inputs, Outcome, Versions, origin_of, run, tensors_under
@@ -48,28 +51,31 @@ def dry_run(
     post_hooks: bool,
 ) -> Outcome:
     """
-    Run the hooks, and undo what they did. With `inputs`, the modules under `prefixes` hold copies of their tensors. With
-    none, the run is stopped as soon as a hook uses any tensor of the state or the model, or starts a collective.
+    Run the hooks, and undo what they did. With `inputs`, the modules under `prefixes` hold copies of their tensors. The
+    run is stopped as soon as a hook uses any tensor that is not such a copy, or among `inputs`.
     """
-    # `set_extra_state` may change objects that cannot be put back, so it is given what it already has.
-    extra = {name: value for name, value in live.entries.items() if name.endswith(EXTRA_STATE) and name in state}
-    with ExitStack() as stack:
-        stack.enter_context(live.engine.exposed(live.module))
-        stack.enter_context(_undone(live, post_hooks))
+
+    def detached(value: Any, _: object) -> Any:
+        # A hook may change a tensor's shape or an object in place, which the next run must not see.
+        if is_dense(value):
+            return value.detach()
+        return value if isinstance(value, (SavedTensor, Composite, torch.Tensor)) else copy.deepcopy(value)
+
+    outcome = Outcome(versions)
+    with live.engine.exposed(live.module), _undone(live, post_hooks):
+        # On placeholders no collective may start, since another process may already have given up its run.
+        guard = Guard(live, tensors_under(live, ("",)), allows_collectives=inputs is not None)
+        own_inputs = Inputs()
         if inputs:
-            guard = Guard(live, live.engine.partitioned)
             copies = {key: _copy_of(tensor, inputs, live) for key, tensor in tensors_under(live, prefixes).items()}
-            # A hook may change a tensor's shape in place, which the next dry run must not see.
-            entries = rebuild(inputs.entries, lambda value, _: value.detach() if is_dense(value) else value)
-            inputs = Inputs(entries | extra, copies)
-        else:
-            guard, inputs = Guard(live, tensors_under(live, ("",)), is_strict=True), Inputs(extra)
-            if not post_hooks:
-                # Like a post-hook, `set_extra_state` may read its module's tensors, and cannot rename anything.
-                state = {name: value for name, value in state.items() if name not in extra}
-        outcome, _ = run(live, state, versions, inputs, guard)
-    if outcome.missing:
-        outcome.missing = [name for name in outcome.missing if name in state or name not in extra]
+            own_inputs = Inputs(rebuild(inputs.entries, detached, stop=is_composite), copies)
+        state = rebuild(dict(state), detached, stop=is_composite)
+        try:
+            run(live, state, own_inputs, guard, outcome)
+        except Exception as error:
+            # Hooks may raise anything, which is their way to refuse a state.
+            outcome.error = f"{type(error).__name__}: {error}"
+    outcome.lacked_values = guard.refusal is not None
     return outcome
 
 
@@ -93,6 +99,13 @@ def _copy_of(tensor: torch.Tensor, inputs: Inputs, live: LiveModel) -> torch.Ten
 @contextmanager
 def _undone(live: LiveModel, post_hooks: bool) -> Iterator[None]:
     """Puts back each module's class and attributes, what is in its lists, dicts and sets, and torch's generators."""
+
+    def set_extra_state(module: nn.Module, name: str, saved: object) -> None:
+        # The module's method may change objects that cannot be put back, so it is given what it already has. Like a
+        # post-hook it cannot rename anything, and runs only to show whether it uses the module's tensors.
+        if post_hooks and name in live.entries:
+            type(module).set_extra_state(module, live.entries[name])
+
     modules = [(module, type(module)) for _, module in live.index.modules]
     containers = [
         (value, value.copy())
@@ -102,7 +115,9 @@ def _undone(live: LiveModel, post_hooks: bool) -> Iterator[None]:
     ]
     host_rng, device_rngs = torch.get_rng_state(), live.ctx.runtime.rng_states()
     try:
-        for module, _ in modules:
+        for prefix, module in live.index.modules:
+            if type(module).set_extra_state is not nn.Module.set_extra_state:
+                vars(module)["set_extra_state"] = partial(set_extra_state, module, prefix + EXTRA_STATE)
             if not post_hooks:
                 load_post_hooks(module).clear()
             # FSDP2's hooks would take the copies for its parameters.

@@ -30,6 +30,7 @@ import torch
 from torch import nn
 
 from ... import torch_adapter
+from ...engines.base import swapped
 from ...format.layout import Path
 from ...format.tree import is_composite, rebuild
 from ...geometry.boxes import covers
@@ -39,7 +40,7 @@ from ...torch_adapter import load_post_hooks, load_pre_hooks, own_buffers, own_p
 from ...transport.deliver import ReadItem
 from ..context import LoadContext
 from ..place import place
-from .guard import OWN_TENSORS_ONLY, Guard, write_own_boxes
+from .guard import Guard, write_own_boxes
 from .live import LiveModel, if_accepted, overrides
 from .weights import Saved
 
@@ -81,7 +82,11 @@ class Inputs:
     substitutes: dict[int, torch.Tensor] = field(default_factory=dict)
     # What fills these tensors. See `LoadPlan.gathers`.
     reads: list[ReadItem] = field(default_factory=list)
-    gathers: list[ReadItem] = field(default_factory=list)
+    reads_from_other_ranks: list[ReadItem] = field(default_factory=list)
+    # The ids of the model's tensors that are written in place before the run, and of those among them whose ties hooks
+    # may come between. See `Guard`.
+    written_early: Collection[int] = ()
+    tied: Collection[int] = ()
 
 
 @dataclass
@@ -92,11 +97,14 @@ class Outcome:
     # By bare name. `missing` is `None` if the run never got to the end of torch's own method.
     missing: list[str] | None = None
     unexpected: list[str] = field(default_factory=list)
-    error: Exception | None = None
+    # What a dry run has raised. The exception itself would keep the state alive, through the frames of its traceback.
+    error: str | None = None
     # Whether a hook used or kept a tensor that had no values. Nothing else here can be trusted then.
-    needs_values: bool = False
+    lacked_values: bool = False
     # By the `id` of each of the model's tensors that had a saved entry copied into it: that entry.
     copies: dict[int, Saved] = field(default_factory=dict)
+    # Those of `copies` that were skipped, because the entry was a placeholder.
+    skipped: dict[int, Saved] = field(default_factory=dict)
     # By the `id` of each tensor that was given another shape: a tensor like it, with no memory of its own.
     reshaped: dict[int, torch.Tensor] = field(default_factory=dict)
 
@@ -107,8 +115,10 @@ def tensors_under(live: LiveModel, prefixes: tuple[str, ...]) -> dict[int, torch
         return {id(tensor): tensor for name, _, _, tensor in _holders(live) if name.startswith(prefixes)}
 
 
-def make_inputs(live: LiveModel, entries: Mapping[str, Any], shown: Collection[int], ctx: LoadContext) -> Inputs:
-    """Allocate a tensor for each saved one in `entries`, and a whole tensor for each partitioned parameter in `shown`."""
+def make_inputs(
+    live: LiveModel, entries: Mapping[str, Any], gathered_ids: Collection[int], ctx: LoadContext
+) -> Inputs:
+    """Allocate a tensor for each saved one in `entries`, and a whole one for each partitioned parameter in `gathered_ids`."""
     inputs, partitioned = Inputs(), ctx.engine.partitioned
     reads: list[ReadItem] = []
     # A tied weight is one tensor in the state, as it is in torch's own.
@@ -133,21 +143,23 @@ def make_inputs(live: LiveModel, entries: Mapping[str, Any], shown: Collection[i
     inputs.entries = rebuild(dict(entries), allocate, stop=is_composite)
     for saved, to in reads:
         is_at_hand = ctx.from_main or all(covers(saved.boxes, box) for box in to.boxes)
-        (inputs.reads if is_at_hand else inputs.gathers).append((saved, to))
-    for key in shown:
+        (inputs.reads if is_at_hand else inputs.reads_from_other_ranks).append((saved, to))
+    for key in gathered_ids:
         if entry := partitioned.get(key):
             whole = torch.empty(entry.shard.shape, dtype=entry.shard.dtype, device=CPU)
             inputs.substitutes[key] = nn.Parameter(whole, entry.stand_in.requires_grad)
-            inputs.gathers.append((entry.shard, whole_shard(whole)))
+            inputs.reads_from_other_ranks.append((entry.shard, whole_shard(whole)))
     return inputs
 
 
 def load_with_hooks(live: LiveModel, state: Mapping[str, Any], versions: Versions, inputs: Inputs) -> Outcome:
     """Run the hooks for real, and write what they leave in each whole parameter back into this process's partition."""
+    outcome, guard = Outcome(versions), Guard(live, live.engine.partitioned)
+    held_as = {key: id(substitute) for key, substitute in inputs.substitutes.items()}
+    guard.written_early = {held_as.get(key, key) for key in inputs.written_early}
+    guard.tied = dict.fromkeys(held_as.get(key, key) for key in inputs.tied)
     with live.engine.exposed(live.module):
-        outcome, results = run(live, state, versions, inputs, Guard(live, live.engine.partitioned))
-    if outcome.error:
-        raise outcome.error
+        results = run(live, state, inputs, guard, outcome)
     for key, whole in results.items():
         destination = live.engine.partitioned[key].shard
         saved, weight = outcome.copies.get(key), live.weight_of.get(key)
@@ -160,37 +172,33 @@ def load_with_hooks(live: LiveModel, state: Mapping[str, Any], versions: Version
 
 
 def run(
-    live: LiveModel, state: Mapping[str, Any], versions: Versions, inputs: Inputs, guard: Guard
-) -> tuple[Outcome, dict[int, torch.Tensor]]:
-    """Call `load_state_dict`. Also returns the tensors that the modules ended with in place of `inputs.substitutes`."""
-    outcome, results, partitioned = Outcome(versions), {}, live.engine.partitioned
-    substitutes = inputs.substitutes
+    live: LiveModel, state: Mapping[str, Any], inputs: Inputs, guard: Guard, outcome: Outcome
+) -> dict[int, torch.Tensor]:
+    """Call `load_state_dict`, and fill in `outcome`. Returns the whole tensor that each gathered parameter ended as."""
+    substitutes, partitioned = inputs.substitutes, live.engine.partitioned
     holders = [holder for holder in _holders(live) if id(holder[-1]) in substitutes or id(holder[-1]) in partitioned]
-    guard.valueless -= substitutes.keys()
-    try:
-        for _, table, attribute, tensor in holders:
-            table[attribute] = substitutes.get(id(tensor), tensor)
+    guard.off_limits -= set(map(id, substitutes.values()))
+    with swapped([(table, attribute, substitutes.get(id(old), old)) for _, table, attribute, old in holders]):
         _call(live, state, inputs, guard, outcome)
-        for name, table, attribute, tensor in holders:
-            key, new = id(tensor), table[attribute] if attribute in table else None
-            if key not in substitutes:
-                if new is not tensor:
-                    guard.error = RuntimeError(f"It replaces {name!r}. {OWN_TENSORS_ONLY}")
-            elif key not in partitioned:
-                if new is substitutes[key] and _shape(new) != _shape(tensor):
-                    outcome.reshaped[key] = torch.empty((), dtype=new.dtype, device=new.device).expand(new.shape)
-            elif new is None or _shape(new) != partitioned[key].shard.shape:
-                outcome.error = RuntimeError(f"It changes the shape of {name!r}, which the engine has partitioned.")
-            elif key not in results or new is not substitutes[key]:
-                results[key] = new
-    finally:
-        for _, table, attribute, tensor in holders:
-            table[attribute] = tensor
+        ended = [(name, old, table[key] if key in table else None) for name, table, key, old in holders]
     originals = {id(new): key for key, new in substitutes.items()}
-    outcome.copies = {originals.get(id(to), id(to)): saved for to, saved in guard.copies}
-    if guard.error:
-        outcome.error, outcome.needs_values = guard.error, True
-    return outcome, results
+    outcome.copies = {originals.get(id(to), id(to)): saved for to, saved, _ in guard.copies}
+    outcome.skipped = {originals.get(id(to), id(to)): saved for to, saved, is_skipped in guard.copies if is_skipped}
+
+    results = {}
+    for name, old, new in ended:
+        key = id(old)
+        if key not in substitutes:
+            if new is not old:
+                guard.refuse(f"replaces {name!r}")
+        elif key not in partitioned:
+            if new is substitutes[key] and _shape(new) != _shape(old):
+                outcome.reshaped[key] = torch.empty((), dtype=new.dtype, device=new.device).expand(new.shape)
+        elif new is None or _shape(new) != partitioned[key].shard.shape:
+            raise RuntimeError(f"It changes the shape of {name!r}, which the engine has partitioned.")
+        elif key not in results or new is not substitutes[key]:
+            results[key] = new
+    return results
 
 
 def _call(live: LiveModel, state: Mapping[str, Any], inputs: Inputs, guard: Guard, outcome: Outcome) -> None:
@@ -211,22 +219,18 @@ def _call(live: LiveModel, state: Mapping[str, Any], inputs: Inputs, guard: Guar
         given[live.keys.get(name) or live.index.own(name)] = value
         if isinstance(saved, (SavedTensor, Composite, torch.Tensor)):
             guard.sources[id(value)] = saved
-    guard.valueless.update(map(id, placeholders))
+    guard.off_limits.update(map(id, placeholders))
     # An override need not return the missing and the unexpected keys, so a last post-hook notes them too.
     with model.register_load_state_dict_post_hook(note_keys), guard.watching():
-        try:
-            options = if_accepted(model.load_state_dict, strict=False)
-            result = model.load_state_dict(torch_adapter.with_module_versions(given, outcome.versions), **options)
-        except Exception as error:
-            # Hooks may raise anything. A dry run reports the error as a misfit, and a real run raises it again.
-            outcome.error = error
-            return
+        options = if_accepted(model.load_state_dict, strict=False)
+        result = model.load_state_dict(torch_adapter.with_module_versions(given, outcome.versions), **options)
     if hasattr(result, "missing_keys"):
         note_keys(model, (result.missing_keys, result.unexpected_keys))
     # A placeholder that outlives our references has been stored by a hook, which will want its values later.
     kept = list(map(weakref.ref, placeholders))
     value = given = placeholders = None  # type: ignore[assignment]
-    outcome.needs_values = any(reference() is not None for reference in kept)
+    if any(reference() is not None for reference in kept):
+        guard.refuse("keeps a tensor whose values it was not given")
 
 
 def _holders(live: LiveModel) -> list[tuple[str, dict[str, Any], str, torch.Tensor]]:

@@ -22,16 +22,20 @@ as it stands, a dry run of the hooks has the last word.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...errors import StateMismatchError
 from ...format.layout import Path, at
 from ...format.tree import rebuild
 from ...geometry.composite import Composite
 from ...geometry.shard import SavedTensor, Shard
+from ...torch_adapter import EXTRA_STATE
 from ...transport.comm import BUCKET_BYTES
 from ...transport.deliver import ReadItem
 from ..base import LoadPlan
@@ -46,9 +50,10 @@ from .quantized import ScalesPlan
 from .weights import PackedWeight, Saved, SubclassWeight, Weight, unwrapped, with_ties
 
 
-# Hooked modules that are no larger than this simply get real tensors. A trial on placeholders would save little memory,
-# and would repeat the side effects of their hooks.
+# Hooked modules that are no larger than this simply get real tensors. A run on placeholders would save little memory, and
+# would repeat the side effects of their hooks.
 _SMALL_BYTES = 4 * BUCKET_BYTES
+_REPEATABLE = "Hooks on large modules run more than once, and must do the same each time."
 
 
 class ModelPlan(LoadPlan):
@@ -63,25 +68,37 @@ class ModelPlan(LoadPlan):
         quiet = Report(strict=False)
         # What the model is to be given, by bare name.
         self.state = {name: value for name, value in saved.items() if self._fits(name, value, quiet)}
-        odd = [name for name in {**live.entries, **saved} if name not in self.state]
-        self.missing = [name for name in odd if name not in saved]
-        self.unexpected = [name for name in odd if name not in live.entries]
-        self.unfit = [name for name in odd if name in saved and name in live.entries]
+        not_matching = [name for name in {**live.entries, **saved} if name not in self.state]
+        self.missing = [name for name in not_matching if name not in saved]
+        self.unexpected = [name for name in not_matching if name not in live.entries]
+        self.unfit = [name for name in not_matching if name in saved and name in live.entries]
         for name in self.scales.without_scales:
             if name in self.state and isinstance(weight := live.weights[name], PackedWeight):
                 self.scales.require_same_bytes(name, saved[name], weight.leaf)
 
         # 2. Find out what the hooks have to say about those that do not fit.
-        self.adaptable = list(filter(self._may_adapt, odd))
+        self.adaptable = list(filter(self._may_adapt, not_matching))
         # Entries such as extra state can only be loaded by their module's own code, which may read the module's tensors.
         indirect = [name for name in self.state if not self._is_own_weight(name)]
         self.runs_hooks = self.hooks.must_run or bool(indirect)
         # The prefixes of the modules whose code needs the saved tensors and their own, and of those that need only
-        # their own. A trial on placeholders may find that they need less.
+        # their own. A run on placeholders may find that they need less.
         self.needs_state = self.hooks.pre
         self.needs_tensors = (*self.hooks.post, *(name[: name.rfind(".") + 1] for name in indirect))
-        # If a trial on placeholders has shown that the hooks only rename: its outcome.
-        self.renaming = self._try_placeholders() if self.runs_hooks or self.adaptable else None
+        # `set_extra_state` runs before the module's children are loaded, and may use them too.
+        with_extra_state = tuple(name.removesuffix(EXTRA_STATE) for name in indirect if name.endswith(EXTRA_STATE))
+        if with_extra_state and self._are_small(with_extra_state):
+            self.needs_state += with_extra_state
+        # Whether the hooks get the user's own tensors, uncopied. That takes no memory either, and runs them only once.
+        self.lends = False
+        # If a run on placeholders has shown that the hooks only rename: its outcome.
+        self.placeholder_run: Outcome | None = None
+        # A post-hook gets the live tensors at no cost, unless they have to be gathered, or copied for a dry run.
+        costly = self._hooked if live.engine.partitioned or self.adaptable else self.needs_state
+        if (self.runs_hooks or self.adaptable) and not self._are_small(costly):
+            self.lends = not self.adaptable and self._can_lend(costly, ctx)
+            if not self.lends:
+                self.placeholder_run = self._try_placeholders()
         self.inputs = Inputs()
         # The saved tensor for each weight that is written in place.
         self.in_place: dict[Weight, Saved] = {}
@@ -114,6 +131,19 @@ class ModelPlan(LoadPlan):
         # No hook may bring in a frozen weight that `trainable_only` has left out.
         return name in live.entries or name not in live.keys
 
+    def _are_small(self, prefixes: tuple[str, ...]) -> bool:
+        tensors = [t for t in tensors_under(self.live, prefixes).values() if not nn.parameter.is_lazy(t)]
+        return sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors) <= _SMALL_BYTES
+
+    def _can_lend(self, prefixes: tuple[str, ...], ctx: LoadContext) -> bool:
+        """Whether the modules under `prefixes` and their saved tensors are both whole on this process."""
+        if ctx.engine.partitioned or (ctx.from_main and ctx.size > 1):
+            return False
+        if any(map(ctx.engine.tensors.is_distributed, tensors_under(self.live, prefixes).values())):
+            return False
+        saved = [self.state[name] for name in self.live.weights if name in self.state and name.startswith(prefixes)]
+        return all(isinstance(value, SavedTensor) and value.is_whole for value in saved)
+
     # Dry runs.
 
     def _proposed(self) -> dict[str, Any]:
@@ -123,33 +153,37 @@ class ModelPlan(LoadPlan):
     def _try_placeholders(self) -> Outcome | None:
         """Spare large hooked modules their real tensors, if a dry run on placeholders shows that none is needed."""
         live, partitioned = self.live, self.live.engine.partitioned
-        # A post-hook gets the live tensors at no cost, unless they have to be gathered, or copied for a dry run.
-        costly = self._hooked if partitioned or self.adaptable else self.needs_state
-        tensors = [t for t in tensors_under(live, costly).values() if not nn.parameter.is_lazy(t)]
-        if sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors) <= _SMALL_BYTES:
-            return None
         outcome, quiet = self._dry_runs(None), Report(strict=False)
-        if outcome.needs_values or outcome.missing is None or (outcome.error and not self.adaptable):
+        if outcome.lacked_values or outcome.missing is None or (outcome.error and not self.adaptable):
             return None
         for key, saved in outcome.copies.items():
             if key not in live.weight_of or not live.weight_of[key].fits(saved, (), quiet):
                 return None
         self.needs_state = ()
         if partitioned and self.needs_tensors:
-            again = dry_run(live, self._proposed(), outcome.versions, None, (), post_hooks=True)
-            if not (again.needs_values or again.error):
+            if not self._dry_run(outcome.versions, None, post_hooks=True).error:
                 self.needs_tensors = ()
+        return outcome
+
+    def _dry_run(self, versions: Versions, inputs: Inputs | None, post_hooks: bool) -> Outcome:
+        attempt = partial(dry_run, self.live, self._proposed(), versions, inputs, self._hooked, post_hooks)
+        outcome = attempt()
+        # A hook that was stopped for lack of values may have used something up. It would then do nothing in the real run,
+        # and nothing would show that.
+        if outcome.lacked_values and not attempt().lacked_values:
+            why = f"A load hook did something else when run again. {_REPEATABLE}"
+            raise StateMismatchError(at(self.live.path, why))
         return outcome
 
     def _dry_runs(self, inputs: Inputs | None) -> Outcome:
         """The best outcome among the module versions that the state may have."""
-        outcomes, state = [], self._proposed()
+        outcomes = []
         for versions in self.versions if self.adaptable else self.versions[:1]:
-            outcome = dry_run(self.live, state, versions, inputs, self._hooked, post_hooks=False)
+            outcome = self._dry_run(versions, inputs, post_hooks=False)
             # All that a post-hook can add to the verdict is to excuse keys.
             if self.adaptable and self.hooks.post and (self._still_missing(outcome) or outcome.unexpected):
-                outcome = dry_run(self.live, state, versions, inputs, self._hooked, post_hooks=True)
-            if (outcome.needs_values and not inputs) or not (outcome.error or self._still_missing(outcome)):
+                outcome = self._dry_run(versions, inputs, post_hooks=True)
+            if (outcome.lacked_values and not inputs) or not (outcome.error or self._still_missing(outcome)):
                 return outcome
             outcomes.append(outcome)
         return min(outcomes, key=lambda outcome: (bool(outcome.error), len(self._still_missing(outcome))))
@@ -167,12 +201,12 @@ class ModelPlan(LoadPlan):
     # The rest of the check.
 
     def values_to_check(self, ctx: LoadContext) -> list[ReadItem] | None:
-        if self.renaming or not self.adaptable:
+        if self.placeholder_run or not self.adaptable:
             return self.scales.to_check or None
         hooked = tensors_under(self.live, self._hooked)
         entries = {n: v for n, v in self._proposed().items() if self._is_among(n, self._hooked, hooked)}
         self.inputs = make_inputs(self.live, entries, hooked, ctx)
-        self.gathers = self.inputs.gathers
+        self.gathers = self.inputs.reads_from_other_ranks
         return self.scales.to_check + self.inputs.reads
 
     def _is_among(self, name: str, prefixes: tuple[str, ...], tensors: Mapping[int, torch.Tensor]) -> bool:
@@ -183,7 +217,7 @@ class ModelPlan(LoadPlan):
         live, report = self.live, ctx.report
         self.scales.finish_check(ctx)
         if self.adaptable:
-            self._accept(self.renaming or self._dry_runs(self.inputs), ctx)
+            self._accept(self.placeholder_run or self._dry_runs(self.inputs), ctx)
             self.inputs, self.gathers = Inputs(), ()
         for name in self.unfit:
             self._fits(name, self.saved[name], report)
@@ -204,9 +238,8 @@ class ModelPlan(LoadPlan):
         """Replace the findings about the entries that do not fit with those of a dry run."""
         live, adaptable = self.live, set(self.adaptable)
         if outcome.error:
-            why = f"{type(outcome.error).__name__}: {outcome.error}"
-            ctx.report.mismatch(live.path, f"The model's own load code refuses the state. {why}")
-            self.unfit = [name for name in self.unfit if name not in adaptable or name in why]
+            ctx.report.mismatch(live.path, f"The model's own load code refuses the state. {outcome.error}")
+            self.unfit = [name for name in self.unfit if name not in adaptable or name in outcome.error]
         elif outcome.missing is not None:
             # torch would cast a renamed entry to any dtype, such as from floats to integers.
             for name, weight in live.weights.items():
@@ -277,8 +310,8 @@ class ModelPlan(LoadPlan):
         live, state = self.live, self.state
         for name in self._others():
             state[name] = place(state[name], live.with_memory(live.entries[name]), reads, ctx)
-        if self.renaming:
-            self.in_place = {live.weight_of[key]: saved for key, saved in self.renaming.copies.items()}
+        if self.placeholder_run:
+            self.in_place = {live.weight_of[key]: saved for key, saved in self.placeholder_run.copies.items()}
             real = {name: value for name, value in state.items() if not isinstance(value, (SavedTensor, Composite))}
         else:
             hooked = tensors_under(live, self.needs_state)
@@ -288,14 +321,27 @@ class ModelPlan(LoadPlan):
                 if not self._is_own_weight(name) or self._is_among(name, self.needs_state, hooked)
             }
             self.in_place = {live.weights[name]: saved for name, saved in state.items() if name not in real}
+            if self.lends:
+                for name, saved in real.items():
+                    if isinstance(saved, SavedTensor) and saved.is_whole:
+                        real[name] = saved.views[0].detach().to(saved.dtype)
             if not ctx.from_main:
                 # Pieces that were saved on another layout might not add up, which a gather would find out too late.
                 pairs = [(real[name], weight.leaf) for name, weight in live.weights.items() if name in real]
                 plain = [(s, to) for s, to in pairs if isinstance(s, SavedTensor) and isinstance(to, Shard)]
                 check_own_pieces([(s, to) for s, to in plain if s.shape == to.shape], live.path)
         self.inputs = make_inputs(live, real, tensors_under(live, self._hooked), ctx)
-        self.gathers = self.inputs.gathers
+        self.gathers = self.inputs.reads_from_other_ranks
         reads += self.inputs.reads
+        self.inputs.written_early = written = self._written_in_place()
+        # The root's hooks run before or after all else, so only those of other modules can come between tied names.
+        if any(self._hooked):
+            names = Counter(live.weights.values())
+            self.inputs.tied = [key for key in written if names[live.weight_of[key]] > 1]
+
+    def _written_in_place(self) -> dict[int, Saved]:
+        """`in_place`, by the `id` of each tensor."""
+        return {key: self.in_place[weight] for key, weight in self.live.weight_of.items() if weight in self.in_place}
 
     def own_pieces(self) -> dict[Path, Shard]:
         found: dict[Path, Shard] = {}
@@ -324,6 +370,14 @@ class ModelPlan(LoadPlan):
             raise RuntimeError(
                 f"The model's `load_state_dict` does not take back {unused[:8]}, which its `state_dict` gives. A hook "
                 "that renames entries needs a load hook that undoes it."
+            )
+        # Each copy that was skipped must be one that was made in place. After a run on placeholders, so must the reverse.
+        written = self._written_in_place()
+        expected = written if self.placeholder_run else {key: written.get(key) for key in outcome.skipped}
+        if outcome.skipped != expected:
+            raise RuntimeError(
+                "The model's load hooks have sent entries to other tensors than those that were written. A hook must "
+                f"not replace the tensors of another module. {_REPEATABLE}"
             )
         for name, tensor in (*live.module.named_parameters(), *live.module.named_buffers()):
             if id(tensor) in live.materialized and id(tensor) not in outcome.copies:

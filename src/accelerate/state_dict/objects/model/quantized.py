@@ -109,12 +109,14 @@ class ScalesPlan:
 
     def require_same_bytes(self, name: str, saved: SavedTensor, live: Shard) -> None:
         """A weight that comes without its scales is only accepted if it is the weight that the model already has."""
+        # `compare` is kept in `self`, so it must not refer to `self`. Such a cycle would keep the saved tensors alive.
+        with_other_bytes = self._with_other_bytes
 
         def compare(box: Box, incoming: torch.Tensor) -> None:
             # Packed bytes in a floating-point tensor may read as NaN, which is equal to nothing.
             ours, theirs = (t.flatten().contiguous().view(torch.uint8) for t in (live.view(box), incoming))
             if not torch.equal(ours, theirs.to(ours.device)):
-                self._with_other_bytes.add(name)
+                with_other_bytes.add(name)
 
         self.to_check.append((saved, Shard(live.shape, live.dtype, live.boxes, live.views, compare)))
 
