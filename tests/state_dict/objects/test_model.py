@@ -15,7 +15,9 @@
 
 import copy
 import unittest
+from functools import partial
 
+import pytest
 import torch
 from torch import nn
 
@@ -55,9 +57,63 @@ def load_code():
     assert_same(ours.state_dict(), torchs.state_dict())
 
 
+def nothing_matches():
+    load = partial(make_accelerator("single").load_from_state_dict, strict=False)
+
+    def build():
+        return nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+
+    def rename(module, state, *args):
+        if "net.0.bias" in state:
+            state["0.bias"] = state.pop("net.0.bias")
+
+    # Batch norm supplies its own count of batches where a state has none, which is no match.
+    model, state = build(), {f"net.{name}": value for name, value in build().state_dict().items()}
+    with pytest.raises(ValueError, match="No tensor of the model matches.*'net.0.weight'.*'0.weight'"):
+        load(state, model)
+    with pytest.raises(ValueError, match="No tensor of the model matches.*empty"):
+        load({"model": {}, "epoch": 1}, {"model": model, "epoch": 0})
+    with pytest.raises(ValueError) as refusal:
+        load(state, model, strict=True)
+    assert "strict=False" not in str(refusal.value)
+
+    model.register_load_state_dict_pre_hook(rename)
+    load(state, model)
+    assert_same(model[0].bias.detach(), state["net.0.bias"])
+    with pytest.raises(ValueError, match="No tensor of the model matches"):
+        load({"net.0.weight": state["net.0.weight"]}, model)
+
+    frozen = nn.Linear(2, 2)
+    frozen.weight.requires_grad_(False)
+    with pytest.raises(ValueError, match="No tensor of the model matches.*'weight'.*'bias'"):
+        load({"weight": torch.ones(2, 2)}, frozen, trainable_only=True)
+    for without_tensors in (frozen.requires_grad_(False), nn.ReLU()):
+        assert load({"other": torch.ones(1)}, without_tensors, trainable_only=True).unexpected_keys == ["other"]
+
+
+def one_stage_matches():
+    accelerator = make_accelerator("ddp")
+    load, rank = partial(accelerator.load_from_state_dict, strict=False), accelerator.process_index
+    stage = nn.ModuleDict({f"layer{rank}": nn.Linear(2, 2)})
+    for value, keyed in enumerate([False, True]):
+        part = {"layer1.bias": torch.full((2,), float(value))}
+        state, into = ({"stage0": {}, "stage1": part}, {f"stage{rank}": stage}) if keyed else (part, stage)
+        expected = copy.deepcopy(stage)
+        expected.load_state_dict(part, strict=False)
+        load(on_main(accelerator, state), into)
+        assert_same(stage.state_dict(), expected.state_dict())
+    assert_raises_everywhere(ValueError, "No tensor of the model matches", load, {"layer2.bias": torch.ones(2)}, stage)
+
+
 class ModelTest(unittest.TestCase):
     def test_there_and_back(self):
         launch(there_and_back, 2)
 
     def test_modules_that_adapt_while_they_load(self):
         launch(load_code, 2)
+
+    def test_model_that_gets_no_tensor_is_refused(self):
+        launch(nothing_matches, 1)
+
+    def test_one_pipeline_stage_that_matches_is_enough(self):
+        launch(one_stage_matches, 2)

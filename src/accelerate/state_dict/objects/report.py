@@ -46,6 +46,9 @@ class Report:
         self.hints: list[str] = []
         # For each dict that is keyed by parameter name: the names that the state has. Pipeline stages share them out.
         self.names: dict[Path, Collection[Any]] = {}
+        # The models that get at least one tensor from the state, and for each other model what to tell the user.
+        self.matched: set[Path] = set()
+        self.unmatched: dict[Path, str] = {}
 
     def missing(self, path: Path) -> None:
         self.result.missing_keys.append(show(path))
@@ -63,6 +66,16 @@ class Report:
     def mismatch(self, path: Path, message: str) -> None:
         """A problem that `strict=False` does not excuse."""
         self.problems.append(at(path, message))
+
+    def require_match(self, path: Path, saved: Collection[Any], own: Collection[str], has_match: bool) -> None:
+        """A model with tensors must get at least one, even if the load is not strict. Stages count as one model."""
+        if has_match:
+            self.matched.add(path)
+        elif own:
+            keys = (
+                f"The state has {describe(dict.fromkeys(saved))}, and the model needs {describe(dict.fromkeys(own))}."
+            )
+            self.unmatched[path] = at(path, f"No tensor of the model matches the state. {keys}")
 
     def hint(self, text: str) -> None:
         """A likely cause, shown if the load fails."""
@@ -86,13 +99,18 @@ class Report:
         self.problems += misfits(saved, {key: live[key] for key in live if key in saved}, path, builtin)
 
     def raise_if_any(self) -> None:
+        unmatched = [text for path, text in self.unmatched.items() if path not in self.matched]
         lines = _shortened(self.problems)
         if self.strict:
             lines += _shortened([f"{key}: is missing from the state." for key in self.result.missing_keys])
             lines += _shortened([f"{key}: is in the state, but not here." for key in self.result.unexpected_keys])
+        else:
+            lines += _shortened(unmatched)
         if not lines:
             return
-        advice = self.hints if self.problems else [*self.hints, "Pass `strict=False` to load the rest without these."]
+        advice = list(self.hints)
+        if not (self.problems or unmatched):
+            advice.append("Pass `strict=False` to load the rest without these.")
         raise StateMismatchError("\n".join(["The state does not fit, and nothing was loaded:", *lines, *advice]))
 
 

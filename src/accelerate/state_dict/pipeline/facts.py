@@ -170,4 +170,5 @@ def report_facts(planned: Iterable[Target], report: Report) -> ReportFacts:
         unexpected=dict.fromkeys(result.unexpected_keys),
         used=saved_names - set(result.unexpected_keys),
         keyed_by_name=tuple(show((*path, "")) for path in report.names),
+        matched=report.matched,
     )

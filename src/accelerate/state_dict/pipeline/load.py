@@ -41,7 +41,7 @@ from .agree import main_is_source, require_same_save
 from .check import Plans, check_models, check_the_rest
 from .facts import given, report_facts, saved_facts, verdict_of_checks
 from .saved import SavedState, read_sections
-from .stages import join_reports
+from .stages import join_matches, join_reports
 from .targets import kind_of, open_call
 
 
@@ -109,6 +109,7 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
     with call.step() as allocating:
         if reports:
             ctx.report.set_keys(*join_reports(reports, options.strict, bool(targets.one_sided)))
+            ctx.report.matched = join_matches(reports, targets.one_sided)
         ctx.report.raise_if_any()
         ctx.engine.before_load()
         mover = call.runtime.mover(sends=from_main)

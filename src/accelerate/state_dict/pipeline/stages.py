@@ -20,7 +20,7 @@ Stages may pass different targets, list different parameter groups, and each use
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -132,6 +132,8 @@ class ReportFacts:
     used: set[str]
     # How the keys start that lie in a dict which is keyed by parameter name.
     keyed_by_name: tuple[str, ...]
+    # The models of which it loads at least one tensor.
+    matched: set[Path] = field(default_factory=set)
 
     def has(self, key: str) -> bool:
         """Whether this process loads a `key` that another process misses."""
@@ -139,6 +141,12 @@ class ReportFacts:
             return False
         # The key may be a slot, whose parent is then the parameter. What is not keyed by name, every process has.
         return key in self.used or key.rpartition("/")[0] in self.used or not key.startswith(self.keyed_by_name)
+
+
+def join_matches(everyone: Sequence[ReportFacts], one_sided: Collection[Path]) -> set[Path]:
+    """The models that get a tensor on some process. Those that only some processes pass are the stages of one model."""
+    matched = set().union(*(report.matched for report in everyone))
+    return matched if matched.isdisjoint(one_sided) else matched.union(one_sided)
 
 
 def join_reports(everyone: Sequence[ReportFacts], strict: bool, has_one_sided: bool) -> tuple[list[str], list[str]]:

@@ -91,6 +91,7 @@ class LocalModelPlan(LoadPlan):
             elif name in pieces:
                 place, *blocks = weights[name]
                 self._check_piece(name, _Piece(place, blocks), pieces[name], ctx)
+        ctx.report.require_match(live.path, weights, pieces, has_match=not pieces.keys().isdisjoint(weights))
         known = {*live.entries, *(name for layer in live.quantized.values() for name in layer.entries)}
         for name in (*weights, *saved["scales"], *saved["others"]):
             if name not in known:

@@ -227,6 +227,11 @@ class ModelPlan(LoadPlan):
             report.unexpected((*live.path, name))
         for name in self.missing:
             report.missing((*live.path, name))
+        # Hooks may rename entries, and supply some that the state lacks. So both sides must have a tensor that was used.
+        own = [name for name, value in live.entries.items() if isinstance(value, torch.Tensor)]
+        saved = {name for name, v in self.saved.items() if isinstance(v, (SavedTensor, Composite, torch.Tensor))}
+        has_match = bool(set(own).difference(self.missing) and saved.difference(self.unexpected))
+        report.require_match(live.path, self.saved, own, has_match)
         if not any(getattr(live.entries.get(name), "requires_grad", True) for name in self.missing):
             if any(name in live.index.parameters for name in self.missing):
                 report.hint("If the state was taken with `trainable_only=True`, load it with the same option.")
