@@ -382,3 +382,17 @@ class GuideTest(unittest.TestCase):
         expected = launch(in_folder, 2, self.folder, other_setup, "fsdp2", *BLOCKS[OTHER_SETUP], False)[0]
         losses = launch(in_folder, 1, self.folder, other_setup, "single", *BLOCKS[OTHER_SETUP], True)[0]
         assert_same(losses, expected, **ROUNDING)
+
+
+def test_the_links_between_our_pages_lead_somewhere():
+    def anchors(page):
+        headings = re.findall("^#+ (.*)", page.read_text(encoding="utf-8").lower(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+    links = [
+        (page.parent / f"{path}.md" if path else page, anchor)
+        for page in GUIDE.parents[1].glob("*/state_dict*.md")
+        for path, anchor in re.findall(r"\]\((\.\./\w+/state_dict\w*|)(?:#([\w-]+))?\)", page.read_text("utf-8"))
+    ]
+    assert links
+    assert [(page.name, anchor) for page, anchor in links if anchor not in {"", *anchors(page)}] == []
