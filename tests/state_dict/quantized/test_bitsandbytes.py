@@ -22,7 +22,18 @@ from accelerate.test_utils.testing import slow
 from accelerate.utils import is_bnb_available
 
 from ..checks import assert_raises_everywhere, on_main
-from ..harness import assert_same, launch, processes_for, require_deepspeed, require_peft, temporary_folder, tiered
+from ..harness import (
+    HostPeak,
+    assert_same,
+    launch,
+    make_accelerator,
+    processes_for,
+    require_deepspeed,
+    require_peak_memory,
+    require_peft,
+    temporary_folder,
+    tiered,
+)
 from .jobs import Net, QuantizedJob, adamw_8bit, eight_bit, four_bit
 from .resuming import check_resume
 
@@ -96,6 +107,26 @@ def bad_states(engine):
     assert_raises_everywhere(TypeError, "experts: .*its scales have no key", get, loose)
 
 
+def optimizer_state_is_held_once():
+    from bitsandbytes.optim import AdamW
+
+    def build():
+        accelerator, model = make_accelerator("single"), torch.nn.Linear(3072, 3072, bias=False)
+        return accelerator, *accelerator.prepare(model, AdamW(model.parameters()))
+
+    accelerator, model, optimizer = build()
+    accelerator.backward(model.weight.square().sum())
+    optimizer.step()
+    state, size = accelerator.get_state_dict(optimizer), 2 * model.weight.nbytes
+    accelerator, model, optimizer = build()
+    # The first load makes the slots, and the second overwrites them.
+    for needed in (size, 0):
+        peak = HostPeak()
+        accelerator.load_from_state_dict(state, optimizer)
+        assert peak.rise() < needed + size / 3
+        assert_same(accelerator.get_state_dict(optimizer), state)
+
+
 @unittest.skipUnless(is_bnb_available(), "test requires bitsandbytes")
 class BitsAndBytesTest(unittest.TestCase):
     def setUp(self):
@@ -105,6 +136,10 @@ class BitsAndBytesTest(unittest.TestCase):
     def test_resume(self, engine):
         models = ["nf4_shardable"] if engine == "fsdp2" else ["nf4", "int8", "plain"]
         launch(resume, processes_for(engine), engine, models, self.folder)
+
+    @require_peak_memory
+    def test_optimizer_state_is_held_once(self):
+        launch(optimizer_state_is_held_once, 1)
 
     @slow
     @require_peft

@@ -29,6 +29,10 @@ import torch
 from torch import nn
 
 
+# The slot in which the optimizers of bitsandbytes show a dict of all their tensors for a parameter.
+NESTED_SLOTS = "__bnb_optimizer_quant_state__"
+
+
 class Scales(ABC):
     """The scales of one quantized layer, under the keys of the layer's own `state_dict`, without its prefix."""
 

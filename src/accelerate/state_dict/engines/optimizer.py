@@ -65,6 +65,16 @@ class OptimizerState(NamedTuple):
     nesting: Path | None
 
 
+class _HandedOver(dict[str, Any]):
+    """
+    A state that nobody else refers to. Some optimizers, such as those of bitsandbytes, begin their `load_state_dict` with
+    a deep copy, which would hold the whole state a second time.
+    """
+
+    def __deepcopy__(self, memo: object) -> _HandedOver:
+        return self
+
+
 class LocalOptimizer:
     """Reads and writes an optimizer whose own `state_dict` lists `units`, in their order."""
 
@@ -124,7 +134,7 @@ class LocalOptimizer:
             # The class has its own way to load, which usually ends in torch's and so replaces `param_groups`. Put the
             # live list back afterwards, with the loaded options.
             holders = _holders(optimizer, live_groups, [])
-            optimizer.load_state_dict(packed)
+            optimizer.load_state_dict(_HandedOver(packed) if new.nesting == () else packed)
             loaded = (holder.param_groups for holder in holders if holder.param_groups is not live_groups)
             adopt_options(live_groups, next(loaded, live_groups))
             for holder in holders:

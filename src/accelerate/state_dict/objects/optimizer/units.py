@@ -28,6 +28,7 @@ from typing import Any
 
 import torch
 
+from ...engines.bitsandbytes import NESTED_SLOTS
 from ...engines.flat import Member
 from ...engines.optimizer import SteppedTensor
 from ...format.subclass import pair_parts
@@ -119,11 +120,20 @@ class ParameterUnit(Unit):
                     reads += pair_parts(value, ctx.leaf(slots[slot], saved.path, name, slot))
                 case Composite():
                     slots[slot] = place_subclass(value, like, like.device, (*saved.path, name, slot), reads, ctx)
+                case dict() if slot == NESTED_SLOTS and isinstance(live, dict):
+                    slots[slot] = {key: self._in_place(each, live.get(key), reads, ctx) for key, each in value.items()}
                 case _ if slot in COUNTERS and number_in(value) is not None:
                     slots[slot] = saved.counter(self.stepped, slot, value, live)
                 case _:
                     slots[slot] = place(value, live, reads, ctx, like.device)
         return slots
+
+    def _in_place(self, saved: Any, live: Any, reads: list[ReadItem], ctx: LoadContext) -> Any:
+        """Like `place`, but overwrites a `live` tensor of the saved shape and dtype."""
+        if type(saved) is SavedTensor and is_dense(live) and (live.shape, live.dtype) == (saved.shape, saved.dtype):
+            reads.append((saved, ctx.engine.tensors.shard(live)))
+            return live
+        return place(saved, live, reads, ctx, self.stepped.like.device)
 
     def _per_element(
         self, saved: SavedTensor, live: Any, cast: bool, reads: list[ReadItem], ctx: LoadContext
