@@ -22,7 +22,7 @@ XLA_TESTS = $(wildcard tests/state_dict/*/test_*xla*.py)
 OLDER_TORCH_TESTS = $(addprefix tests/state_dict/engines/,test_resume.py test_fsdp2.py)
 # Those of Accelerate's tests that cover the patched files.
 QUICK_UPSTREAM_TESTS = $(addprefix tests/,test_accelerator.py test_data_loader.py test_imports.py \
-	test_state_checkpointing.py test_utils.py)
+	test_optimizer.py test_state_checkpointing.py test_utils.py)
 # ruff passes over these in a folder, because git ignores them.
 PATCHED = $(patsubst patches/%.patch,src/accelerate/%,$(shell find patches -name '*.patch'))
 OURS = setup.py tools $(wildcard src/accelerate/state_dict src/accelerate/data_loader_state tests examples benchmarks)

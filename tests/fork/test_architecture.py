@@ -28,6 +28,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 NOT_AN_ENGINES = {
     *("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects", "_set_sync_gradients"),
     *("_split_model", "_write_model_index", "_save_model_state_pre_hook"),
+    *("_gradients_pending", "_initial_options"),
     *("_replace", "_rand"),
 }
 

@@ -17,6 +17,9 @@ Checkpoints that a release wrote must open in every later one. The files in `for
 Each holds `targets()` after two steps on two processes: `full.pt` from FSDP2, `sharded_<i>.pt` from ZeRO-3, and
 `flattened.safetensors` from DDP. `stacked_<i>.pt` is the state of `sharded_<i>.pt` in the sharded form's version 2.
 The folder `written_sharded` is `stacked_<i>.pt` from `write_state_dict`, and `written_full` is `full.pt`.
+
+`accumulating.pt` is from DDP and `accumulating_<i>.pt` from ZeRO-2. Each holds `accumulating()` on two processes, after
+the first batch of an accumulation, which makes the optimizer's state one of version 2.
 """
 
 import json
@@ -113,6 +116,28 @@ def load_and_check(name, engine):
         assert into["model"].global_steps == 2
 
 
+def accumulating(engine):
+    accelerator, model = make_accelerator(engine, gradient_accumulation_steps=2), Linear()
+    model.load_state_dict(START, strict=False)
+    return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1.0))
+
+
+def train_batch(accelerator, model, optimizer, factor):
+    with accelerator.accumulate(model):
+        accelerator.backward(model() * factor)
+        optimizer.step()
+
+
+def finish_accumulation(pattern, engine):
+    accelerator, model, optimizer = accumulating(engine)
+    states = [torch.load(path, weights_only=True) for path in sorted(FOLDER.with_name("format_v2").glob(pattern))]
+    accelerator.load_from_state_dict(states if len(states) > 1 else states[0])
+    train_batch(accelerator, model, optimizer, factor=4)
+    # In the stored batch the processes' factors were 1 and 3, so the mean of the whole accumulation is 3.
+    weights = accelerator.get_state_dict(model, all_processes=True, trainable_only=True)
+    assert_same({key: weights[key] for key in START}, {key: value - 3 * value for key, value in START.items()})
+
+
 class StoredFormatsTest(unittest.TestCase):
     @tiered(
         [(name, engine) for name in FILES for engine in ENGINES],
@@ -120,3 +145,7 @@ class StoredFormatsTest(unittest.TestCase):
     )
     def test_opens_whole(self, name, engine):
         launch(load_and_check, 2, name, engine)
+
+    @tiered([("accumulating.pt", "fsdp2"), ("accumulating_*.pt", "ddp")], quick=[("accumulating_*.pt", "ddp")])
+    def test_pending_gradients_open(self, pattern, engine):
+        launch(finish_accumulation, 2, pattern, engine)

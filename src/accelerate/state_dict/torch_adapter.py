@@ -53,6 +53,12 @@ load_pre_hooks: _Table = attrgetter("_load_state_dict_pre_hooks")
 load_post_hooks: _Table = attrgetter("_load_state_dict_post_hooks")
 
 
+def gradient_scale(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> float:
+    """What the gradients of `optimizer` are multiplied by at present. Clipping them, for one, has unscaled them."""
+    stage = vars(scaler).get("_per_optimizer_states", {}).get(id(optimizer), {}).get("stage")
+    return scaler.get_scale() if stage is None or stage.name == "READY" else 1.0
+
+
 def children_swap(module: nn.Module, table: dict[str, nn.Module]) -> Swap:
     """Makes `module` show `table` as its children."""
     return vars(module), "_modules", table

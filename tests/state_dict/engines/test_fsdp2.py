@@ -211,6 +211,22 @@ def plain_slices():
     assert_raises_everywhere(NotImplementedError, refusal, accelerator.load_from_state_dict, state, model)
 
 
+def load_after_an_unused_prefetch():
+    job = Job(make_accelerator("fsdp2"), dropout=0.0)
+    first, second = job.model.blocks
+    first.set_modules_to_forward_prefetch([second])
+    job.train(1)
+    state = job.accelerator.get_state_dict(job.targets)
+    expected = job.train(2)
+    # An evaluation that stops early leaves the second block's weights on their way.
+    job.model.blocks = nn.ModuleList([first])
+    with torch.no_grad():
+        job.model(job.local_batch(0))
+    job.model.blocks.append(second)
+    job.accelerator.load_from_state_dict(state, job.targets)
+    assert_same(job.train(2), expected)
+
+
 class FSDP2Test(unittest.TestCase):
     @tiered(CASES, quick=["bf16"])
     def test_later_losses_are_identical(self, case):
@@ -248,6 +264,9 @@ class FSDP2Test(unittest.TestCase):
     @slow
     def test_activation_checkpointing(self):
         check_follows_plain_torch("fsdp2", fsdp={"activation_checkpointing": True})
+
+    def test_prefetched_parameters_hide_nothing(self):
+        launch(load_after_an_unused_prefetch, 2)
 
     def test_model_built_on_meta_is_filled_from_the_main_process(self):
         launch(from_meta, 3)

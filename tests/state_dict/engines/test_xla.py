@@ -123,7 +123,29 @@ def _draws_around_a_snapshot():
         accelerator.load_from_state_dict(state, RNGState())
 
 
+def resume_in_an_accumulation():
+    def build(seed):
+        job = Job(xla_accelerator(gradient_accumulation_steps=4), seed, "sgd_momentum", dropout=0.0)
+        job.model.head.weight = job.model.embed.weight
+        return job
+
+    job = build(0)
+    job.train(6)
+    file = to_bytes(job.accelerator.get_state_dict(job.targets))
+    uninterrupted = job.train(4)
+    job = build(1)
+    job.accelerator.load_from_state_dict(from_bytes(file), job.targets)
+    assert_same(job.train(4), uninterrupted, rtol=1e-6)
+    return file
+
+
 class ResumeTest(unittest.TestCase):
+    def test_in_the_middle_of_an_accumulation(self):
+        gradients = from_bytes(on_xla(resume_in_an_accumulation))["optimizer"]["pending_gradients"]
+        plain = PlainJob(optimizer="sgd_momentum", gradient_accumulation_steps=4)
+        plain.train(6)
+        assert_same(gradients, {n: p.grad for n, p in plain.model.named_parameters() if p.requires_grad}, **ROUNDING)
+
     @parameterized.expand(
         [
             ("fp32", {}, {}),
@@ -458,6 +480,7 @@ def _several_processes():
     for parameter in targets["model"]:
         parameter.grad = parameter.detach() * 2
     targets["optimizer"].step()
+    targets["optimizer"].zero_grad()
     weights = build(0).state_dict()
     xm.set_rng_state(rank)
     full = accelerator.get_state_dict(targets)
@@ -491,6 +514,17 @@ def _several_processes():
     compiled = count("CompileTime")
     accelerator.load_from_state_dict(None if rank else weights, model)
     assert count("CompileTime") == compiled
+
+
+def _gradients_of_several_processes():
+    accelerator = xla_accelerator()
+    _join_over_gloo(accelerator)
+    model = nn.Linear(3, 1, bias=False).to(accelerator.device)
+    optimizer = accelerator.prepare(torch.optim.SGD(model.parameters(), lr=1.0))
+    accelerator.backward(model(torch.full((3,), accelerator.process_index + 1.0, device=accelerator.device)).sum())
+    state = accelerator.get_state_dict({"model": model, "optimizer": optimizer}, all_processes=True)
+    assert_same(state["optimizer"]["pending_gradients"], {"weight": torch.full((1, 3), 1.5)})
+    assert_same(model.weight.grad, torch.full((1, 3), accelerator.process_index + 1.0))
 
 
 def _late_process():
@@ -531,6 +565,9 @@ def _failure_within_a_relay():
 class SeveralProcessesTest(unittest.TestCase):
     def test_both_forms_and_errors(self):
         launch_xla(_several_processes, processes=3, environment={"XLA_ALWAYS_ALLREDUCE": "1"})
+
+    def test_pending_gradients_are_averaged(self):
+        launch_xla(_gradients_of_several_processes, processes=2)
 
     def test_waiting_process_says_so_and_goes_on(self):
         epoch, warning = launch_xla(_late_process, processes=2)

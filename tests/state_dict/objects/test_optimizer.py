@@ -191,13 +191,32 @@ def exact_slots():
     assert not job.optimizer.state
 
 
-def middle_of_accumulation():
-    job = trained("fsdp2", steps=3, gradient_accumulation_steps=2)
-    get = job.accelerator.get_state_dict
-    assert "accelerator.sync_gradients" in warnings_of(get, job.optimizer)[1]
-    assert warnings_of(get, job.model, form="full")[1] == ""
-    job.train(1)
-    assert warnings_of(get, job.optimizer)[1] == ""
+def changed_options():
+    def build(schedule, lr=0.1, weight_decay=0.01):
+        accelerator, model = make_accelerator("single"), nn.Linear(2, 2)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=weight_decay)
+        scheduler = schedule and schedule(optimizer, 2)
+        _, optimizer = accelerator.prepare(model, optimizer)
+        return accelerator, optimizer, scheduler
+
+    def load(state, *args, **options):
+        accelerator, optimizer, _ = build(*args, **options)
+        _, warning = warnings_of(accelerator.load_from_state_dict, state, optimizer)
+        assert optimizer.param_groups[0]["lr"] == 0.03
+        return warning, accelerator.get_state_dict(optimizer)
+
+    # A scheduler notes the first rate in the group. Under a schedule by hand, nothing does.
+    for schedule in (torch.optim.lr_scheduler.StepLR, None):
+        accelerator, optimizer, _ = build(schedule)
+        optimizer.param_groups[0]["lr"] = 0.03
+        state = accelerator.get_state_dict(optimizer)
+        assert load(state, schedule)[0] == ""
+        assert "`weight_decay` to 0, but the saved run had 0.01" in load(state, schedule, weight_decay=0.0)[0]
+        warning, saved_again = load(state, schedule, lr=0.5)
+        assert "`lr` to 0.5, but the saved run had 0.1," in warning
+        assert load(saved_again, schedule, lr=0.5)[0] == warning
+    # torch's own state does not tell what the rate was at first.
+    assert load(optimizer.state_dict(), None)[0] == ""
 
 
 def two_jobs(engine):
@@ -285,8 +304,8 @@ class OptimizerTest(unittest.TestCase):
     def test_optimizer_ends_with_the_saved_slots(self):
         launch(exact_slots, 2)
 
-    def test_middle_of_accumulation_warns(self):
-        launch(middle_of_accumulation, 2)
+    def test_options_that_the_script_has_changed_warn(self):
+        launch(changed_options, 1)
 
     @tiered(["ddp", "fsdp2", "fsdp1"], quick=["fsdp1"])
     def test_two_models_with_two_optimizers(self, engine):

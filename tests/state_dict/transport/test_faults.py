@@ -249,7 +249,7 @@ def mismatches(engine):
         ]:
             assert line in message
 
-    assert_refused(job, {**good, "_accelerate": {"version": 2}}, job.targets, "format version 2.*Upgrade")
+    assert_refused(job, {**good, "_accelerate": {"version": 3}}, job.targets, "format version 3.*Upgrade")
     assert_refused(job, {**good, "_accelerate": "1"}, job.targets, "_accelerate: is damaged")
     assert_refused(job, {**good, "optimizer": {"state": [], "param_groups": 3}}, job.targets, "damaged")
     assert_refused(job, {**good, "model": {"offset": torch.empty(7, device="meta")}}, job.targets, "meta tensor")

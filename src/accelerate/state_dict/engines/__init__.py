@@ -21,9 +21,9 @@ which library spread it over the processes. An engine only describes data. `tran
     deepspeed/    ZeRO 0 to 3, AutoTP, mixtures of experts and pipelines
     xla.py        torch_xla, with or without SPMD
 
-The other modules serve every engine: `tensors.py` describes one plain tensor, `optimizer.py` an optimizer, and
-`flat.py` a parameter inside a flat partition. `nesting.py`, `zero_redundancy.py`, `offload.py` and `bitsandbytes.py`
-handle optimizers and weights that any job may have.
+The other modules serve every engine: `tensors.py` describes one plain tensor, `optimizer.py` an optimizer,
+`gradients.py` its gradients, and `flat.py` a parameter inside a flat partition. `nesting.py`, `zero_redundancy.py`,
+`offload.py` and `bitsandbytes.py` handle optimizers and weights that any job may have.
 
 To add an engine:
 

@@ -22,6 +22,7 @@ so another engine overrides only what differs:
                         this process's part of each.
     exposed             How to make a model's own `state_dict` and hooks run without gathering anything.
     optimizer           Which tensors an optimizer steps on this process, and which parameters lie in each.
+    gradients           Where the gradients of those parameters lie in the middle of an accumulation.
     before_load,
     after_model_load    How to drop or refresh the copies of the weights that would hide a load.
 
@@ -45,6 +46,7 @@ from ..geometry.boxes import Shape, cached
 from ..geometry.shard import Shard
 from ..torch_adapter import WRAPPED, Swap, children, own_parameters
 from ..transport.runtime import Runtime
+from .gradients import Gradients
 from .offload import Offloaded
 from .optimizer import LocalOptimizer, stepped_parameters
 from .tensors import PlainTensors
@@ -175,7 +177,10 @@ class Engine:
         """
         return False
 
-    # Around a load.
+    # Around a get and a load.
+
+    def before_get(self) -> None:
+        """Raise if no state that this job could take would load again."""
 
     def before_load(self) -> None:
         """Drop gathered copies of the parameters, which the next forward would use in place of the loaded shards."""
@@ -200,6 +205,10 @@ class Engine:
         """What `optimizer` steps on this process. Pass the optimizer inside an `AcceleratedOptimizer`."""
         kind = RedundancyFreeOptimizer if is_zero_redundancy(optimizer) else LocalOptimizer
         return kind(optimizer, stepped_parameters(optimizer))
+
+    def gradients(self, optimizer: LocalOptimizer) -> Gradients:
+        """Pass what `optimizer` has returned."""
+        return Gradients(optimizer, self.tensors)
 
     def own_loader(self, obj: object) -> Callable[[Any], object] | None:
         """If `obj` is the engine's, and its `load_state_dict` cannot take its own `state_dict()`: a function that can."""

@@ -22,6 +22,9 @@ from ..errors import StateMismatchError
 
 
 FORMAT_VERSION = 1
+# The version of an optimizer's state that was taken in the middle of gradient accumulation. A release that knew nothing of
+# its gradients would resume without them, so it has to refuse that state. It can still load any other.
+GRADIENTS_VERSION = 2
 HEADER = "_accelerate"
 # Real state nests about 10 deep. The limit also stops a dict that contains itself.
 MAX_DEPTH = 100
@@ -48,7 +51,7 @@ def new_header(num_processes: int) -> dict[str, Any]:
     return {"version": FORMAT_VERSION, "num_processes": num_processes}
 
 
-def read_header(state: Mapping[Any, Any], path: Path, newest: int = FORMAT_VERSION) -> dict[str, Any]:
+def read_header(state: Mapping[Any, Any], path: Path, newest: int = GRADIENTS_VERSION) -> dict[str, Any]:
     """The header of `state`, or `{}` if it has none."""
     header = state.get(HEADER, {})
     if not isinstance(header, Mapping) or type(header.get("version", FORMAT_VERSION)) is not int:

@@ -34,6 +34,7 @@ from .report import Report
 
 if TYPE_CHECKING:
     from ...accelerator import Accelerator
+    from .optimizer.gradients import PendingGradients
 
 
 @dataclass
@@ -103,6 +104,8 @@ class Context:
 class GetContext(Context):
     # What to cast a model's floating-point tensors to.
     dtype: torch.dtype | None
+    # The gradients of each optimizer that has been described. They join its state only once they have been averaged.
+    gradients: dict[Path, PendingGradients] = field(default_factory=dict)
 
     def describe(self, state: Any, path: Path, convert_numpy: bool = False) -> Described:
         """Describe any nested `state`, such as an object's own `state_dict`. `path` is where it lies in the result."""

@@ -177,5 +177,9 @@ class StepTarget(Target):
         return CallPlan(lambda: self._set(section.state))
 
     def _set(self, step: int) -> None:
-        self.obj.step = step
-        self.obj.gradient_state._set_sync_gradients(step % self.obj.gradient_accumulation_steps == 0)
+        accelerator, length = self.obj, self.obj.gradient_accumulation_steps
+        # The optimizers' load has already set how many batches the pending gradients are from, and that has to stay. The
+        # saved step may say otherwise, since its run may have had another accumulation length.
+        batches = (accelerator.step if accelerator._optimizers else step) % length
+        accelerator.step = step if step % length == batches else batches
+        accelerator.gradient_state._set_sync_gradients(batches == 0)

@@ -35,6 +35,7 @@ from ..transport.call import Call, without_autograd
 from ..transport.gather import gather, merge_keys
 from .agree import Verdict, reconcile_ranks
 from .facts import described_facts
+from .gradients import add_gradients
 from .pack import pack
 from .replicas import add_own_values, replicas_of
 from .stages import align_groups
@@ -102,12 +103,14 @@ def describe_everywhere(
     """This process's part of the state, in a layout that all processes have agreed on."""
     with call.step() as step:
         ctx = GetContext(accelerator, call, targets.models, options.trainable_only, options.dtype)
+        ctx.engine.before_get()
         parts = {target: _describe(target, options.form, ctx) for target in targets.own}
         described = _assemble(targets, parts, ctx)
         if targets.is_everything:
             warn_of_unsaved_schedulers(described.state, ctx)
             if accelerator._save_model_state_pre_hook:
                 ctx.warnings.append(_HOOKS_PASSED_BY)
+        step.flag = any(ctx.gradients.values())
         if ctx.size > 1:
             replicas = {t: replicas_of(t, part, ctx) for t, part in parts.items() if not part.not_reshardable}
             step.compare = repr(described_facts(parts, replicas, ctx, thorough=False))
@@ -122,6 +125,10 @@ def describe_everywhere(
             if verdict.own_values:
                 own = [path for each in replicas.values() for path in each if path in verdict.own_values]
                 add_own_values(described, own, ctx)
+
+    # In the middle of gradient accumulation, the processes also average the gradients that they have so far.
+    if step.any_flag:
+        add_gradients(described, options.form, ctx)
     return described, ctx
 
 

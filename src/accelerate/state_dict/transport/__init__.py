@@ -22,6 +22,7 @@ all are methods of `Comm`, in `comm.py`:
     gather, all_gather, broadcast, scatter
                 For small blobs of bytes, such as plans and error messages. Each is made of summing all-reduces.
     post        Starts one bucket of tensor data on its way, between the main process and another, or from one to all.
+    sum         An all-reduce of one bucket, with which `sums.py` averages gradients in the middle of an accumulation.
     leave       Ends a call. On gloo it may run a barrier.
 
 Beyond these, the package communicates only in `Engine.after_model_load`, where DeepSpeed refreshes its weights.

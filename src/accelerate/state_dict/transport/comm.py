@@ -89,6 +89,9 @@ class Comm:
             if not at_work:
                 return Status(bool(any_flag), bool(any_failed), highest != -negated)
 
+    def sum(self, bucket: torch.Tensor) -> None:
+        """Replace `bucket`, which is on `device` unless that device is lazy, with the sum of every process's."""
+
     def all_gather(self, blob: bytes) -> list[bytes]:
         """Every process's `blob`, by rank."""
         return [blob]

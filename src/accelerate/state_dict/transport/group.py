@@ -142,6 +142,10 @@ class TorchComm(SummingComm):
             dist.all_reduce(words)
             return words.cpu().view(torch.uint8)
 
+    def sum(self, bucket: torch.Tensor) -> None:
+        with self._talking():
+            dist.all_reduce(bucket)
+
     def _on_wire(self, words: torch.Tensor) -> torch.Tensor:
         return words if self.scratch is None else self.scratch[: len(words)].copy_(words)
 

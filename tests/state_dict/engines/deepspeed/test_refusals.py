@@ -22,6 +22,7 @@ from torch import nn
 
 from accelerate.test_utils.testing import slow
 
+from ...checks import assert_raises_everywhere
 from ...harness import (
     Job,
     Model,
@@ -180,16 +181,29 @@ def damaged_extras():
         assert_state_refused(job, state, "in the header is damaged")
 
 
-def load_during_accumulation():
+def accumulation_on_an_old_release():
+    import deepspeed
+
     job = ALL_SETUPS["zero2_accumulation"].job()
-    job.train(2)
-    state = job.accelerator.get_state_dict()
-    expected = job.train(3)
-    with pytest.raises(ValueError, match="cannot drop the gradients"):
-        job.accelerator.load_from_state_dict(state)
     job.train(1)
-    job.accelerator.load_from_state_dict(state)
-    assert_same(job.train(3), expected)
+    pending = job.accelerator.get_state_dict(job.targets)
+    deepspeed.__version__ = "0.16.9"
+    assert_raises_everywhere(NotImplementedError, "0.16.9 is too old", job.accelerator.get_state_dict)
+    job.train(1)
+    load = job.accelerator.load_from_state_dict
+    assert_raises_everywhere(NotImplementedError, "0.16.9 is too old", load, pending, job.targets)
+
+
+def counted_as_one_process():
+    from accelerate import PartialState
+
+    job = ALL_SETUPS["zero2"].job()
+    job.train(1)
+    # This is how Accelerate is left on CPUs if it is given no backend, and DeepSpeed then joins the processes by itself.
+    for state in (PartialState(), job.accelerator.state):
+        state.num_processes, state.process_index = 1, 0
+    with pytest.raises(RuntimeError, match="DeepSpeed runs on 2 processes, but Accelerate counts 1"):
+        job.accelerator.get_state_dict(form="sharded")
 
 
 @require_deepspeed
@@ -236,5 +250,8 @@ class BadStateTest(unittest.TestCase):
         launch(damaged_extras, 2)
 
     @slow
-    def test_a_load_waits_for_the_end_of_accumulation(self):
-        launch(load_during_accumulation, 2)
+    def test_old_releases_wait_for_the_end_of_accumulation(self):
+        launch(accumulation_on_an_old_release, 2)
+
+    def test_job_that_accelerate_counts_as_one_process(self):
+        launch(counted_as_one_process, 2)

@@ -17,10 +17,11 @@ DeepSpeed: ZeRO at stages 0 to 3, with or without AutoTP, mixtures of experts an
     parameters.py   where each parameter's true values are
     wrapper.py      the master weights, which lie in the wrapper that DeepSpeed puts around an optimizer
     optimizer.py    the slots of the optimizer inside that wrapper
+    gradients.py    the gradients in the middle of an accumulation, which gradient_adapter.py finds
     extras.py       the step counters, the loss scale and a scheduler from the config
     parallel.py     the names and shapes of the unsplit model, for a model that DeepSpeed has split
     support.py      which setups are refused, and why
-    adapter.py      everything that depends on DeepSpeed's insides
+    adapter.py      all else that depends on DeepSpeed's insides
 
 In this folder, a variable named `engine` is a `deepspeed.DeepSpeedEngine`: the module that `prepare` returns.
 """
@@ -40,9 +41,11 @@ from ....utils.deepspeed import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWra
 from ...geometry.shard import Shard, whole_shard
 from ...torch_adapter import plain_entries
 from ..base import Engine, Partitioned, Traits, swapped
+from ..gradients import Gradients
 from ..optimizer import LocalOptimizer
 from . import adapter, support
 from .extras import Extras, has_loaded_masters
+from .gradients import DeepSpeedGradients
 from .optimizer import DeepSpeedOptimizer
 from .parallel import SplitModules
 from .parameters import DeepSpeedTensors, Parameters, own_weights
@@ -127,6 +130,10 @@ class DeepSpeedEngine(Engine):
         owners = {self._parameters.owners.get(id(parameter)) for parameter in model.parameters()}
         return (wrapper for wrapper in self._wrappers if wrapper in owners)
 
+    def before_get(self) -> None:
+        if self._engines and (problem := support.process_count_problem(self.accelerator.num_processes)):
+            raise RuntimeError(problem)
+
     def after_model_load(self, model: nn.Module) -> None:
         for wrapper in self._owners(model):
             wrapper.refresh_weights()
@@ -178,6 +185,11 @@ class DeepSpeedEngine(Engine):
                 "it together with its model: `model, optimizer = accelerator.prepare(model, optimizer)`."
             )
         return local
+
+    def gradients(self, optimizer: LocalOptimizer) -> Gradients:
+        if isinstance(optimizer, DeepSpeedOptimizer):
+            return DeepSpeedGradients(optimizer, self.tensors)
+        return super().gradients(optimizer)
 
     def own_loader(self, obj: object) -> Callable[[Any], object] | None:
         outer = obj.optimizer if isinstance(obj, DeepSpeedOptimizerWrapper) else obj

@@ -256,6 +256,11 @@ def is_accumulating(engine: DeepSpeedEngine) -> bool:
     return engine._is_gradient_accumulation_boundary is False
 
 
+def has_just_stepped(engine: DeepSpeedEngine) -> bool:
+    """Whether the last backward pass ended in a step. For a script that drives `engine` itself, this is not known."""
+    return engine._is_gradient_accumulation_boundary is True
+
+
 def has_own_tensor_parallelism(engine: DeepSpeedEngine) -> bool:
     """Whether the model's own code splits its weights, as Megatron's does, so that DeepSpeed does not know how."""
     if isinstance(engine, PipelineEngine):

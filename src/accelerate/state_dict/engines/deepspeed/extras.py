@@ -42,7 +42,7 @@ from ...errors import StateMismatchError
 from ...format.layout import LOSS_SCALER
 from ...format.tree import find
 from ...format.values import misfits
-from . import adapter
+from . import adapter, gradient_adapter
 
 
 KEY = "deepspeed"
@@ -83,12 +83,14 @@ class Extras:
             extras["lr_scheduler"] = {"class": type(self.scheduler).__name__, "state": state}
         return {KEY: extras}
 
+    def loss_scale(self, header: Mapping[str, Any]) -> float:
+        """What the engine multiplies the loss by, once `header` has been loaded."""
+        if self.grad_scaler is not None and self.grad_scaler.is_enabled():
+            return find(header, (KEY, "grad_scaler", "scale")) or self.grad_scaler.get_scale()
+        saved = None if self.loss_scaler is None else find(header, (KEY, "loss_scaler", "cur_scale"))
+        return saved or gradient_adapter.live_loss_scale(self.engine)
+
     def check(self, header: Mapping[str, Any]) -> None:
-        if adapter.is_accumulating(self.engine):
-            raise StateMismatchError(
-                "DeepSpeed is in the middle of gradient accumulation. It cannot drop the gradients that it holds, and "
-                "would add them to the first step after the load. Load when `accelerator.sync_gradients` is true."
-            )
         if KEY not in header:
             return
         saved, live, scheduler = header[KEY], self.get()[KEY], self.engine.lr_scheduler

@@ -43,7 +43,8 @@ class DeepSpeedOptimizer(LocalOptimizer):
         self, wrapper: Wrapper, stand_ins: Mapping[int, nn.Parameter], slices: Mapping[int, Slice], extras: Extras
     ) -> None:
         """`stand_ins` and AutoTP's `slices` are by the `id` of the parameter."""
-        self._outer, self._extras, inner = wrapper.outer, extras, wrapper.inner
+        self.wrapper, self.engine_state, self._stand_ins, self._slices = wrapper, extras, stand_ins, slices
+        self._outer, inner = wrapper.outer, wrapper.inner
         self._conventions = adapter.conventions(inner)
         # At stage 0 in fp32 there are no masters, and the optimizer steps the parameters themselves.
         units = [
@@ -52,10 +53,26 @@ class DeepSpeedOptimizer(LocalOptimizer):
         ] or stepped_parameters(inner)
         # `inner` keeps its slots under the masters, so reading and writing them goes through a second list of units.
         self._stepped = LocalOptimizer(inner, [unit._replace(tensor=unit.like) for unit in units])
-        super().__init__(inner, [_as_shown(self._with_slot_layout(unit), stand_ins, slices) for unit in units])
+        super().__init__(inner, [self._as_shown(self._with_slot_layout(unit)) for unit in units])
         # ZeRO-3 moves the parameters that are kept in fp32 into sub-groups of their own, which changes their order.
         dtypes = {partition.weights.dtype for partition in wrapper.partitions}
         self.ordered = len(dtypes) == 1 or not isinstance(self._outer, adapter.Stage3)
+
+    def shown(self, member: Member) -> Member:
+        """`member` as an exposed model shows its parameter: under its stand-in, and with its whole shape."""
+        key = id(member.parameter)
+        sliced, parameter = self._slices.get(key), self._stand_ins.get(key, member.parameter)
+        shape = sliced.shape if sliced else member.shape
+        return Member(parameter, shape, member.start, member.stop, member.offset, sliced=sliced)
+
+    def _as_shown(self, unit: SteppedTensor) -> SteppedTensor:
+        members = unit.members
+        if members is None and id(unit.tensor) in self._slices:
+            # At stage 0 a slice is stepped by itself, which makes it a flat partition with one member.
+            members = [Member(unit.tensor, tuple(unit.tensor.shape), 0, unit.tensor.numel(), 0)]
+        if members is None or not self._stand_ins:
+            return unit
+        return unit._replace(members=list(map(self.shown, members)))
 
     def _with_slot_layout(self, unit: SteppedTensor) -> SteppedTensor:
         """`unit` with a `like` that has the size and the dtype of its slots, where those are not its master's."""
@@ -126,31 +143,13 @@ class DeepSpeedOptimizer(LocalOptimizer):
         return found
 
     def extras(self) -> dict[str, Any]:
-        return self._extras.get()
+        return self.engine_state.get()
 
     def check_extras(self, header: dict[str, Any]) -> None:
-        self._extras.check(header)
+        self.engine_state.check(header)
 
     def load_extras(self, header: dict[str, Any], masters_loaded: bool) -> None:
-        self._extras.load(header, masters_loaded)
-
-
-def _as_shown(
-    unit: SteppedTensor, stand_ins: Mapping[int, nn.Parameter], slices: Mapping[int, Slice]
-) -> SteppedTensor:
-    """`unit` with its parameters as an exposed model shows them: under their stand-ins, and with their whole shapes."""
-    members = unit.members
-    if members is None and id(unit.tensor) in slices:
-        # At stage 0 a slice is stepped by itself, which makes it a flat partition with one member.
-        members = [Member(unit.tensor, tuple(unit.tensor.shape), 0, unit.tensor.numel(), 0)]
-    if members is None or not stand_ins:
-        return unit
-    shown = []
-    for member in members:
-        sliced, parameter = slices.get(id(member.parameter)), stand_ins.get(id(member.parameter), member.parameter)
-        shape = sliced.shape if sliced else member.shape
-        shown.append(Member(parameter, shape, member.start, member.stop, member.offset, sliced=sliced))
-    return unit._replace(members=shown)
+        self.engine_state.load(header, masters_loaded)
 
 
 def _with_tensor_step(slots: dict[str, Any], step: float | None) -> dict[str, Any]:

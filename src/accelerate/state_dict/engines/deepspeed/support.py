@@ -25,7 +25,7 @@ import torch
 from packaging.version import Version
 from torch import nn
 
-from . import adapter
+from . import adapter, gradient_adapter
 from .wrapper import Wrapper
 
 
@@ -85,6 +85,29 @@ def optimizer_problem(wrapper: Wrapper) -> str | None:
         name = type(wrapper.inner).__name__
         return f"DeepSpeed's `{name}` is not supported: part of its state is outside its slots. {_INSTEAD}"
     return _too_old(adapter.OLDEST_MUON_RELEASE, "Muon's momentum") if adapter.is_muon(wrapper.inner) else None
+
+
+def gradients_problem() -> str | None:
+    """Why no state can be taken or loaded in the middle of gradient accumulation."""
+    if Version(deepspeed.__version__) >= Version(gradient_adapter.OLDEST_RELEASE):
+        return None
+    return (
+        f"In the middle of gradient accumulation, DeepSpeed {deepspeed.__version__} is too old: where it keeps its "
+        f"gradients is only known from {gradient_adapter.OLDEST_RELEASE} on. Upgrade it, or save and load where "
+        "`accelerator.sync_gradients` is true."
+    )
+
+
+def process_count_problem(counted: int) -> str | None:
+    """Why no state can be taken from a job in which Accelerate has `counted` its processes."""
+    actual = torch.distributed.get_world_size()
+    if actual == counted:
+        return None
+    return (
+        f"DeepSpeed runs on {actual} processes, but Accelerate counts {counted}, so each process would save its own "
+        "part as if it were the whole. Accelerate has to join the process group that DeepSpeed uses. On CPUs, pass "
+        "`kwargs_handlers=[InitProcessGroupKwargs(backend='gloo')]` to the first `Accelerator`."
+    )
 
 
 def _too_old(release: str, what: str) -> str | None:

@@ -30,6 +30,7 @@ from torch import nn
 from ....utils import DistributedType
 from ..base import Engine, Traits
 from ..optimizer import LocalOptimizer
+from .gradients import DTensorGradients
 from .tensors import DTensors, refuse_fsdp1_slices
 
 
@@ -49,9 +50,12 @@ class DTensorEngine(Engine):
             yield
 
     def before_load(self) -> None:
-        self.tensors.reshard()
+        self.tensors.drop_gathered_copies()
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> LocalOptimizer:
         local = super().optimizer(optimizer)
         refuse_fsdp1_slices(unit.tensor for unit in local.units)
         return local
+
+    def gradients(self, optimizer: LocalOptimizer) -> DTensorGradients:
+        return DTensorGradients(optimizer, self.tensors, self.modules)

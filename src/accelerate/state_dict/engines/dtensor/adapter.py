@@ -16,12 +16,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -85,6 +87,66 @@ def gathered_on_meta(tensor: torch.Tensor, count: int) -> torch.Tensor:
 def split_order(spec: DTensorSpec) -> tuple[Any, ...]:
     """For each split dimension, its `mesh_dims` in the order in which they were applied. Older releases do not say."""
     return getattr(spec, "shard_order", None) or ()
+
+
+def _parameter_groups(modules: Iterable[nn.Module]) -> Iterator[Any]:
+    """FSDP2's record of each set of parameters that it gathers and reduces together. Several modules may share one."""
+    for module in modules:
+        if isinstance(module, FSDPModule):
+            state = module._get_fsdp_state()
+            # Older releases have at most one for a module.
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            yield from filter(None, groups)
+
+
+def drop_prefetches(modules: Iterable[nn.Module]) -> None:
+    """Discard the all-gathers that FSDP2 has started for modules that did not run, as the end of a backward pass does."""
+    for group in _parameter_groups(modules):
+        if (pending := group._all_gather_result) is not None:
+            if pending.all_gather_event is not None:
+                group.device_handle.current_stream().wait_event(pending.all_gather_event)
+            if isinstance(pending.all_gather_work, torch.distributed.Work):
+                pending.all_gather_work.wait()
+            group._all_gather_result = None
+
+
+class FSDPParameter(NamedTuple):
+    """FSDP2's records of one parameter and of its group."""
+
+    record: Any
+    group: Any
+
+    def unsharded_gradient(self) -> torch.Tensor | None:
+        """What this process has accumulated under `no_sync`."""
+        if self.group._partial_reduce_output is not None:
+            raise NotImplementedError(
+                "After `set_requires_all_reduce(False)`, FSDP2 holds gradients that are only half reduced, and those "
+                "cannot be saved. Take the state after an optimizer step, or accumulate with `accelerator.accumulate`."
+            )
+        # The gradient moves to this attribute if it is to be reduced in another dtype.
+        if self.record.unsharded_accumulated_grad is not None:
+            return self.record.unsharded_accumulated_grad
+        return self.record._unsharded_param.grad if hasattr(self.record, "_unsharded_param") else None
+
+    def drop_unsharded_gradient(self) -> None:
+        self.group._partial_reduce_output = None
+        if hasattr(self.record, "_unsharded_param"):
+            self.record._unsharded_param.grad = None
+        # In torch 2.16 this attribute is a read-only name for the gradient above.
+        if self.record.unsharded_accumulated_grad is not None:
+            self.record.unsharded_accumulated_grad = None
+
+    def weight(self) -> float:
+        """FSDP2 divides the processes' sum by their number, unless `set_gradient_divide_factor` has set another."""
+        factor, info = getattr(self.group, "gradient_divide_factor", None), self.group.mesh_info
+        return info.shard_mesh_size * getattr(info, "replicate_mesh_size", 1) / factor if factor else 1.0
+
+
+def fsdp_parameters(modules: Iterable[nn.Module]) -> Iterator[tuple[int, FSDPParameter]]:
+    """Each parameter that FSDP2 manages, after the `id` of the sharded parameter that an optimizer steps."""
+    for group in _parameter_groups(modules):
+        for record in group.fsdp_params:
+            yield id(record.sharded_param), FSDPParameter(record, group)
 
 
 def is_fsdp1_slice(parameter: torch.Tensor) -> bool:

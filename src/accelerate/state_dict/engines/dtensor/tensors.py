@@ -76,6 +76,11 @@ class DTensors(PlainTensors):
                 module.reshard()
         self._resharded = True
 
+    def drop_gathered_copies(self) -> None:
+        """Like `reshard`, and also forget the parameters that FSDP2 has prefetched, which the next forward would use."""
+        self.reshard()
+        adapter.drop_prefetches(self._modules)
+
     def is_distributed(self, tensor: object) -> bool:
         return type(tensor) is DTensor
 

@@ -35,6 +35,7 @@ from ..base import Engine, Partitioned, Traits, swapped
 from ..dtensor.tensors import DTensors, refuse_fsdp1_slices
 from ..optimizer import LocalOptimizer, SteppedTensor
 from . import adapter
+from .gradients import FSDP1Gradients
 
 
 class FSDP1Engine(Engine):
@@ -90,7 +91,7 @@ class FSDP1Engine(Engine):
             raise RuntimeError(
                 "The end of `summon_full_params` would write its copy of the weights over the load. Load outside it."
             )
-        self.tensors.reshard()
+        self.tensors.drop_gathered_copies()
         # After a forward with no backward some modules stay gathered, and the next forward would use that copy.
         for flat in self._flats:
             flat.drop_gathered_copy()
@@ -129,3 +130,6 @@ class FSDP1Engine(Engine):
         # Without `use_orig_params`, the groups list flat parameters, in which the user's order is lost.
         local.ordered = local.keys_differ or all(unit.members is None for unit in units)
         return local
+
+    def gradients(self, optimizer: LocalOptimizer) -> FSDP1Gradients:
+        return FSDP1Gradients(optimizer, self.tensors, self.modules, self._flats)

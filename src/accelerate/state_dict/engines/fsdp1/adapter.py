@@ -15,6 +15,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,6 +69,45 @@ class FlatParameter:
             else:
                 start = stop = offset = 0
             yield Member(stand_in(shape, flat.dtype, original.requires_grad), tuple(shape), start, stop, offset, order)
+
+    def unsharded_members(self) -> Iterator[Member]:
+        """Where each of `members` lies in the whole flat tensor."""
+        sizes = self.tensor._numels_with_padding
+        spans = zip(itertools.accumulate(sizes, initial=0), sizes, self.tensor._is_padding_mask)
+        places = [(offset, size) for offset, size, is_padding in spans if not is_padding]
+        for member, (offset, size) in zip(self.members, places):
+            yield member._replace(start=0, stop=size, offset=offset)
+
+    def gradients(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """This process's range of the reduced gradient, and the whole gradient that it has accumulated by itself."""
+        flat = self.tensor
+        if self.originals and all(original.grad is None for original in self.originals):
+            # `zero_grad` reaches only the user's parameters, and the flat gradient stays until the next forward.
+            return None, None
+        if flat.grad is not None and flat.grad.shape == flat._unpadded_unsharded_size:
+            # A backward under `no_sync` puts an earlier reduced gradient aside.
+            return getattr(flat, "_saved_grad_shard", None), flat.grad
+        return getattr(flat, "_saved_grad_shard", flat.grad), None
+
+    def set_gradient(self, gradient: torch.Tensor | None) -> None:
+        """Make `gradient`, which is laid out like `local`, all that has been accumulated so far."""
+        flat, handle = self.tensor, self._handle
+        vars(flat).pop("_saved_grad_shard", None)
+        for original in self.originals:
+            original.grad = None
+        flat.grad = gradient
+        if gradient is None:
+            return
+        if handle._offload_params:
+            # FSDP accumulates on the device, and overwrites the copy on the host.
+            flat._cpu_grad.copy_(gradient)
+            if self.is_sharded:
+                flat._saved_grad_shard = gradient.to(handle.device)
+            else:
+                flat.grad.data = gradient.to(handle.device)
+        if self.originals:
+            flat._is_grad_none_mask = [False] * len(self.originals)
+            handle._use_sharded_grad_views()
 
     def drop_gathered_copy(self) -> None:
         if self.is_sharded and not self._handle.needs_unshard():

@@ -32,6 +32,8 @@ one entry of its state for a unit, such as `exp_avg`.
       recipes.py   for the slots that torch's and DeepSpeed's optimizers are known to keep
     plan.py      writes a state that has passed the check
     masters.py   the fp32 master weights of a mixed-precision engine
+    gradients.py the gradients of an accumulation that has not reached its step yet
+    initial.py   the learning rate and weight decay that a run began with
     local.py     state that cannot be resharded, which each process saves as it has it
 """
 

@@ -32,7 +32,9 @@ from ..counterparts import check_counterparts, counterparts
 from ..names import LOOSE
 from ..place import place
 from ..report import RETAKE
+from .gradients import GRADIENTS, check_gradients
 from .groups import Key, check_groups, rename_saved
+from .initial import INITIAL, check_initial
 from .live import MASTERS, SHARED, LiveOptimizer, is_trained
 from .masters import SavedMasters
 from .plan import OptimizerPlan
@@ -40,12 +42,13 @@ from .slots import SavedSlots
 from .units import units_of
 
 
-def check_state(live: LiveOptimizer, saved: Mapping[str, Any], ctx: LoadContext) -> OptimizerPlan:
-    """Report or raise what does not fit in the well-formed state `saved`."""
+def check_state(live: LiveOptimizer, saved: Mapping[str, Any], is_noted: bool, ctx: LoadContext) -> OptimizerPlan:
+    """Report or raise what does not fit in the well-formed state `saved`. For `is_noted`, see `check_initial`."""
     # 1. Take the state apart. What remains in `other` was added by the optimizer's class or by hooks.
     other = dict(saved)
     header, masters, shared = (dict(other.pop(key, {})) for key in (HEADER, MASTERS, SHARED))
     state, groups = dict(other.pop("state")), other.pop("param_groups")
+    pending = other.pop(GRADIENTS, None)
     live.local.check_extras(header)
     if live.state.nesting != () or WRAPPER in other:
         _check_wrapper(live, other, ctx)
@@ -60,7 +63,10 @@ def check_state(live: LiveOptimizer, saved: Mapping[str, Any], ctx: LoadContext)
     # 2. Give each saved parameter its live name, and each live group its saved options.
     rename = rename_saved(groups, state, live)
     listed = [[rename[key] for key in group["params"] if key in rename] for group in groups]
-    options = check_groups(live, groups, listed, ctx)
+    options, pairs = check_groups(live, groups, listed, ctx)
+    initial = {
+        i: check_initial(live, i, options[i], find(header, (INITIAL, str(j))), is_noted, ctx) for i, j in pairs.items()
+    }
     state = _without_dropped(live, {rename.get(key, key): slots for key, slots in state.items()}, "state", ctx)
     names = _check_names(live, listed, state, ctx)
 
@@ -71,6 +77,8 @@ def check_state(live: LiveOptimizer, saved: Mapping[str, Any], ctx: LoadContext)
     for unit in units:
         unit.check(slots, ctx)
     saved_masters = _check_masters(live, {rename.get(key, key): value for key, value in masters.items()}, names, ctx)
+    pending = pending and {rename.get(key, key): value for key, value in pending.items()}
+    gradients = check_gradients(live, header, pending, in_blocks=False, ctx=ctx)
 
     def allocate(reads: list[ReadItem]) -> OptimizerState:
         return live.state._replace(
@@ -84,7 +92,7 @@ def check_state(live: LiveOptimizer, saved: Mapping[str, Any], ctx: LoadContext)
             other=place(other, live.state.other, reads, ctx, owner=live.local.optimizer),
         )
 
-    return OptimizerPlan(live, options, header, saved_masters, allocate, slots.fills)
+    return OptimizerPlan(live, options, initial, header, saved_masters, gradients, allocate, slots.fills)
 
 
 def _check_wrapper(live: LiveOptimizer, other: dict[str, Any], ctx: LoadContext) -> None:

@@ -97,8 +97,11 @@ def _by_name(keys: Sequence[Key], live: LiveOptimizer) -> dict[Key, Key]:
 
 def check_groups(
     live: LiveOptimizer, saved: Sequence[Options], listed: list[list[Key]], ctx: LoadContext
-) -> dict[int, Options]:
-    """The saved options for each live group that gets any. `listed` has the live names in each of the `saved` groups."""
+) -> tuple[dict[int, Options], dict[int, int]]:
+    """
+    For each live group that has a counterpart among the `saved` groups: the options that it takes, and the position of that
+    counterpart. `listed` has the live names in each saved group.
+    """
     group_of = {name: position for position, group in enumerate(listed) for name in group}
     pairs = _pair_with_experts(live, saved, group_of) or _pair_in_order(live, listed, group_of, ctx)
     recipe, options = recipe_for(live.local.optimizer), {}
@@ -112,7 +115,7 @@ def check_groups(
         kept = {"params", *HARDWARE_OPTIONS, *(_EXPERT_OPTIONS if has_experts else ())}
         options[i] = {key: value for key, value in saved[position].items() if key not in kept}
         check_options(live, options[i], group, position, ctx)
-    return options
+    return options, pairs
 
 
 def _pair_in_order(

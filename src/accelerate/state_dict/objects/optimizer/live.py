@@ -62,10 +62,8 @@ class LiveOptimizer:
         remaining = iter(names)
         # For each unit, the names of the parameters in it.
         self.names = [list(islice(remaining, len(parameters))) for parameters in held]
-        self.is_prepared = inner is not optimizer or any(
-            prepared.optimizer in (inner, local.optimizer) or prepared.param_groups is local.optimizer.param_groups
-            for prepared in ctx.engine.prepared_optimizers(ctx.accelerator)
-        )
+        # What `prepare` has returned for this optimizer, if it has been prepared. Users may also pass the original.
+        self.prepared = optimizer if isinstance(optimizer, AcceleratedOptimizer) else self._find_prepared(inner, ctx)
         self.state = local.read()
         # For each parameter group, the names of the parameters in it.
         self.groups: list[list[str]] = [[] for _ in self.state.groups]
@@ -74,6 +72,13 @@ class LiveOptimizer:
         if not local.ordered:
             place = {name: position for position, name in enumerate(self.known)}
             self.groups = [sorted(group, key=place.__getitem__) for group in self.groups]
+
+    def _find_prepared(self, original: torch.optim.Optimizer, ctx: Context) -> AcceleratedOptimizer | None:
+        stepping = self.local.optimizer
+        for prepared in ctx.engine.prepared_optimizers(ctx.accelerator):
+            if prepared.optimizer in (original, stepping) or prepared.param_groups is stepping.param_groups:
+                return prepared
+        return None
 
     def require_reshardable(self, ctx: Context) -> None:
         """Raise `NotReshardableError` if the state cannot be mapped back to whole parameters, whatever its slots hold."""

@@ -25,20 +25,23 @@ from typing import Any
 
 from ...engines.optimizer import OptimizerState
 from ...format.bound import refusal
+from ...format.tree import find
 from ...transport.deliver import ReadItem
 from ..context import Context, GetContext, LoadContext
 from ..local import describe_local_tensors, own_blocks, place_local_tensors
+from .gradients import GRADIENTS, check_gradients
 from .groups import HARDWARE_OPTIONS, check_options
+from .initial import INITIAL, check_initial, describe_initial
 from .live import MASTERS, SHARED, LiveOptimizer
 from .masters import SavedMasters, describe_masters
 from .plan import OptimizerPlan
 
 
 def describe_local_state(live: LiveOptimizer, ctx: GetContext) -> dict[str, Any]:
-    state = live.state
+    state, extras = live.state, {**live.local.extras(), **describe_initial(live)}
     return {
         "partitioning": _partitioning(live, ctx),
-        **ctx.describe({"groups": state.groups, "extras": live.local.extras()}, live.path, convert_numpy=True).state,
+        **ctx.describe({"groups": state.groups, "extras": extras}, live.path, convert_numpy=True).state,
         **describe_local_tensors({"slots": state.slots, SHARED: state.shared, "other": state.other}, live.path, ctx),
         MASTERS: {name: own_blocks(shard) for name, shard in describe_masters(live, ctx).items()},
     }
@@ -51,10 +54,13 @@ def check_local_state(live: LiveOptimizer, saved: dict[str, Any], reason: str, c
             why = f"this job's is another. The state has {was}, and this process has {now}."
             raise refusal(reason, live.path, why)
     live.local.check_extras(saved["extras"])
-    options = {}
+    options, initial = {}, {}
     for i, (saved_group, group) in enumerate(zip(saved["groups"], live.state.groups, strict=True)):
         options[i] = {key: value for key, value in saved_group.items() if key not in HARDWARE_OPTIONS}
         check_options(live, options[i], group, i, ctx)
+        initial[i] = check_initial(
+            live, i, options[i], find(saved["extras"], (INITIAL, str(i))), is_noted=True, ctx=ctx
+        )
     if len(saved["slots"]) != len(live.local.units):
         ctx.report.mismatch(live.path, "The state is damaged: it lacks the slots of some tensors.")
 
@@ -65,13 +71,14 @@ def check_local_state(live: LiveOptimizer, saved: dict[str, Any], reason: str, c
                 masters.add(block, master, weights, (*masters.path, name), ctx)
         else:
             masters.unusable = True
+    gradients = check_gradients(live, saved["extras"], saved.get(GRADIENTS), in_blocks=True, ctx=ctx)
 
     def allocate(reads: list[ReadItem]) -> OptimizerState:
         pieces = {key: saved[key] for key in ("slots", SHARED, "other")}
         placed = place_local_tensors(pieces, [unit.tensor for unit in live.local.units], live.path, reads, ctx)
         return live.state._replace(slots=placed["slots"], shared=placed[SHARED], other=placed["other"])
 
-    return OptimizerPlan(live, options, saved["extras"], masters, allocate)
+    return OptimizerPlan(live, options, initial, saved["extras"], masters, gradients, allocate)
 
 
 def _partitioning(live: LiveOptimizer, ctx: Context) -> list[str]:

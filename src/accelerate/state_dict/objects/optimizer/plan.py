@@ -27,7 +27,9 @@ from ...transport.deliver import ReadItem
 from ..base import LoadPlan
 from ..context import LoadContext
 from ..place import place
+from .gradients import SavedGradients
 from .groups import Options, merge_option
+from .initial import adopt_initial
 from .live import LiveOptimizer
 from .masters import SavedMasters
 
@@ -37,9 +39,12 @@ class OptimizerPlan(LoadPlan):
     live: LiveOptimizer
     # The saved options, by the position of the live group that takes them.
     options: dict[int, Options]
+    # Likewise, the learning rate and the weight decay that the saved run began with.
+    initial: dict[int, dict[str, float]]
     # The optimizer's own header, which has what an engine keeps beside the slots, such as DeepSpeed's loss scale.
     header: dict[str, Any]
     masters: SavedMasters
+    gradients: SavedGradients
     # Makes the tensors of the new state, whose groups are still the live ones. Adds the reads that will fill them.
     allocate_state: Callable[[list[ReadItem]], OptimizerState]
     # Live tensors and the number to fill each with. `allocate_state` may add to the list.
@@ -50,7 +55,7 @@ class OptimizerPlan(LoadPlan):
         self.state = self.allocate_state(reads)
         self.options = place(self.options, dict(enumerate(self.state.groups)), reads, ctx, CPU)
         self.header = place(self.header, None, reads, ctx, CPU)
-        return reads + self.masters.reads
+        return reads + self.masters.reads + self.gradients.allocate(ctx)
 
     def has_stale_data(self) -> bool:
         return bool(self.masters.stale)
@@ -70,8 +75,5 @@ class OptimizerPlan(LoadPlan):
         ]
         self.live.local.write(self.state._replace(groups=groups))
         self.live.local.load_extras(self.header, masters_loaded)
-        if not ctx.accelerator.sync_gradients:
-            ctx.warnings.append(
-                "An optimizer was loaded in the middle of gradient accumulation. The gradients accumulated so far stay "
-                "where they are. Load where `accelerator.sync_gradients` is true, or clear them."
-            )
+        adopt_initial(self.live, self.initial)
+        self.gradients.commit(ctx)

@@ -28,6 +28,8 @@ from ..base import LoadPlan, Section, Target
 from ..context import Described, GetContext, LoadContext
 from ..report import RETAKE
 from .check import check_state
+from .gradients import GRADIENTS, PendingGradients
+from .initial import describe_initial, notes_changes
 from .live import MASTERS, SHARED, LiveOptimizer
 from .local import check_local_state, describe_local_state
 from .masters import describe_masters
@@ -63,7 +65,10 @@ class OptimizerTarget(Target):
         rest = {**live.state.other, "param_groups": live.state.groups}
         if live.state.shared:
             rest[SHARED] = live.state.shared
-        if header := {**live.local.extras(), **({"irregular_slots": sorted(irregular)} if irregular else {})}:
+        header = {**live.local.extras(), **describe_initial(live)}
+        if irregular:
+            header["irregular_slots"] = sorted(irregular)
+        if header:
             rest[HEADER] = {"version": FORMAT_VERSION, **header}
         described = ctx.describe(rest, self.path, convert_numpy=True)
         described.state = {"state": slots, **described.state}
@@ -73,7 +78,7 @@ class OptimizerTarget(Target):
             described.state[MASTERS] = masters
         if live.local.keys_differ:
             described.per_process_keys.append((*self.path, "state"))
-        _warn_of_accumulation(ctx)
+        ctx.gradients[self.path] = PendingGradients(live, ctx)
         return described
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
@@ -87,11 +92,12 @@ class OptimizerTarget(Target):
             raise StateMismatchError(
                 at(self.path, "The state is damaged: it needs a dict `state`, and `param_groups` that list `params`.")
             )
-        return check_state(live, saved, ctx)
+        return check_state(live, saved, notes_changes(section.header, ctx), ctx)
 
     def describe_local(self, ctx: GetContext) -> dict[str, Any]:
-        _warn_of_accumulation(ctx)
-        return describe_local_state(LiveOptimizer(self.obj, self.path, ctx), ctx)
+        live = LiveOptimizer(self.obj, self.path, ctx)
+        ctx.gradients[self.path] = PendingGradients(live, ctx)
+        return describe_local_state(live, ctx)
 
     def check_local(self, saved: dict[str, Any], reason: str, ctx: LoadContext) -> LoadPlan:
         live = LiveOptimizer(self.obj, self.path, ctx)
@@ -122,17 +128,9 @@ class OptimizerTarget(Target):
         )
 
 
-def _warn_of_accumulation(ctx: GetContext) -> None:
-    if not ctx.accelerator.sync_gradients:
-        ctx.warnings.append(
-            "An optimizer's state was taken in the middle of gradient accumulation. Gradients are not saved, so a "
-            "resumed run would lose those of this step. Take it where `accelerator.sync_gradients` is true."
-        )
-
-
 def _require_prepared(live: LiveOptimizer, ctx: LoadContext) -> None:
     # An optimizer over DTensors was built after its model had been sharded, so `prepare` has nothing to replace.
-    if ctx.engine.traits.discards_optimizer_state and not live.is_prepared:
+    if ctx.engine.traits.discards_optimizer_state and live.prepared is None:
         if not any(ctx.engine.tensors.is_distributed(unit.tensor) for unit in live.local.units):
             raise ValueError(
                 at(
@@ -156,7 +154,10 @@ def _is_well_formed(saved: Mapping[str, Any]) -> bool:
     """Whether `saved` has the containers that `check_state` reads without looking."""
     state, groups = saved.get("state"), saved["param_groups"]
     return (
-        all(isinstance(part, Mapping) for part in (state, saved.get(MASTERS, {}), saved.get(SHARED, {})))
+        all(
+            isinstance(part, Mapping)
+            for part in (state, *(saved.get(key, {}) for key in (MASTERS, SHARED, GRADIENTS)))
+        )
         and isinstance(groups, (list, tuple))
         and all(isinstance(group, Mapping) and isinstance(group.get("params"), (list, tuple)) for group in groups)
         and all(type(key) in (int, str) for group in groups for key in group["params"])

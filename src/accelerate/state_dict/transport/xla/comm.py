@@ -77,13 +77,16 @@ class XLAComm(SummingComm):
         return ""
 
     def all_reduce(self, words: torch.Tensor) -> torch.Tensor:
-        """The sum of every process's `words`, which are int32 on the host. This is the only collective."""
+        """The sum of every process's `words`, which are on the host. This is the only collective."""
         tensor = words.to(self.device)
         xm.all_reduce(xm.REDUCE_SUM, [tensor])
         # Fetching comes first, to run the collective in a graph of its own, which is the same on every process.
         total = tensor.cpu()
         forget_collectives()
         return total
+
+    def sum(self, bucket: torch.Tensor) -> None:
+        bucket.copy_(self.all_reduce(bucket))
 
     def add(self, chunk: torch.Tensor) -> torch.Tensor:
         padding = next(size for size in _BUCKET_SIZES if size >= len(chunk)) - len(chunk)
