@@ -53,6 +53,23 @@ load_pre_hooks: _Table = attrgetter("_load_state_dict_pre_hooks")
 load_post_hooks: _Table = attrgetter("_load_state_dict_post_hooks")
 
 
+def mark_gradients_spent(optimizer: torch.optim.Optimizer) -> None:
+    """Runs after each step. One gradient is enough: any new accumulation begins by dropping or zeroing them all."""
+    if not torch.compiler.is_compiling():
+        for gradient in _gradients(optimizer):
+            vars(gradient)["_spent_version"] = gradient._version
+            return
+
+
+def has_spent_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the gradients are still as the last step left them."""
+    return any(vars(gradient).get("_spent_version") == gradient._version for gradient in _gradients(optimizer))
+
+
+def _gradients(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+
+
 def gradient_scale(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> float:
     """What the gradients of `optimizer` are multiplied by at present. Clipping them, for one, has unscaled them."""
     stage = vars(scaler).get("_per_optimizer_states", {}).get(id(optimizer), {}).get("stage")

@@ -177,36 +177,43 @@ def finish_from(case, folder, tolerance):
     assert_near(ours, {key: final[key] for key in ours}, tolerance, origin=middle)
 
 
-def by_hand(job, batches, style):
+def by_hand(job, batches, zeroing, backward):
     """Accumulates with no help from Accelerate."""
     for _ in range(batches):
-        if style == "zero_first" and job.progress.batches % LENGTH == 0:
+        if zeroing == "first" and job.progress.batches % LENGTH == 0:
             job.optimizer.zero_grad()
         loss = job.model(job.local_batch(job.progress.batches)) / LENGTH
-        loss.backward() if style == "own_backward" else job.accelerator.backward(loss)
         job.progress.batches += 1
-        if job.progress.batches % LENGTH == 0:
+        is_last = job.progress.batches % LENGTH == 0
+        if backward == "accelerator" or (backward == "both" and is_last):
+            job.accelerator.backward(loss)
+        else:
+            loss.backward()
+        if is_last:
             job.optimizer.step()
             job.scheduler.step()
-            if style != "zero_first":
-                job.optimizer.zero_grad(set_to_none=style != "keep_zeros")
+            if zeroing != "first":
+                job.optimizer.zero_grad(set_to_none=zeroing != "in_place")
 
 
 def accumulate_by_hand(case):
     middle, gradients, final = plain_run()
-    for style in ("zero_first", "keep_zeros", "own_backward"):
+    for style in [("first", "accelerator"), ("first", "own"), ("in_place", "both"), ("last", "both")]:
         job = accumulating(case, length=1)
-        by_hand(job, LENGTH, style)
+        by_hand(job, LENGTH, *style)
         assert snapshot(job)["optimizer"].keys() == {"state", "param_groups"}
-        by_hand(job, SAVED_AT - LENGTH, style)
+        by_hand(job, SAVED_AT - LENGTH, *style)
         state = snapshot(job)
         assert_near(state["optimizer"][GRADIENTS], gradients, 1e-4)
 
         job = accumulating(case, seed=1, length=1)
-        job.accelerator.load_from_state_dict(state, job.targets)
-        by_hand(job, END - SAVED_AT, style)
+        assert "its own count has to go on" in warnings_of(job.accelerator.load_from_state_dict, state, job.targets)[1]
+        by_hand(job, END - SAVED_AT, *style)
         ours = weights(job)
         assert_near(ours, {key: final[key] for key in ours}, 1e-4, origin=middle)
+
+    job.optimizer.step(lambda: job.accelerator.backward(job.model(job.local_batch(0))))
+    assert GRADIENTS not in snapshot(job)["optimizer"]
 
 
 def batches_until_a_step(job):
@@ -222,12 +229,12 @@ def another_length():
     pending = job.accelerator.get_state_dict(all_processes=True)
 
     job = accumulating("ddp", length=3)
-    job.accelerator.load_from_state_dict(between_steps)
+    assert "comes after 3 more" in warnings_of(job.accelerator.load_from_state_dict, between_steps)[1]
     assert batches_until_a_step(job) == 3
 
     job.train(1)
     into = {"optimizers": [job.optimizer]}
-    assert_refused(job, pending, into, "`gradient_accumulation_steps` of 4, which this job cannot finish with 3")
+    assert_refused(job, pending, into, "`gradient_accumulation_steps` of 4, and this job has 3")
     result, warning = warnings_of(job.accelerator.load_from_state_dict, pending, strict=False)
     assert result.skipped_keys == [f"optimizers/0/{GRADIENTS}"] and "were dropped" in warning
     assert all(parameter.grad is None for parameter in job.model.parameters())

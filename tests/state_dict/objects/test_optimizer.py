@@ -203,20 +203,18 @@ def changed_options():
         accelerator, optimizer, _ = build(*args, **options)
         _, warning = warnings_of(accelerator.load_from_state_dict, state, optimizer)
         assert optimizer.param_groups[0]["lr"] == 0.03
-        return warning, accelerator.get_state_dict(optimizer)
+        return warning
 
     # A scheduler notes the first rate in the group. Under a schedule by hand, nothing does.
     for schedule in (torch.optim.lr_scheduler.StepLR, None):
         accelerator, optimizer, _ = build(schedule)
         optimizer.param_groups[0]["lr"] = 0.03
         state = accelerator.get_state_dict(optimizer)
-        assert load(state, schedule)[0] == ""
-        assert "`weight_decay` to 0, but the saved run had 0.01" in load(state, schedule, weight_decay=0.0)[0]
-        warning, saved_again = load(state, schedule, lr=0.5)
-        assert "`lr` to 0.5, but the saved run had 0.1," in warning
-        assert load(saved_again, schedule, lr=0.5)[0] == warning
+        assert load(state, schedule) == ""
+        assert "`weight_decay` to 0, but the saved run had 0.01" in load(state, schedule, weight_decay=0.0)
+        assert "`lr` to 0.5, but the saved run had 0.1," in load(state, schedule, lr=0.5)
     # torch's own state does not tell what the rate was at first.
-    assert load(optimizer.state_dict(), None)[0] == ""
+    assert load(optimizer.state_dict(), None) == ""
 
 
 def two_jobs(engine):

@@ -81,6 +81,14 @@ class Gradients:
         dense = gradient.to_dense() if gradient.is_sparse else gradient
         return Gradient(local=self.tensors.shard(dense.detach()), is_sparse=gradient.is_sparse)
 
+    def layout(self, keys: Collection[int]) -> dict[int, Shard]:
+        """The shapes, dtypes and boxes that `allocate` would give, without the memory of a second set of gradients."""
+        found = {}
+        for key in filter(self.units.__contains__, keys):
+            shard = self.tensors.shard(self.tensors.empty_like(self.units[key].like, self.units[key].like.dtype))
+            found[key] = Shard(shard.shape, shard.dtype, shard.boxes)
+        return found
+
     def allocate(self, keys: Collection[int]) -> dict[int, Gradient]:
         """Where to write the gradients of these parameters. This may be live memory, which the call leaves unchanged."""
         for key in filter(self.units.__contains__, keys):

@@ -131,6 +131,8 @@ class Target:
     needs_refresh = False
     # The keys of what `describe_local` returns. A kind with none has no state that cannot be resharded.
     local_keys: frozenset[str] = frozenset()
+    # The further keys that such state has only at times.
+    optional_keys: frozenset[str] = frozenset()
 
     def __init__(self, obj: Any, path: Path) -> None:
         self.obj = obj

@@ -174,12 +174,18 @@ class StepTarget(Target):
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan | None:
         if type(section.state) is not int:
             raise StateMismatchError(at(self.path, f"should be an integer, and is {describe(section.state)}."))
-        return CallPlan(lambda: self._set(section.state))
+        return CallPlan(lambda: self._set(section.state, ctx))
 
-    def _set(self, step: int) -> None:
+    def _set(self, step: int, ctx: LoadContext) -> None:
         accelerator, length = self.obj, self.obj.gradient_accumulation_steps
         # The optimizers' load has already set how many batches the pending gradients are from, and that has to stay. The
         # saved step may say otherwise, since its run may have had another accumulation length.
         batches = (accelerator.step if accelerator._optimizers else step) % length
+        if step % length != batches:
+            why = (
+                f"By the saved count, {step % length} batches of an accumulation of {length} were done, but there are "
+                f"gradients of {batches}. The next step comes after {length - batches} more."
+            )
+            ctx.warnings.append(at(self.path, why))
         accelerator.step = step if step % length == batches else batches
         accelerator.gradient_state._set_sync_gradients(batches == 0)

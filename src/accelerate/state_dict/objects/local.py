@@ -54,7 +54,7 @@ class NonReshardableTarget(Target):
         count, own = section.state.get("num_processes"), section.state.get(process_key(ctx.rank))
         if count != ctx.size:
             raise refusal(self.reason, self.path, f"needs {count} processes, where there are {ctx.size}.")
-        if not (own and isinstance(own, dict) and own.keys() >= self.inner.local_keys):
+        if not (own and isinstance(own, dict) and own.keys() - self.inner.optional_keys == self.inner.local_keys):
             raise self.inner.wrong_section(section)
         return self.inner.check_local(own, self.reason, ctx)
 

@@ -108,8 +108,8 @@ def _store(
         holdings, gradient = list(by_rank.values()), live.get(name, Gradient())
         total = _zeros(by_rank, ctx.rank, form)
         _add(total, gradient.reduced, 1 / scale)
-        if needs_sum(holdings, at(path, repr(name))):
-            count = replicas(holdings, gradient.local.boxes) if gradient.local else 1
+        if _needs_sum(holdings, at(path, repr(name))):
+            count = _count_sharers(holdings, gradient.local.boxes) if gradient.local else 1
             sums.append(Sum(total, gradient.local, gradient.weight / scale / count))
         else:
             _add(total, gradient.local, gradient.weight / scale)
@@ -120,8 +120,11 @@ def _store(
     return sums
 
 
-def needs_sum(holdings: Sequence[Holding], what: str) -> bool:
-    """Whether a gradient has unreduced terms that the processes cannot simply save as they are."""
+def _needs_sum(holdings: Sequence[Holding], what: str) -> bool:
+    """
+    Whether a gradient has unreduced terms that the processes cannot simply save as they are. Under DDP several processes
+    have a term for the same boxes, and under FSDP a term covers more than its process saves. On one process neither is so.
+    """
     terms = [holding for holding in holdings if holding.local is not None]
     if all(holding.local == holding.saved for holding in terms):
         # State that is not reshardable returns to the same processes. One name may even stand for another slice on each.
@@ -135,8 +138,11 @@ def needs_sum(holdings: Sequence[Holding], what: str) -> bool:
     return True
 
 
-def replicas(holdings: Sequence[Holding], boxes: Boxes) -> int:
-    """How many processes share the mean of an unreduced term with these `boxes`, including those that have no term."""
+def _count_sharers(holdings: Sequence[Holding], boxes: Boxes) -> int:
+    """
+    How many processes share the mean of an unreduced term with these `boxes`, including those that have no term. Of 8
+    processes with a tensor-parallel size of 2, that is 4 for a split weight, and 8 for one that each has whole.
+    """
     terms = [holding.local for holding in holdings if holding.local is not None]
     # Tensor-parallel processes run the same batch, so if one lacks its slice's term, the others lack theirs.
     return terms.count(boxes) + (len(holdings) - len(terms)) // len(set(terms))

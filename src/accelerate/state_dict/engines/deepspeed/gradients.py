@@ -23,6 +23,7 @@ from typing import Any
 import torch
 
 from ...geometry.ranges import FlatTensor
+from ...geometry.shard import Shard
 from ..flat import Member
 from ..gradients import Gradient, Gradients
 from ..tensors import PlainTensors
@@ -58,6 +59,11 @@ class DeepSpeedGradients(Gradients):
             for member in accumulator.members
             if (tensor := accumulator.find(member)) is not None
         )
+
+    def layout(self, keys: Collection[int]) -> dict[int, Shard]:
+        # A load fills the same places that a backward pass does.
+        live = self.read()
+        return {key: each.shard for key, each in {**live, **self.allocate(set(keys) - live.keys())}.items()}
 
     def allocate(self, keys: Collection[int]) -> dict[int, Gradient]:
         if not keys:

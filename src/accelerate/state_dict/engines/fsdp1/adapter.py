@@ -87,7 +87,8 @@ class FlatParameter:
         if flat.grad is not None and flat.grad.shape == flat._unpadded_unsharded_size:
             # A backward under `no_sync` puts an earlier reduced gradient aside.
             return getattr(flat, "_saved_grad_shard", None), flat.grad
-        return getattr(flat, "_saved_grad_shard", flat.grad), None
+        # FSDP never adds to an offloaded gradient, and shows the last step's again after any forward.
+        return getattr(flat, "_saved_grad_shard", None if self._handle._offload_params else flat.grad), None
 
     def set_gradient(self, gradient: torch.Tensor | None) -> None:
         """Make `gradient`, which is laid out like `local`, all that has been accumulated so far."""

@@ -26,6 +26,7 @@ import torch
 from torch import nn
 
 from ...geometry.ranges import FlatTensor
+from ...geometry.shard import Shard
 from ..dtensor.gradients import DTensorGradients
 from ..gradients import Gradient
 from ..optimizer import LocalOptimizer
@@ -56,6 +57,13 @@ class FSDP1Gradients(DTensorGradients):
                 for member, whole in zip(flat.members, flat.unsharded_members()):
                     terms = member.shard(reduced) if reduced else None, whole.shard(local) if local else None
                     found[id(member.parameter)] = Gradient(*terms)
+        return found
+
+    def layout(self, keys: Collection[int]) -> dict[int, Shard]:
+        found = super().layout(keys)
+        for flat in self._flats:
+            weights = FlatTensor(flat.local)
+            found.update({id(member.parameter): member.shard(weights) for member in flat.members})
         return found
 
     def allocate(self, keys: Collection[int]) -> dict[int, Gradient]:

@@ -64,9 +64,8 @@ def check_state(live: LiveOptimizer, saved: Mapping[str, Any], is_noted: bool, c
     rename = rename_saved(groups, state, live)
     listed = [[rename[key] for key in group["params"] if key in rename] for group in groups]
     options, pairs = check_groups(live, groups, listed, ctx)
-    initial = {
-        i: check_initial(live, i, options[i], find(header, (INITIAL, str(j))), is_noted, ctx) for i, j in pairs.items()
-    }
+    for i, position in pairs.items():
+        check_initial(live, i, options[i], find(header, (INITIAL, str(position))), is_noted, ctx)
     state = _without_dropped(live, {rename.get(key, key): slots for key, slots in state.items()}, "state", ctx)
     names = _check_names(live, listed, state, ctx)
 
@@ -92,7 +91,7 @@ def check_state(live: LiveOptimizer, saved: Mapping[str, Any], is_noted: bool, c
             other=place(other, live.state.other, reads, ctx, owner=live.local.optimizer),
         )
 
-    return OptimizerPlan(live, options, initial, header, saved_masters, gradients, allocate, slots.fills)
+    return OptimizerPlan(live, options, header, saved_masters, gradients, allocate, slots.fills)
 
 
 def _check_wrapper(live: LiveOptimizer, other: dict[str, Any], ctx: LoadContext) -> None:

@@ -38,7 +38,7 @@ from ...format.bound import reason_of
 from ...format.layout import GRADIENTS_VERSION, HEADER, at, process_key
 from ...geometry.boxes import Box
 from ...geometry.shard import Shard
-from ...torch_adapter import gradient_scale
+from ...torch_adapter import gradient_scale, has_spent_gradients
 from ...transport.deliver import ReadItem
 from ..context import Context, GetContext, LoadContext
 from ..local import own_blocks
@@ -47,6 +47,10 @@ from .live import LiveOptimizer, is_trained
 
 GRADIENTS = "pending_gradients"
 ACCUMULATION = "accumulation"
+_COUNTED_BY_HAND = (
+    "These gradients were restored, but `accelerator.accumulate` had not counted their batches. If the script accumulates "
+    "by hand, its own count has to go on too: save it, or count with `enumerate(dataloader, dataloader.batches_yielded)`."
+)
 
 
 @dataclass
@@ -59,15 +63,26 @@ class Accumulation:
     loss_scale: float | None
 
 
+def _read_pending(live: LiveOptimizer, ctx: GetContext) -> dict[int, Gradient]:
+    """The live gradients, unless they are only left over from the last step."""
+    if live.prepared is not None and live.prepared._gradients_pending:
+        return ctx.engine.gradients(live.local).read()
+    # `accelerator.backward` has not run since the step, but the script may have called `loss.backward()` itself. It may
+    # also keep the last step's gradients until its next batch, or zero them and keep the tensors.
+    found = ctx.engine.gradients(live.local).read()
+    if not found or (live.prepared is not None and has_spent_gradients(live.prepared)):
+        return {}
+    terms = (term for gradient in found.values() for term in (gradient.reduced, gradient.local) if term)
+    return found if any(view.any() for term in terms for view in term.views) else {}
+
+
 class PendingGradients:
     """The gradients of one optimizer in a get, as this process holds them."""
 
     def __init__(self, live: LiveOptimizer, ctx: GetContext) -> None:
         self.live = live
         self.batches = _batches_so_far(ctx.accelerator)
-        # Many scripts keep the last step's gradients until their next batch, or zero them and keep the tensors.
-        is_spent = live.prepared is not None and live.prepared._gradients_pending is False
-        found = {} if is_spent else ctx.engine.gradients(live.local).read()
+        found = _read_pending(live, ctx)
         self.by_name = {name: found[key] for name, key in _trained_keys(live).items() if key in found} if found else {}
 
     def __bool__(self) -> bool:
@@ -82,8 +97,8 @@ class PendingGradients:
     def destinations(self, names: Collection[str], ctx: GetContext) -> dict[str, Shard]:
         """For each of `names` that this process has: the boxes that a load would fill here, which it therefore saves."""
         keys = {name: key for name, key in _trained_keys(self.live).items() if name in names}
-        found = ctx.engine.gradients(self.live.local).allocate(set(keys.values()))
-        shards = {name: found[key].shard for name, key in keys.items()}
+        found = ctx.engine.gradients(self.live.local).layout(set(keys.values()))
+        shards = {name: found[key] for name, key in keys.items()}
         return {name: Shard(shard.shape, _stored_dtype(shard.dtype), shard.boxes) for name, shard in shards.items()}
 
     def store(self, state: dict[str, Any], totals: dict[str, Shard], sparse: list[str], ctx: GetContext) -> None:
@@ -137,8 +152,7 @@ class SavedGradients:
         accelerator, saved, known = ctx.accelerator, self.accumulation, self.live.known
         self.gradients.commit({id(known[name]) for name in saved.sparse if name in known} if saved else ())
         if self.live.prepared is not None:
-            # Whatever gradients there are now belong to the next step.
-            self.live.prepared._gradients_pending = None
+            self.live.prepared._gradients_pending = bool(self.by_name)
         if saved and saved.loss_scale and (scaler := _scaler(ctx)):
             # The gradients have been multiplied by this scale. The scaler's own state may be loaded later, or never.
             scaler.load_state_dict({**scaler.state_dict(), "scale": saved.loss_scale})
@@ -164,15 +178,18 @@ def check_gradients(
     accumulation, length = _read_accumulation(header, live), ctx.accelerator.gradient_accumulation_steps
     if accumulation.length != length:
         why = (
-            f"The state was taken in the middle of an accumulation with `gradient_accumulation_steps` of "
-            f"{accumulation.length}, which this job cannot finish with {length}."
+            f"The state has gradients from after the optimizer's last step, with `gradient_accumulation_steps` of "
+            f"{accumulation.length}, and this job has {length}."
         )
-        if ctx.report.strict:
+        # With a length of 1 there need not have been an accumulation. A GAN's generator leaves gradients in its critic.
+        if ctx.report.strict and accumulation.length > 1:
             ctx.report.mismatch(path, f"{why} Keep that value, or pass `strict=False` to drop these gradients.")
         else:
             ctx.skip(path, f"{why} These gradients were dropped, and a new accumulation begins.")
         return saved
 
+    if by_name and not accumulation.batches and live.prepared is not None:
+        ctx.warnings.append(at(path, _COUNTED_BY_HAND))
     saved.accumulation, trained = accumulation, _trained_keys(live)
     ctx.report.names[path] = by_name
     for name, value in by_name.items():

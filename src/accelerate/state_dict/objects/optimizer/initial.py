@@ -61,10 +61,10 @@ def notes_changes(header: Mapping[str, Any], ctx: LoadContext) -> bool:
 
 def check_initial(
     live: LiveOptimizer, i: int, saved: Mapping[str, Any], record: object, is_noted: bool, ctx: LoadContext
-) -> dict[str, float]:
+) -> None:
     """
-    Compare the live group `i` with its `saved` options and their `record` in the header, and return what the saved run
-    began with. `is_noted` is what `notes_changes` says of the state.
+    Compare the live group `i` with its `saved` options and their `record` in the header. `is_noted` is
+    what `notes_changes` says of the state.
     """
     theirs = _began_with(saved if is_noted else {**saved, "lr": None}, record)
     if (when_prepared := _when_prepared(live, i)) is not None:
@@ -76,14 +76,6 @@ def check_initial(
                     "wins. To change it, set it after the load, in `optimizer.param_groups` and in the scheduler."
                 )
                 ctx.warnings.append(at(live.path, why))
-    return theirs
-
-
-def adopt_initial(live: LiveOptimizer, initial: Mapping[int, dict[str, float]]) -> None:
-    """After a load the job goes on with the saved run, so its later saves have to tell how that run began."""
-    for i, began in initial.items():
-        if (when_prepared := _when_prepared(live, i)) is not None:
-            when_prepared.update(began)
 
 
 def _when_prepared(live: LiveOptimizer, i: int) -> dict[str, Any] | None:

@@ -54,13 +54,11 @@ def check_local_state(live: LiveOptimizer, saved: dict[str, Any], reason: str, c
             why = f"this job's is another. The state has {was}, and this process has {now}."
             raise refusal(reason, live.path, why)
     live.local.check_extras(saved["extras"])
-    options, initial = {}, {}
+    options = {}
     for i, (saved_group, group) in enumerate(zip(saved["groups"], live.state.groups, strict=True)):
         options[i] = {key: value for key, value in saved_group.items() if key not in HARDWARE_OPTIONS}
         check_options(live, options[i], group, i, ctx)
-        initial[i] = check_initial(
-            live, i, options[i], find(saved["extras"], (INITIAL, str(i))), is_noted=True, ctx=ctx
-        )
+        check_initial(live, i, options[i], find(saved["extras"], (INITIAL, str(i))), is_noted=True, ctx=ctx)
     if len(saved["slots"]) != len(live.local.units):
         ctx.report.mismatch(live.path, "The state is damaged: it lacks the slots of some tensors.")
 
@@ -78,7 +76,7 @@ def check_local_state(live: LiveOptimizer, saved: dict[str, Any], reason: str, c
         placed = place_local_tensors(pieces, [unit.tensor for unit in live.local.units], live.path, reads, ctx)
         return live.state._replace(slots=placed["slots"], shared=placed[SHARED], other=placed["other"])
 
-    return OptimizerPlan(live, options, initial, saved["extras"], masters, gradients, allocate)
+    return OptimizerPlan(live, options, saved["extras"], masters, gradients, allocate)
 
 
 def _partitioning(live: LiveOptimizer, ctx: Context) -> list[str]:

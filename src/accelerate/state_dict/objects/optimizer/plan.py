@@ -29,7 +29,6 @@ from ..context import LoadContext
 from ..place import place
 from .gradients import SavedGradients
 from .groups import Options, merge_option
-from .initial import adopt_initial
 from .live import LiveOptimizer
 from .masters import SavedMasters
 
@@ -39,8 +38,6 @@ class OptimizerPlan(LoadPlan):
     live: LiveOptimizer
     # The saved options, by the position of the live group that takes them.
     options: dict[int, Options]
-    # Likewise, the learning rate and the weight decay that the saved run began with.
-    initial: dict[int, dict[str, float]]
     # The optimizer's own header, which has what an engine keeps beside the slots, such as DeepSpeed's loss scale.
     header: dict[str, Any]
     masters: SavedMasters
@@ -75,5 +72,4 @@ class OptimizerPlan(LoadPlan):
         ]
         self.live.local.write(self.state._replace(groups=groups))
         self.live.local.load_extras(self.header, masters_loaded)
-        adopt_initial(self.live, self.initial)
         self.gradients.commit(ctx)

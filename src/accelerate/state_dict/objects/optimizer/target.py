@@ -46,6 +46,7 @@ class OptimizerTarget(Target):
     # After the model, whose weights decide which master weights can be used.
     load_order = 1
     local_keys = frozenset({"partitioning", "groups", "extras", "slots", SHARED, "other", MASTERS})
+    optional_keys = frozenset({GRADIENTS})
 
     @classmethod
     def takes(cls, obj: object) -> bool:
