@@ -14,6 +14,7 @@
 """What a program pays that never calls either method. Each function gives seconds in all, and our share."""
 
 import inspect
+import random
 import re
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler, Sampler, TensorDataset
 
@@ -54,6 +56,13 @@ class Rows(Dataset):
         return (self.rows[index],)
 
 
+class NoisyRows(Rows):
+    """It moves all three global generators, so a worker has to send each of their states with every batch."""
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor]:
+        return (self.rows[index] + torch.rand(()) + np.random.rand() + random.random(),)
+
+
 class Mixture(Sampler):
     def __init__(self, parts: int) -> None:
         self.parts = [RandomSampler(range(4), generator=torch.Generator()) for _ in range(parts)]
@@ -65,8 +74,11 @@ class Mixture(Sampler):
 def tracking_costs() -> dict[str, tuple[float, float]]:
     rows = torch.zeros(2000, 4)
     costs = {}
-    for name, dataset in (("a `TensorDataset`", TensorDataset(rows)), ("your own `Dataset`", Rows(rows))):
-        loader = DataLoader(dataset, batch_size=4)
+    for name, loader in (
+        ("a `TensorDataset`", DataLoader(TensorDataset(rows), batch_size=4)),
+        ("your own `Dataset`", DataLoader(Rows(rows), batch_size=4)),
+        ("a `Dataset` that draws, with 2 workers", DataLoader(NoisyRows(rows), batch_size=4, num_workers=2)),
+    ):
         total, ours = _epoch_cost(loader)
         costs[f"A batch of {name}"] = total / len(loader), ours / len(loader)
     costs["An epoch of one batch, with 20,000 sub-samplers"] = _epoch_cost(

@@ -27,37 +27,54 @@ from ..data_loader import DataLoaderDispatcher, DataLoaderShard
 from ..state_dict.errors import StateMismatchError
 from . import resharding, snapshot
 from .checksums import attribute_checksums, checksum, unsaved_changes
-from .entry import Entry, Progress, Snapshot, from_dict, to_dict
-from .generators import distinct_generators
+from .entry import VERSION, Entry, Progress, Snapshot, from_dict, to_dict
+from .generators import MAX_WATCHED, distinct_generators
 from .replay import DATASET_KEYS, SAMPLER_KEYS, holds
 from .structure import MAX_SEARCHED, PreparedDataLoader, Structure, is_accelerate
-from .tracker import MAX_WATCHED, EpochLoop, skipped_by_sampler, tracker_of
+from .tracker import EpochLoop, Tracker, skipped_by_sampler, tracker_of
+from .workers import log_of
 
 
 def is_dataloader(obj: object) -> bool:
     """A dataloader that was not prepared counts too, so that it gets a clear error, unless it has a `state_dict`."""
     plain = isinstance(obj, torch.utils.data.DataLoader) and not hasattr(obj, "state_dict")
-    return plain or is_accelerate(obj, "DataLoaderAdapter", "MpDeviceLoaderWrapper")
+    return plain or is_accelerate(obj, "DataLoaderAdapter", "MpDeviceLoaderWrapper") or _is_sequence_parallel(obj)
+
+
+def _is_sequence_parallel(obj: object) -> bool:
+    # By name, since importing the class would import DeepSpeed.
+    return any(cls.__module__ == f"{__package__}.sequence_parallel" for cls in type(obj).__mro__)
 
 
 def capture(dataloader: object, notes: list[str]) -> dict[str, Any]:
     """This rank's entry for a prepared dataloader. Taking it changes nothing and draws no random number."""
     loader = _unwrap(dataloader, notes)
+    entry = _take_entry(loader, notes)
+    if (adapter := tracker_of(loader).adapter()) is not None:
+        entry = replace(entry, sequence_parallel_size=adapter.sp_world_size, micro_batches=list(adapter.micro_batches))
+    return to_dict(entry)
+
+
+def _take_entry(loader: PreparedDataLoader, notes: list[str]) -> Entry:
     tracker, structure, base = tracker_of(loader), Structure(loader), loader.base_dataloader
     loop, rng = tracker.current_loop(loader), snapshot.take(structure, tracker.initial, with_globals=False)
     notes += _capture_warnings(loader, structure)
     if loaded := tracker.pending(loader):
-        # No loop has run since a load, so the position is still the loaded one.
+        # No loop has run since a load, so the position is still the loaded one, unless a `zip` has dropped it.
+        if loaded.progress and tracker.passed_over and tracker.unstarted and tracker.unstarted() is None:
+            loaded = loaded.at_start_of(loaded.epoch)
         if loaded.progress is None:
             # The next epoch starts from what the samplers hold now, which the script may have changed since the load.
             state_dicts = loaded.state_dicts and snapshot.get_state_dicts(structure)
             loaded = replace(loaded, rng=rng, state_dicts=state_dicts or loaded.state_dicts)
-        return to_dict(loaded)
+        return loaded
     if loop is not None and not loop.has_yielded:
         raise TypeError(
             "This dataloader has started to prefetch and has not yielded a batch yet, so it has no position. Take "
             "its state before `iter(dataloader)` or after a batch."
         )
+    if loop is not None and _is_given_up(loop):
+        loop = None
 
     # A dataloader from `skip_first_batches` that finishes its epoch does not advance the original's `iteration`.
     latest, state_dicts = tracker.latest, snapshot.get_state_dicts(structure)
@@ -79,6 +96,7 @@ def capture(dataloader: object, notes: list[str]) -> dict[str, Any]:
         workers_epoch=tracker.workers_epoch,
         workers_start=None if structure.indexed else tracker.workers_start,
         workers_loops=tracker.workers_loops,
+        workers=log.final_states() if structure.persistent and (log := log_of(structure)) else None,
         early_start=tracker.unused_early_start(structure),
         torchdata=None,
         state_dicts=state_dicts or {},
@@ -86,13 +104,18 @@ def capture(dataloader: object, notes: list[str]) -> dict[str, Any]:
     )
     if loop is not None:
         nested = max(loader.iteration - loop.epoch, 0) if loop.in_sync else 0
-        repeats = loop.repeats_epoch and loop.in_sync and structure.depends_on_epoch()
+        # After a state from inside the loop, the resumed run will show by itself whether a `zip` asks for the end.
+        repeats = loop.repeats_epoch if loop.is_open() else loop.will_repeat_epoch()
+        repeats = repeats and loop.in_sync and structure.depends_on_epoch()
         entry = replace(entry, epoch=loop.epoch, nested_loops=nested, repeats_epoch=repeats)
         if loop.batches != loop.length:
-            return to_dict(_in_mid_epoch(structure, entry, loop, notes))
+            return _in_mid_epoch(loader, structure, entry, loop, notes)
         # On the last batch, the read ahead has already taken the samplers to the end of the epoch.
-        nested = nested if structure.depends_on_epoch() else 0
-        entry = replace(entry, epoch=loop.epoch + (not repeats), on_last_batch=not repeats, nested_loops=nested)
+        entry = replace(entry, nested_loops=nested if structure.depends_on_epoch() else 0)
+        if loop.is_open():
+            entry = replace(entry, epoch=loop.epoch + 1, on_last_batch=True, open_loop_length=loop.length)
+        elif not repeats:
+            entry = replace(entry, epoch=loop.epoch + 1, on_last_batch=True)
     # Without an iterator, torchdata's `state_dict` would create one.
     if loader.use_stateful_dataloader and structure.reads_data and base._iterator is not None:
         state = base.state_dict()
@@ -100,10 +123,24 @@ def capture(dataloader: object, notes: list[str]) -> dict[str, Any]:
         carries_over = not base.num_workers or (structure.persistent and state["_iterator_finished"])
         if carries_over and holds(state, DATASET_KEYS):
             entry = replace(entry, torchdata=state)
-    return to_dict(entry)
+    return entry
 
 
-def _in_mid_epoch(structure: Structure, entry: Entry, loop: EpochLoop, notes: list[str]) -> Entry:
+def _is_given_up(loop: EpochLoop) -> bool:
+    """Whether a loop that was left early is sure to start from the beginning next time, and so has no position.
+
+    A training loop that is left at its last step and then saved must go on from there, if the run is extended later.
+    But an evaluation of a few batches must not, nor a loop that is left at the same batch in each epoch.
+    """
+    if loop.tracker.running or loop.batches == loop.length:
+        return False
+    evaluates = Tracker.job_trains and not loop.trains and not loop.resumes
+    return evaluates or loop.batches == loop.expected_exit
+
+
+def _in_mid_epoch(
+    loader: PreparedDataLoader, structure: Structure, entry: Entry, loop: EpochLoop, notes: list[str]
+) -> Entry:
     if loop.partial_step:
         raise TypeError(
             "The position of this dataloader cannot be saved: `skip_first_batches` cut a dispatched batch. "
@@ -114,8 +151,8 @@ def _in_mid_epoch(structure: Structure, entry: Entry, loop: EpochLoop, notes: li
             f"This dataloader has more than {MAX_WATCHED} generators, too many to read before every batch, so the "
             "first batch after a resume may get other random draws. Let the datasets share one generator."
         )
-    # Random transforms in workers change the batch, so with workers it is compared only if the order may differ.
-    comparable = loop.in_sync and (bool(structure.ordering) or not structure.base.num_workers)
+    workers = loop.log.states_at(loop.batches * structure.reads_per_step) if loop.log else None
+    comparable = loop.in_sync and (not structure.base.num_workers or getattr(structure.base, "in_order", True))
     if loop.overtaken and structure.custom_samplers and any(p.startswith("samplers") for p in entry.rng.generators):
         # Two loops have drawn from one generator, so a single batch that agrees would prove nothing.
         comparable = False
@@ -125,8 +162,12 @@ def _in_mid_epoch(structure: Structure, entry: Entry, loop: EpochLoop, notes: li
         read_ahead_checksum=checksum([loop.read_ahead]) if comparable else None,
         rng_is_current=loop.in_sync,
         left_early=loop not in loop.tracker.running,
+        trains=loop.trains,
+        inner_loop_ended=all(other is not loader for other in loader.gradient_state.dataloader_references),
     )
-    entry = replace(entry, batches_yielded=loop.batches, workers_loops=loop.workers_loops, early_start=None)
+    entry = replace(
+        entry, batches_yielded=loop.batches, workers_loops=loop.workers_loops, workers=workers, early_start=None
+    )
     if not structure.indexed or loop.epoch_start.state_dicts is None:
         # The replay alone brings an iterable dataset to its position, and it has no use for the present state.
         entry = replace(entry, state_dicts={}, checksums=None)
@@ -185,34 +226,50 @@ def plan_restore(
         if first.progress:
             # This rank has no use for torchdata's state, but must know whether the main rank resumes from such a state.
             entry = replace(entry, torchdata=None if first.torchdata is None else {})
-    entry = replace(resharding.for_workers(entry, setup), setup=setup)
+    entry, adapter = resharding.for_workers(entry, setup), tracker_of(loader).adapter()
+    entry = resharding.for_sequence_parallel_size(
+        entry, 1 if adapter is None else adapter.sp_world_size, same_batches, notes
+    )
     _check_loadable(structure, entry)
+    entry = replace(resharding.for_new_readers(entry, structure, setup, same_batches), setup=setup)
     notes += _restore_warnings(structure, entry)
 
-    if entry.progress and setup.indexed and not structure.custom_samplers and entry.batches_yielded >= len(loader):
+    if setup.indexed and not structure.custom_samplers:
         # With larger batches and `drop_last`, the samples that were left may not fill another batch.
-        entry = replace(entry, epoch=entry.epoch + 1, batches_yielded=0, on_last_batch=True, progress=None)
+        if entry.progress and entry.batches_yielded >= len(loader):
+            entry = replace(entry, epoch=entry.epoch + 1, batches_yielded=0, progress=None)
+            entry = replace(entry, on_last_batch=True, open_loop_length=len(loader))
+        elif entry.open_loop_length is not None:
+            entry = replace(entry, open_loop_length=len(loader))
     # With uneven batches this rank may have finished an epoch that others have not. It joins them, with an empty loop.
     # Such a loop is also how the loops that ran inside the last step get counted.
-    ahead = same_batches and any(
-        isinstance(other, dict) and other.get("progress") and other.get("epoch") == entry.epoch - 1
-        for other in entries
+    ahead = same_batches and any(_open_epoch(other) == entry.epoch - 1 for other in entries)
+    goes_back = not entry.progress and bool(
+        ahead or entry.open_loop_length is not None or (entry.on_last_batch and entry.nested_loops)
     )
-    goes_back = not entry.progress and bool(ahead or (entry.on_last_batch and entry.nested_loops))
     entry = replace(entry, on_last_batch=entry.on_last_batch or goes_back)
 
     def commit() -> None:
         tracker_of(loader).load(loader, entry, entry.epoch - goes_back)
         if dataloader is not loader:
-            # An epoch that the script has assigned to XLA's wrapper would hide the loaded epoch.
+            # An epoch that the script has assigned to a wrapper would hide the loaded epoch.
             vars(dataloader).pop("iteration", None)
 
     return commit
 
 
+def _open_epoch(stored: object) -> int | None:
+    """The epoch that a rank's loop was in, from its stored entry. Parsing the entries of all ranks would be slow."""
+    if not isinstance(stored, dict) or not isinstance(epoch := stored.get("epoch"), int):
+        return None
+    return epoch if stored.get("progress") else epoch - 1 if stored.get("open_loop_length") else None
+
+
 def _unwrap(dataloader: object, notes: list[str]) -> PreparedDataLoader:
-    """The dataloader that is tracked, which on XLA is inside a wrapper."""
+    """The dataloader that is tracked, which is inside a wrapper on XLA and with DeepSpeed's sequence parallelism."""
     loader = vars(dataloader)["_loader"] if is_accelerate(dataloader, "MpDeviceLoaderWrapper") else dataloader
+    if _is_sequence_parallel(loader):
+        loader = vars(loader)["dl"]
     if not isinstance(loader, (DataLoaderShard, DataLoaderDispatcher)):
         raise TypeError(
             f"This {type(loader).__name__} is not prepared, so its position is not known. Use the dataloader that "
@@ -228,14 +285,25 @@ def _unwrap(dataloader: object, notes: list[str]) -> PreparedDataLoader:
 
 
 def _parse(entries: Sequence[object], rank: int) -> Entry:
+    stored = entries[rank]
+    if isinstance(stored, dict) and isinstance(version := stored.get("version"), int) and version > VERSION:
+        raise StateMismatchError(
+            f"the dataloader's state has version {version}, and this Accelerate reads up to {VERSION}. Upgrade it"
+        )
     try:
-        entry: Entry = from_dict(entries[rank])
+        entry = from_dict(stored)
         if entry.progress is None and entry.batches_yielded > 0:
             raise ValueError("`entry.progress` is missing in the middle of an epoch")
         if entry.on_last_batch and (entry.progress is not None or entry.epoch == 0):
             raise ValueError("`entry.on_last_batch` contradicts the position")
         if 0 in (entry.setup.batch_size, entry.setup.batches_per_step):
             raise ValueError("`entry.setup` has empty batches")
+        if entry.open_loop_length is not None and not entry.on_last_batch:
+            raise ValueError("`entry.open_loop_length` contradicts the position")
+        if (workers := entry.workers) and not (
+            workers.next_worker < len(workers.at_start) == len(workers.current) == entry.setup.num_workers
+        ):
+            raise ValueError("`entry.workers` does not have the state of each worker")
     except ValueError as error:
         raise StateMismatchError(f"the dataloader's state of process {rank} is damaged: {error}") from error
     return entry
@@ -251,6 +319,8 @@ def _check_loadable(structure: Structure, entry: Entry) -> None:
     progress, live = entry.progress, snapshot.stateful_components(structure)
     starts = list(filter(None, (entry.early_start, entry.workers_start, progress.epoch_start if progress else None)))
     snapshots = [entry.rng, progress.read_ahead_rng if progress else None, *(start.rng for start in starts)]
+    if entry.workers:
+        snapshots += entry.workers.at_start + entry.workers.current
     try:
         snapshot.validate(structure, filter(None, snapshots))
     except (LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:

@@ -18,7 +18,7 @@ The fields of these records are the stored format. A field with a default may be
 
 import json
 import operator
-from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
 from typing import Any, TypedDict, get_args, get_origin
 
 import numpy as np
@@ -28,8 +28,10 @@ from .generators import GeneratorState
 
 # What `StatefulDataLoader.state_dict` returns. It includes whatever the user's dataset and sampler return from theirs.
 TorchdataState = dict[str, Any]
-# The fields that are stored under another name.
-_STORED_NAMES = {
+VERSION = 2
+# Version 1 stored these fields under other names. The release that wrote it knows nothing of versions, and refuses a
+# later entry because it misses these names.
+_NAMES_IN_VERSION_1 = {
     "epoch_start": "opening",
     "early_start": "early_opening",
     "workers_start": "workers_opening",
@@ -92,6 +94,19 @@ class EpochStart:
 
 
 @dataclass(frozen=True)
+class WorkerStates:
+    """The generators in the worker processes. A worker's snapshot has those that have moved since it was seeded."""
+
+    # torch's base seed, from which each worker seeds its global generators.
+    seed: int
+    # For each worker: its state when the epoch started, and after the last of its batches that the loop has had.
+    at_start: list[Snapshot]
+    current: list[Snapshot]
+    # The worker whose batch comes next.
+    next_worker: int
+
+
+@dataclass(frozen=True)
 class Progress:
     """What it takes to go on from the middle of an epoch."""
 
@@ -104,17 +119,26 @@ class Progress:
     rng_is_current: bool
     # The state was taken after a `break` or an exception had ended the loop.
     left_early: bool
+    # The loop had run a backward pass.
+    trains: bool = False
+    # A loop inside this one has run to its end, which makes `GradientState` forget the dataloader for this epoch.
+    # Version 1 did not record that.
+    inner_loop_ended: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     """The state of a prepared dataloader on one rank."""
 
+    version: int = 1
     # The position: the next batch is number `batches_yielded` of `epoch`, counting from 0.
     epoch: int
     batches_yielded: int
     # The state was taken on the last batch of `epoch - 1`, so the script's own count may still say `epoch - 1`.
     on_last_batch: bool
+    # If the loop over `epoch - 1` was still open then, the number of its batches. The code after that loop has yet to
+    # run, so the resumed run goes through the loop once more, with no batch.
+    open_loop_length: int | None = None
     # Loops over the same dataloader that ran to their end inside the training loop. Each has advanced `iteration`.
     nested_loops: int = 0
     # The loop stops on the last batch without asking for more, as `zip` does, so `iteration` never advances.
@@ -129,6 +153,11 @@ class Entry:
     workers_epoch: int | None
     workers_start: EpochStart | None = None
     workers_loops: int = 0
+    # `None` if the next epoch starts new workers, or if the workers cannot draw.
+    workers: WorkerStates | None = None
+    # With DeepSpeed's sequence parallelism: the size of a group, and what its adapter has yet to serve of the last step.
+    sequence_parallel_size: int = 1
+    micro_batches: list[dict[str, Any]] = field(default_factory=list)
     # A stateful dataloader creates its first iterator when it is prepared. This is set until a loop uses that iterator.
     early_start: EpochStart | None
     # Only where the dataset or the sampler contributes state of its own to torchdata's.
@@ -143,30 +172,41 @@ class Entry:
         entry = self
         if self.progress is not None:
             entry = replace(self, torchdata=None, workers_loops=self.workers_loops + 1, progress=None)
-        return replace(entry, epoch=epoch, batches_yielded=0, on_last_batch=False, nested_loops=0, repeats_epoch=False)
+        entry = replace(entry, on_last_batch=False, open_loop_length=None, nested_loops=0, repeats_epoch=False)
+        return replace(entry, epoch=epoch, batches_yielded=0)
 
 
-def to_dict(record: Entry | Progress | EpochStart | Setup | Snapshot) -> dict[str, Any]:
-    """`record` as nested dicts that `torch.load(weights_only=True)` accepts."""
-    if isinstance(record, Snapshot):
-        generators = {path: _store_generator(saved) for path, saved in record.generators.items()}
-        return {"generators": generators, "counters": record.counters}
-    values = {_STORED_NAMES.get(field.name, field.name): getattr(record, field.name) for field in fields(record)}
-    return {name: to_dict(value) if is_dataclass(type(value)) else value for name, value in values.items()}
+def to_dict(entry: Entry) -> dict[str, Any]:
+    """`entry` as nested dicts that `torch.load(weights_only=True)` accepts."""
+    return _store(replace(entry, version=VERSION))
 
 
-def from_dict(saved: Any, expected: Any = Entry, path: str = "entry") -> Any:
-    """The inverse of `to_dict`, led by the annotations of the records. `expected` is the annotation of `saved`.
+def from_dict(saved: object) -> Entry:
+    """The inverse of `to_dict`. Raises `ValueError`, with the path of the first value that is missing or wrong."""
+    is_version_1 = isinstance(saved, dict) and "version" not in saved
+    return _parse(saved, Entry, "entry", _NAMES_IN_VERSION_1 if is_version_1 else {})
 
-    Raises `ValueError`, with the path of the first value that is missing or wrong.
-    """
+
+def _store(value: Any) -> Any:
+    if isinstance(value, Snapshot):
+        generators = {path: _store_generator(saved) for path, saved in value.generators.items()}
+        return {"generators": generators, "counters": value.counters}
+    if is_dataclass(value):
+        return {member.name: _store(getattr(value, member.name)) for member in fields(value)}
+    return [_store(item) for item in value] if isinstance(value, list) else value
+
+
+def _parse(saved: Any, expected: Any, path: str, stored_names: dict[str, str]) -> Any:
+    """Check `saved` against its annotation, `expected`, and turn its dicts into the records that the annotation names."""
     if type(None) in get_args(expected):
-        return None if saved is None else from_dict(saved, get_args(expected)[0], path)
+        return None if saved is None else _parse(saved, get_args(expected)[0], path, stored_names)
     saved_type = dict if is_dataclass(expected) else get_origin(expected) or expected
     if not isinstance(saved, saved_type) or (expected is int and isinstance(saved, bool)):
         raise ValueError(f"`{path}` is of type {type(saved).__name__}, not {saved_type.__name__}")
     if type(saved) is int and saved < 0:
         raise ValueError(f"`{path}` is negative")
+    if saved_type is list:
+        return [_parse(item, get_args(expected)[0], f"{path}[{i}]", stored_names) for i, item in enumerate(saved)]
     if expected is Snapshot:
         try:
             generators = {key: _parse_generator(**value) for key, value in saved["generators"].items()}
@@ -176,11 +216,11 @@ def from_dict(saved: Any, expected: Any = Entry, path: str = "entry") -> Any:
     if not (isinstance(expected, type) and is_dataclass(expected)):
         return saved
     values = {}
-    for field in fields(expected):
-        name = _STORED_NAMES.get(field.name, field.name)
+    for member in fields(expected):
+        name = stored_names.get(member.name, member.name)
         if name in saved:
-            values[field.name] = from_dict(saved[name], field.type, f"{path}.{name}")
-        elif field.default is MISSING:
+            values[member.name] = _parse(saved[name], member.type, f"{path}.{name}", stored_names)
+        elif member.default is MISSING and member.default_factory is MISSING:
             raise ValueError(f"`{path}.{name}` is missing")
     return expected(**values)
 

@@ -21,6 +21,8 @@ owner and an attribute, such as `samplers[1].generator`.
 
 from __future__ import annotations
 
+import hashlib
+import json
 import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -35,6 +37,9 @@ from ..state import PartialState
 from .structure import Component, attributes
 
 
+# A dataloader's own generators are read for every batch, if there are at most this many.
+MAX_WATCHED = 16
+_CPU = torch.device("cpu")
 # The modules `np.random` and `random` stand for their global generators.
 RandomGenerator: TypeAlias = (
     "torch.Generator | np.random.Generator | np.random.RandomState | random.Random | ModuleType"
@@ -78,6 +83,14 @@ def distinct_generators(owners: Mapping[str, Component]) -> dict[str, RandomGene
     return dict({id(generator): (path, generator) for path, generator in own_generators(owners).items()}.values())
 
 
+def watched_generators(
+    owners: Mapping[str, Component], device: torch.device | None = None
+) -> dict[str, RandomGenerator]:
+    """The generators that are read for every batch."""
+    own = distinct_generators(owners)
+    return global_generators(device) | (own if len(own) <= MAX_WATCHED else {})
+
+
 def get_states(generators: Mapping[str, RandomGenerator]) -> dict[str, GeneratorState]:
     states = {}
     for path, generator in generators.items():
@@ -112,19 +125,61 @@ def _set_state(generator: RandomGenerator, saved: GeneratorState) -> None:
         getattr(generator, "setstate" if saved.kind == "python" else "set_state")(saved.state)
 
 
+def restore_generators(
+    owners: Mapping[str, Component], states: Mapping[str, GeneratorState], device: torch.device | None = None
+) -> None:
+    """Set the global generators and those of `owners`, and create each generator in `states` that its owner lacks."""
+    for path, saved in states.items():
+        owner, _, name = path.partition(".")
+        if name and owner != "loader" and attributes(owners.get(owner)).get(name) is None:
+            # The owner creates this generator on first use, or `prepare` added it for several ranks and now has not.
+            generator = new_generator(saved, device or torch.get_default_device())
+            getattr(owners.get(owner), "__dict__", {})[name] = generator
+    set_states(global_generators(device) | own_generators(owners), states)
+
+
 def new_generator(saved: GeneratorState, device: torch.device) -> RandomGenerator:
     """A new generator in the state `saved`. Only torch's generators have a device."""
-    generator: RandomGenerator
-    if saved.kind == "torch":
-        generator = torch.Generator(device)
-    elif saved.kind == "python":
-        generator = random.Random()
-    else:
-        algorithms: dict[str, type] = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
-        wrappers: dict[str, type] = {"numpy": np.random.Generator, "numpy_legacy": np.random.RandomState}
-        generator = wrappers[saved.kind](algorithms[saved.state["bit_generator"]]())
+    generator = _seeded_like(saved, 0, device)
     _set_state(generator, saved)
     return generator
+
+
+def _seeded_like(like: GeneratorState, seed: int, device: torch.device) -> RandomGenerator:
+    if like.kind == "torch":
+        return torch.Generator(device).manual_seed(seed)
+    if like.kind == "python":
+        return random.Random(seed)
+    algorithms: dict[str, type] = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
+    wrappers: dict[str, type] = {"numpy": np.random.Generator, "numpy_legacy": np.random.RandomState}
+    return wrappers[like.kind](algorithms[like.state["bit_generator"]](seed))
+
+
+def derive_seed(*values: object) -> int:
+    """A seed that follows from `values`, which may hold tensors and arrays, and is the same in every process."""
+    text = json.dumps(values, default=lambda value: value.tolist() if hasattr(value, "tolist") else None)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
+
+
+def fresh_states(generators: Mapping[str, RandomGenerator], salt: int) -> dict[str, GeneratorState]:
+    """New states for `generators`, for a resume in which the saved states have no meaning. Nothing is changed.
+
+    Left as the script has seeded them, the generators would repeat the draws with which the saved run began. A new state
+    follows from `salt`, which stands for the checkpoint, and from the generator's present state. So generators that the
+    script has seeded alike on all ranks stay alike, and those that it has seeded differently stay different.
+    """
+    return {
+        path: _get_state(_seeded_like(now, derive_seed(salt, now), getattr(generators[path], "device", _CPU)))
+        for path, now in get_states(generators).items()
+    }
+
+
+def seeded_globals(seed: int) -> dict[str, GeneratorState]:
+    """States for the global generators of the CPU that follow from `seed` alone."""
+    return {
+        path: _get_state(_seeded_like(now, derive_seed(seed, path), _CPU))
+        for path, now in get_states(global_generators(_CPU)).items()
+    }
 
 
 def hold_globals() -> Callable[[], None]:

@@ -25,14 +25,18 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from typing import Generic, TypeVar
 
+from .entry import Entry
+from .generators import global_generators, set_states
+from .replay import create_early_iterator
 from .structure import PreparedDataLoader, Structure, is_accelerate
 from .tracker import EpochLoop, OwnIter, Tracker, skipped_by_sampler, tracker_of, trackers, untraced
 
 
-# The open loops of all dataloaders that have yielded their last batch.
-_on_last_batch: set[EpochLoop] = set()
+# The loops of all dataloaders that are open.
+_open_loops: set[EpochLoop] = set()
 _Owner = TypeVar("_Owner")
 
 
@@ -48,14 +52,16 @@ def tracked(own_iter: OwnIter) -> Callable[[PreparedDataLoader], Iterator[object
             tracker.for_thread = None
             return loop.produce(loader, own_iter)
 
-        def start(loop: EpochLoop) -> Iterator[object]:
-            warn_if_cycled(loop, reference)
-            return loop.produce(loader, own_iter)
-
-        reference = weakref.ref(batches := follow(loader, start))
-        return batches
+        return follow(loader, lambda loop: loop.produce(loader, own_iter))
 
     return __iter__
+
+
+def attach(loader: PreparedDataLoader) -> None:
+    """Start tracking a new dataloader."""
+    tracker_of(loader)
+    if loader.use_stateful_dataloader and loader.base_dataloader.num_workers:
+        create_early_iterator(Structure(loader))
 
 
 def follow(
@@ -64,58 +70,145 @@ def follow(
     end_epoch: Callable[[], None] = lambda: None,
     started: tuple[EpochLoop, Iterator[object]] | None = None,
 ) -> Iterator[object]:
-    """Hand batches to the training loop and count them. A load inside that loop starts a new `EpochLoop` in its place.
+    """The iterator for a training loop. A load inside that loop starts a new `EpochLoop` in place of the running one.
 
     `start` gives the batches of an `EpochLoop`. The other two arguments are for XLA: `end_epoch` repeats what its loader
     does after a last batch, and `started` is a loop with its batches, if the thread has already begun to fetch them.
     """
     tracker = tracker_of(loader)
-    loop: EpochLoop | None = None
-    while True:
-        entry = tracker.loaded and tracker.pending(loader)
-        if entry is not None and entry.on_last_batch:
-            end_epoch()
-            if (loop.epoch if loop else loader.iteration) == entry.epoch - 1:
-                # The script is in the epoch on whose last batch the state was taken, so no batch is left.
-                loader.iteration = entry.epoch + entry.nested_loops
-                tracker.loaded = entry.at_start_of(loader.iteration)
-                return
-        if loop and entry and entry.epoch != loop.epoch:
-            warnings.warn(
-                f"A state of epoch {entry.epoch} was loaded inside a loop over epoch {loop.epoch}, and that loop now "
-                "goes on from the loaded position. Count epochs with `dataloader.iteration`."
-            )
-        if started and not entry and not loop:
-            loop, batches = started
-        else:
-            batches = start(loop := new_loop(loader))
-        tracker.running.append(loop)
-        try:
-            for batch in batches:
-                loop.batches += 1
-                tracker.latest, loop.has_yielded = loop, True
-                if loop.batches == loop.length:
-                    # `zip` stops when its first iterator ends, and never asks the others again. So the others fall
-                    # behind the first in their count of epochs, although that cannot show yet in epoch 0.
-                    loop.repeats_epoch |= any(
-                        other.length == loop.length and (loop.epoch == 0 or loop.epoch < other.epoch)
-                        for other in list(_on_last_batch)
-                    )
-                    _on_last_batch.add(loop)
-                yield batch
-                del batch
-                if tracker.loaded is not None:
-                    break
+
+    def loops() -> Iterator[object]:
+        loop: EpochLoop | None = None
+        if tracker.unstarted is reference:
+            tracker.unstarted, tracker.passed_over = None, False
+        while True:
+            entry = tracker.loaded and tracker.pending(loader)
+            if entry is not None:
+                _refuse_cycle(entry, reference)
+                if entry.on_last_batch:
+                    end_epoch()
+                if not _has_batches_left(loader, entry, loop):
+                    return
+            if started and not entry and not loop:
+                loop, batches = started
             else:
-                loop.finished, tracker.latest = True, loop
+                batches = start(loop := new_loop(loader))
+            yield from _count(loop, batches)
+            if loop.finished:
                 return
-        finally:
-            _on_last_batch.discard(loop)
-            tracker.running = [other for other in tracker.running if other is not loop]
-            if isinstance(batches, Generator):
-                batches.close()
-        # A state was loaded inside the loop. Accelerate's `__iter__` was closed before it could make this call.
-        loader.end()
+            # A state was loaded inside the loop. Accelerate's `__iter__` was closed before it could make this call.
+            loader.end()
+
+    reference = weakref.ref(iterator := loops())
+    _settle_earlier_iterator(loader, tracker)
+    if tracker.loaded:
+        tracker.unstarted = reference
+    return iterator
+
+
+def _count(loop: EpochLoop, batches: Iterator[object]) -> Iterator[object]:
+    """Yield `batches` and count them, until they end or a state is loaded."""
+    tracker, first = loop.tracker, True
+    tracker.running.append(loop)
+    _open_loops.add(loop)
+    try:
+        for batch in batches:
+            loop.batches += 1
+            loop.resumed_from, first = loop.resumed_from if first else None, False
+            tracker.latest, loop.has_yielded = loop, True
+            if loop.batches == loop.length:
+                loop.partners = tuple(o for o in list(_open_loops) if o is not loop and o.batches == o.length)
+            yield batch
+            del batch
+            if tracker.loaded is not None:
+                return
+        loop.finished, loop.partners, tracker.latest = True, (), loop
+        for other in list(_open_loops):
+            # `zip` has asked the dataloaders before this one once more, and will not ask those after it.
+            if loop.trains and other.batches - loop.batches in (0, 1):
+                other.expected_exit = other.batches
+    finally:
+        _open_loops.discard(loop)
+        tracker.running = [other for other in tracker.running if other is not loop]
+        if isinstance(batches, Generator):
+            batches.close()
+
+
+@untraced
+def record_backward() -> None:
+    """`Accelerator.backward` calls this, so that a training loop can be told from other loops."""
+    for loop in list(_open_loops):
+        loop.trains = True
+    Tracker.job_trains = True
+
+
+@untraced
+def _has_batches_left(loader: PreparedDataLoader, entry: Entry, loop: EpochLoop | None) -> bool:
+    """Whether the script's loop gets batches from the loaded `entry`. If not, this ends the epoch.
+
+    `loop` is the loop that the load has interrupted, if there is one.
+    """
+    tracker, was_open = tracker_of(loader), entry.open_loop_length is not None
+    if loop is None:
+        _warn_of_own_count(entry, tracker)
+        ends = tracker.ends_epoch(loader)
+    else:
+        ends = entry.on_last_batch and (was_open or loop.epoch == entry.epoch - 1)
+        if loop.epoch != entry.epoch - ends:
+            warnings.warn(
+                f"A state of epoch {entry.epoch - ends} was loaded inside a loop over epoch {loop.epoch}, and that "
+                "loop now goes on from the loaded position. Count epochs with `dataloader.iteration`."
+            )
+    if ends:
+        loader.iteration = entry.epoch + entry.nested_loops - entry.repeats_epoch
+        loader.end_of_dataloader = True
+        tracker.loaded = replace(entry.at_start_of(loader.iteration), repeats_epoch=entry.repeats_epoch)
+        for other in list(trackers.values()):
+            if other.unstarted is not None:
+                # If this is a `zip`, the script will not ask that iterator, and needs no second warning if it does.
+                other.passed_over = other.epoch_is_known = True
+        for other_loop in list(_open_loops):
+            # `zip` has already taken a batch from the dataloaders before this one, and will leave their loops.
+            other_loop.resumed_from, other_loop.expected_exit = None, other_loop.batches
+    return not ends
+
+
+def _warn_of_own_count(entry: Entry, tracker: Tracker) -> None:
+    """A script's own count of epochs may or may not include an epoch on whose last batch the state was taken."""
+    if tracker.epoch_is_known:
+        return
+    advice = (
+        "Loop over `range(dataloader.iteration, num_epochs)`, or call `dataloader.set_epoch(epoch)` before each. A "
+        "script that counts only steps is not affected."
+    )
+    if entry.open_loop_length is not None:
+        warnings.warn(
+            f"The dataloader's state was taken on the last batch of epoch {entry.epoch - 1}, so this loop is empty and "
+            f"ends that epoch. A script that counts this loop as epoch {entry.epoch} loses an epoch. {advice}"
+        )
+    elif entry.on_last_batch and entry.version == 1:
+        warnings.warn(
+            f"The dataloader's state was taken on the last batch of epoch {entry.epoch - 1}, and this loop is epoch "
+            f"{entry.epoch}. A script that counts this loop as epoch {entry.epoch - 1} runs one too many. {advice}"
+        )
+
+
+@untraced
+def _settle_earlier_iterator(loader: PreparedDataLoader, tracker: Tracker) -> None:
+    """When a new iterator is created after a load, decide whether the earlier iterator has used up the loaded position."""
+    look = tracker.current_loop(loader)
+    if tracker.loaded and tracker.unstarted:
+        # The earlier iterator was never asked. The saved run's loop would have been left where it was, too.
+        tracker.passed_over |= tracker.ends_epoch(loader)
+        if tracker.passed_over and (entry := tracker.pending(loader)):
+            tracker.loaded = entry.at_start_of(loader.iteration) if entry.progress else entry
+            tracker.passed_over = False
+    elif look and (entry := look.resumed_from) and entry.progress and entry.progress.trains:
+        # The saved loop trained, and this loop took one batch and did not, as `next(iter(dataloader))` does.
+        if not look.trains and look not in tracker.running:
+            tracker.load(loader, entry, look.epoch)
+            # The look has read one batch further ahead. Undo those draws.
+            set_states(global_generators(), look.read_ahead_rng or {})
 
 
 @untraced
@@ -129,13 +222,23 @@ def new_loop(loader: PreparedDataLoader) -> EpochLoop:
 def _warn_of_lost_position(loader: PreparedDataLoader, tracker: Tracker) -> None:
     """Before a loop starts: warn if the script has given up a loaded position, probably without meaning to."""
     saved, previous, latest = tracker.loaded, tracker.current_loop(loader), tracker.latest
-    if saved and tracker.pending(loader) is not saved and (saved.progress or loader.iteration < saved.epoch):
+    if (
+        saved
+        and not tracker.passed_over
+        and tracker.pending(loader) is not saved
+        and (saved.progress or loader.iteration < saved.epoch)
+    ):
         warnings.warn(
             f"The dataloader was loaded at batch {saved.batches_yielded} of epoch {saved.epoch}, and then set to "
             f"epoch {loader.iteration}, which it runs from the start. To resume, loop over "
             "`range(dataloader.iteration, num_epochs)`."
         )
-    if previous and previous.resumes and previous.batches != previous.length and previous not in tracker.running:
+    left_early = (
+        previous
+        and previous not in tracker.running
+        and previous.batches not in (previous.length, previous.expected_exit)
+    )
+    if previous and previous.resumes and left_early:
         warnings.warn(
             f"The iteration that resumed from the loaded state was left at batch {previous.batches} of epoch "
             f"{previous.epoch}, and this one starts from the beginning. If that was only a look at a batch, as with "
@@ -152,15 +255,22 @@ def _warn_of_lost_position(loader: PreparedDataLoader, tracker: Tracker) -> None
 
 
 @untraced
-def warn_if_cycled(loop: EpochLoop, iterator: Callable[[], object]) -> None:
-    """`iterator` is a weak reference to what `iter(dataloader)` has returned."""
-    # This looks through every object of the program, and so is done only for the first loop after a load.
-    if loop.loaded and any(type(user) is itertools.cycle for user in gc.get_referrers(iterator())):
-        warnings.warn(
-            "`itertools.cycle` keeps the batches of one pass over the dataloader and repeats them, so after a load it "
-            "repeats only what was left of the epoch, or another epoch. Use "
-            "`(batch for _ in itertools.count() for batch in dataloader)`."
-        )
+def _refuse_cycle(entry: Entry, iterator: Callable[[], object]) -> None:
+    """`iterator` is a weak reference to the iterator that is about to use `entry`."""
+    if entry.epoch == 0 and entry.progress is None:
+        return
+    # Each round looks through every object of the program, so this is done only for the first loop after a load.
+    # Iterators such as `enumerate` and `zip` may stand between the two, and hold ours in a tuple or a dict.
+    users: tuple[object, ...] = (iterator(),)
+    for _ in range(4):
+        referrers = gc.get_referrers(*users) if users else []
+        users = tuple(user for user in referrers if type(user) in (tuple, dict) or hasattr(type(user), "__next__"))
+        if any(type(user) is itertools.cycle for user in users):
+            raise RuntimeError(
+                "`itertools.cycle` keeps the batches of one pass over the dataloader and repeats them, so after a load "
+                "it would repeat only what was left of the epoch, or another epoch. Use "
+                "`(batch for _ in itertools.count() for batch in dataloader)`, which resumes exactly."
+            )
 
 
 def record_torchdata(loader: PreparedDataLoader) -> None:
@@ -181,9 +291,10 @@ def share_position(source: PreparedDataLoader, skipping: PreparedDataLoader, num
 
 
 def _refuse_skipping_twice(loader: PreparedDataLoader) -> None:
-    if (entry := tracker_of(loader).pending(loader)) and entry.progress is not None:
+    entry = tracker_of(loader).pending(loader)
+    if entry and (entry.progress or (entry.open_loop_length and tracker_of(loader).ends_epoch(loader))):
         raise ValueError(
-            f"This dataloader already resumes at batch {entry.batches_yielded}, from the state that was loaded into "
+            f"This dataloader already resumes at batch {_batches_yielded(loader)}, from the state that was loaded into "
             "it. Iterate over it without `skip_first_batches`."
         )
 
@@ -192,6 +303,22 @@ def restart_epoch(loader: PreparedDataLoader) -> None:
     """Gives up the position in the epoch, so that the next iteration starts from the first batch."""
     tracker = tracker_of(loader)
     tracker.latest, tracker.loaded = None, tracker.loaded and tracker.loaded.at_start_of(loader.iteration)
+
+
+@untraced
+def _get_iteration(loader: PreparedDataLoader) -> int:
+    tracker_of(loader).epoch_is_known = True
+    return vars(loader)["iteration"]
+
+
+@untraced
+def _set_iteration(loader: PreparedDataLoader, epoch: int) -> None:
+    tracker_of(loader).epoch_is_known = True
+    vars(loader)["iteration"] = epoch
+
+
+# Accelerate's own attribute, watched so that `_warn_of_own_count` knows whether the script goes by it.
+iteration = property(_get_iteration, _set_iteration, doc="The epoch.")
 
 
 class Computed(Generic[_Owner]):
@@ -204,8 +331,13 @@ class Computed(Generic[_Owner]):
         return self if instance is None else self._getter(instance)
 
 
-@Computed
-def batches_yielded(loader: PreparedDataLoader) -> int:
+def _batches_yielded(loader: PreparedDataLoader) -> int:
     """The number of batches of epoch `iteration` that have been yielded, counting those before a resume."""
-    entry, loop = tracker_of(loader).pending(loader), tracker_of(loader).current_loop(loader)
-    return entry.batches_yielded if entry else loop.batches if loop else 0
+    tracker = tracker_of(loader)
+    if entry := tracker.pending(loader):
+        return (entry.open_loop_length or 0) if tracker.ends_epoch(loader) else entry.batches_yielded
+    loop = tracker.current_loop(loader)
+    return loop.batches if loop else 0
+
+
+batches_yielded = Computed(_batches_yielded)

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING
 
 import torch_xla
 
-from .hooks import follow, new_loop, warn_if_cycled
+from .hooks import follow, new_loop
 from .tracker import EpochLoop, tracker_of
 
 
@@ -52,15 +52,17 @@ class _PrefetchIterator:
     """Takes the place of XLA's `PerDeviceLoader`, and has its methods."""
 
     def __init__(self, wrapper: MpDeviceLoaderWrapper, own_iter: WrapperIter) -> None:
-        loader, tracker, reference = wrapper.dataloader, tracker_of(wrapper.dataloader), weakref.ref(self)
+        loader, tracker = wrapper.dataloader, tracker_of(wrapper.dataloader)
 
         def start(loop: EpochLoop) -> Iterator[object]:
-            warn_if_cycled(loop, reference)
             loop.in_sync, tracker.for_thread, tracker.latest = False, loop, loop
             batches = own_iter(wrapper, loop)
             tracker.prefetcher = weakref.ref(batches._loader)
             return batches
 
+        if tracker.passed_over and tracker.loaded and tracker.loaded.on_last_batch:
+            # The saved run's thread went on to the end of the epoch, although `zip` never asked for that.
+            loader.iteration = tracker.loaded.epoch
         # XLA starts its thread in `iter`. After a load it has to wait for the first `next`: a replay borrows the global
         # generators, which is safe only while the main thread is waiting for a batch.
         started = None if tracker.loaded else (first := new_loop(loader), start(first))

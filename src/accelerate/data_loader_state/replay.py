@@ -17,15 +17,14 @@ There are three ways to pass over the batches that were done. For an indexed dat
 is read. A dataset or a sampler with state of its own is put at its position by torchdata. Any other iterable dataset has
 to be read again.
 
-The private attributes of torch's and torchdata's iterators are written in this file only.
+The private attributes of torch's and torchdata's iterators are written only here and in `workers`.
 """
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 
@@ -38,6 +37,7 @@ from .entry import Entry, EpochStart, Progress
 from .generators import all_generators, set_states
 from .snapshot import InitialValues
 from .structure import PreparedDataLoader, Structure, attributes, is_accelerate
+from .workers import OpenIterator, Restore, SetGenerators, open_iterator, restoring_tasks
 
 
 # Where torchdata's state keeps the dataset's own state, and the sampler's.
@@ -61,6 +61,7 @@ def prepare_next_epoch(loader: PreparedDataLoader, entry: Entry, initial: Initia
     structure, base = Structure(loader, None), loader.base_dataloader
     rng = snapshot.take(structure, initial)
     state_dicts = snapshot.get_state_dicts(structure) if entry.state_dicts else {}
+    restore = Restore(entry.workers.seed, entry.workers.current, after_epochs=1) if entry.workers else None
     _drop_iterator(structure)
     if entry.torchdata is not None and base.num_workers == 0:
         # torchdata hands the state to the dataset when it creates an iterator, which `state_dict` does.
@@ -70,19 +71,25 @@ def prepare_next_epoch(loader: PreparedDataLoader, entry: Entry, initial: Initia
     if entry.torchdata is not None and structure.persistent:
         # The workers' states date from their last batches, so their datasets have yet to see the epoch end.
         base.load_state_dict(entry.torchdata | {"_iterator_finished": False})
-        deque(iter(base), maxlen=0)
+        deque(open_iterator(structure, restore).batches, maxlen=0)
     elif entry.early_start is not None and loader.use_stateful_dataloader:
-        with _rewound_to(loader, entry.early_start, initial):
-            base.state_dict()
+        with _rewound_to(loader, entry.early_start, initial) as rewound:
+            create_early_iterator(rewound)
     else:
-        _start_persistent_workers(loader, structure, entry, initial)
+        _start_persistent_workers(loader, structure, entry, restore, initial)
     snapshot.load_state_dicts(structure, state_dicts)
     snapshot.apply(structure, rng, initial)
 
 
+def create_early_iterator(structure: Structure) -> None:
+    """Create the iterator that torchdata's `state_dict` would create and keep for the first loop, with a log."""
+    open_iterator(structure)
+    structure.base._initial_iter_for_state_dict = True
+
+
 def resume_epoch(
     loader: PreparedDataLoader, entry: Entry, progress: Progress, with_first_step: bool, initial: InitialValues
-) -> Iterator[object]:
+) -> OpenIterator:
     """For an entry from the middle of an epoch: an iterator over the rest of that epoch.
 
     With `with_first_step`, the epoch's first step comes before the rest, for a dispatcher to pad its last batch with.
@@ -94,38 +101,49 @@ def resume_epoch(
     done = entry.batches_yielded * structure.reads_per_step
     keep = structure.reads_per_step if with_first_step else 0
     skip = 0 if by_torchdata else done - keep
+    # torchdata starts its workers at the position. Other workers start at the beginning of the epoch.
+    workers = entry.workers
+    restore = Restore(workers.seed, workers.current if by_torchdata else workers.at_start) if workers else None
 
     # 1. Put back what the saved epoch found when it started, and what loops inside it have left behind.
     _drop_iterator(structure)
     starts_workers = start.seed_source is not None and entry.workers_epoch == entry.epoch
     if not by_torchdata and not starts_workers:
-        _start_persistent_workers(loader, structure, entry, initial)
-    loader.end_of_dataloader = entry.nested_loops > 0 and not structure.dispatched
+        _start_persistent_workers(loader, structure, entry, restore, initial)
+    if entry.nested_loops and progress.inner_loop_ended is not False:
+        loader.end_of_dataloader = not structure.dispatched
+        loader.end()
     loader.iteration += entry.nested_loops
     if not structure.reads_data:
-        return iter(base)
+        return open_iterator(structure)
 
     with _rewound_to(loader, start, initial) as structure:
         # 2. Create the iterator, and pass over the batches that were done.
         if by_torchdata:
             base.load_state_dict(entry.torchdata)
         if structure.indexed and not holds(entry.torchdata, SAMPLER_KEYS):
-            indices = _RemainingIndices(lambda: _start_sampler(structure, start, initial), keep, skip)
-            iterator = _iterate_with(structure, indices, skip)
-            batches = list(islice(iterator, keep))
+            # The workers never see the skipped indices, so they are sent the states that those would have led to.
+            tasks = restoring_tasks(workers, keep) if workers and not by_torchdata else []
+            indices = _RemainingIndices(lambda: _start_sampler(structure, start, initial), keep, tasks, skip)
+            opened = open_iterator(structure, restore, indices)
+            _count_as_yielded(opened, skip - len(tasks))
+            batches = list(islice(opened.batches, keep))
+            deque(islice(opened.batches, len(tasks)), maxlen=0)
             indices.advance()
         else:
-            iterator = iter(base)
+            opened = open_iterator(structure, restore)
             if start.seed_source is None and not by_torchdata:
                 # The saved epoch reused an iterator, and so did not draw the seed that this new iterator has drawn.
                 snapshot.apply(structure, start.rng, initial)
-            batches = list(islice(iterator, keep))
-            deque(islice(iterator, skip), maxlen=0)
+            batches = list(islice(opened.batches, keep))
+            deque(islice(opened.batches, skip), maxlen=0)
+        if opened.log:
+            opened.log.seek(done, workers.next_worker if workers and by_torchdata else None)
         # 3. Repeat the read that the saved run had made ahead. The loaded generators are already past its draws.
         if done:
             if progress.read_ahead_rng is not None:
                 set_states(all_generators(structure.owners), progress.read_ahead_rng.generators)
-            batches += islice(iterator, structure.reads_per_step)
+            batches += islice(opened.batches, structure.reads_per_step)
 
     # 4. Go forward to the moment of the checkpoint.
     if progress.rng_is_current:
@@ -136,18 +154,20 @@ def resume_epoch(
         snapshot.apply(Structure(loader, None), entry.rng, initial)
     if done:
         _verify(Structure(loader, None), entry, progress, batches[keep:])
-    # Unlike `chain(batches, iterator)`, this lets go of each batch once it is used.
-    return chain((batches.pop(0) for _ in range(len(batches))), iterator)
+    # Unlike a chain with the list itself, this lets go of each batch once it is used.
+    return opened._replace(batches=chain((batches.pop(0) for _ in range(len(batches))), opened.batches))
 
 
 class _RemainingIndices:
-    """Stands in for the sampler in a resumed epoch. It gives the first `keep` batches, and then leaves out `skip`.
+    """Stands in for the sampler in a resumed epoch. It gives `keep` batches, then `tasks`, and then leaves out `skip`.
 
     The sampler is started only when an index is needed, which is after torch's own draw of a seed for the workers.
     """
 
-    def __init__(self, start_sampler: Callable[[], Iterator[object]], keep: int, skip: int) -> None:
-        self._start_sampler, self._keep, self._skip = start_sampler, keep, skip
+    def __init__(
+        self, start_sampler: Callable[[], Iterator[object]], keep: int, tasks: list[SetGenerators], skip: int
+    ) -> None:
+        self._start_sampler, self._keep, self._tasks, self._skip = start_sampler, keep, deque(tasks), skip
         self._indices: Iterator[object] | None = None
 
     def __iter__(self) -> _RemainingIndices:
@@ -155,6 +175,8 @@ class _RemainingIndices:
 
     def __next__(self) -> object:
         indices = self.advance()
+        if self._keep == 0 and self._tasks:
+            return self._tasks.popleft()
         self._keep -= 1
         return next(indices)
 
@@ -203,22 +225,12 @@ def _rewound_to(loader: PreparedDataLoader, start: EpochStart, initial: InitialV
         yield structure
 
 
-def _iterate_with(structure: Structure, indices: Iterable[object], skipped: int = 0) -> Iterator[object]:
-    """`iter(structure.base)`, with the indices of this one epoch taken from `indices`."""
-    # A dataloader's sampler cannot be replaced, so the iterator comes from a copy, and the original then adopts it.
-    base, twin = structure.base, copy.copy(structure.base)
-    vars(twin)["sampler" if base.batch_sampler is None else "batch_sampler"] = indices
-    if twin._iterator is not None:
-        twin._iterator._index_sampler = indices
-    iterator = twin.__iter__()
-    iterator._index_sampler, base._iterator = base._index_sampler, twin._iterator
-    if hasattr(base, "next_iter_state"):
-        # Tell torchdata about the batches that it never saw, so that the dataloader's own `state_dict` stays right.
-        base.next_iter_state = None
+def _count_as_yielded(opened: OpenIterator, skipped: int) -> None:
+    """Tell torchdata about the batches that it never saw, so that the dataloader's own `state_dict` stays right."""
+    if hasattr(iterator := opened.inner, "_sampler_iter_yielded"):
         iterator._num_yielded += skipped
         for counts in (vars(iterator), *(state for _, state in getattr(iterator, "_main_snapshots", ()))):
             counts["_sampler_iter_yielded"] += skipped
-    return iterator
 
 
 def _drop_iterator(structure: Structure) -> None:
@@ -229,7 +241,7 @@ def _drop_iterator(structure: Structure) -> None:
 
 
 def _start_persistent_workers(
-    loader: PreparedDataLoader, structure: Structure, entry: Entry, initial: InitialValues
+    loader: PreparedDataLoader, structure: Structure, entry: Entry, restore: Restore | None, initial: InitialValues
 ) -> None:
     """Start the persistent workers that the saved run had, so that the next `iter` reuses them and draws no seed."""
     if entry.workers_epoch is None or not structure.persistent:
@@ -238,14 +250,13 @@ def _start_persistent_workers(
         # The workers' copies of the dataset never hear of a later `set_epoch`.
         undo.callback(loader.set_epoch, loader.iteration)
         loader.set_epoch(entry.workers_epoch)
-        if structure.indexed:
-            _iterate_with(structure, [])
-            return
         if entry.workers_start is not None:
             snapshot.apply(structure, entry.workers_start.rng, initial)
-        # Each `iter` makes the workers repeat what their datasets did at the start of an earlier epoch.
-        for _ in range(max(entry.workers_loops, 1)):
-            iter(structure.base)
+        # Each `iter` makes the workers repeat what an iterable dataset did at the start of an earlier epoch.
+        epochs = 1 if structure.indexed else max(entry.workers_loops, 1)
+        restore = restore._replace(after_epochs=epochs) if restore else None
+        for _ in range(epochs):
+            open_iterator(structure, restore, [] if structure.indexed else None)
 
 
 def _verify(structure: Structure, entry: Entry, progress: Progress, read_ahead: list[object]) -> None:
@@ -260,8 +271,8 @@ def _verify(structure: Structure, entry: Entry, progress: Progress, read_ahead: 
     if progress.read_ahead_checksum not in (None, checksum(read_ahead[-1:])):
         warnings.warn(
             f"The dataloader resumed at {position}, but that batch is not the one that the saved run had read. Unless "
-            f"the data has changed or workers transform it at random, the order of {source} depends on something "
-            "that is not saved, and this epoch may repeat or miss samples. Keep that in its `state_dict`."
+            f"the data has changed or is transformed with a generator that is not saved, the order of {source} depends "
+            "on something that is not saved, and this epoch may repeat or miss samples. Keep that in its `state_dict`."
         )
     elif progress.rng_is_current:
         for warning in unsaved_changes(structure, entry.checksums):

@@ -15,16 +15,32 @@
 
 All ranks take their batches from one order of the samples. So a position in that order can be counted anew in the
 steps of the resumed run. What cannot be carried over, such as a position in one rank's share of a stream, is refused.
+The random draws of datasets cannot be carried over either, since they belong to the rank or worker that read a sample.
+They are seeded afresh.
 """
 
 from dataclasses import replace
 
+import torch
 from torch.utils.data import BatchSampler, SequentialSampler
 
 from ..state_dict.errors import ProcessCountError, StateMismatchError
-from .entry import Entry, Progress, Setup, Snapshot
+from .entry import Entry, Setup, Snapshot, WorkerStates
+from .generators import (
+    GeneratorState,
+    RandomGenerator,
+    all_generators,
+    derive_seed,
+    fresh_states,
+    global_generators,
+    new_generator,
+    seeded_globals,
+)
 from .replay import DATASET_KEYS, holds
 from .structure import Component, Structure, is_builtin
+
+
+_READING_OWNERS = ("datasets", "transforms", "collate_fn")
 
 
 def describe_setup(structure: Structure) -> Setup:
@@ -74,16 +90,11 @@ def same_batches(saved: Setup, setup: Setup) -> bool:
 def for_other_batches(entry: Entry, setup: Setup, saved_size: int, size: int, notes: list[str]) -> Entry:
     """Turn the entry of the saved run's first rank into that of a rank that reads other batches of the same order."""
     saved, progress = entry.setup, entry.progress
-    # The position can be counted in samples if the batches are consecutive runs of an order that does not depend on
-    # their size. Otherwise it is counted in batches.
-    by_samples = setup.samplers[0] == "BatchSampler" if setup.indexed else setup.num_workers <= 1
-    by_samples = by_samples and None not in (saved.batch_size, setup.batch_size)
-    saved_step, step = (s.batches_per_step * ((s.batch_size or 1) if by_samples else 1) for s in (saved, setup))
-    # A dispatcher's main rank reads the same stream, however many ranks share it.
-    same_reads = saved.batch_size == setup.batch_size or (by_samples and saved_step == step)
-    same_stream = saved.dispatched and setup.dispatched and same_reads
+    # The position is counted in samples if it can be, and otherwise in batches.
+    by_samples = _counts_samples(saved, setup)
+    saved_step, step = _step_size(saved, by_samples), _step_size(setup, by_samples)
     has_dataset_state = holds(entry.torchdata, DATASET_KEYS)
-    if not same_stream and (not setup.indexed or has_dataset_state):
+    if not same_stream(saved, setup) and (not setup.indexed or has_dataset_state):
         what = "a dataset with state of its own" if setup.indexed else "an iterable dataset"
         if saved_size != size:
             raise ProcessCountError(
@@ -100,12 +111,7 @@ def for_other_batches(entry: Entry, setup: Setup, saved_size: int, size: int, no
             f"{setup.batch_size}. Resume with the same batch size, or from a state taken between two epochs"
         )
 
-    def shared(rng: Snapshot) -> Snapshot:
-        # The generators of datasets and collators belong to the rank that reads, so other ranks must not copy them.
-        kept = {p: s for p, s in rng.generators.items() if same_stream or not p.startswith(("datasets", "collate_fn"))}
-        return replace(rng, generators=kept)
-
-    entry = replace(entry, rng=shared(entry.rng), torchdata=entry.torchdata if has_dataset_state else None)
+    entry = replace(entry, torchdata=entry.torchdata if has_dataset_state else None)
     if progress is None:
         return entry
     done = entry.batches_yielded * saved_step
@@ -116,9 +122,29 @@ def for_other_batches(entry: Entry, setup: Setup, saved_size: int, size: int, no
             f"is not a whole number of the present steps of {step}. It goes on from {done - repeated}, so "
             f"{repeated} are seen twice."
         )
-    # This rank reads another batch ahead than the saved rank did, so only the start of the epoch still applies.
-    start = replace(progress.epoch_start, rng=shared(progress.epoch_start.rng))
-    return replace(entry, batches_yielded=steps, progress=Progress(start, None, None, False, progress.left_early))
+    # This rank reads another batch ahead than the saved rank did. Only a stream that goes on from the very same sample
+    # can go on with the same draws.
+    same_sample = not setup.indexed and (not repeated or entry.torchdata is not None)
+    rng = progress.read_ahead_rng if same_sample else None
+    progress = replace(progress, read_ahead_rng=rng, read_ahead_checksum=None, rng_is_current=False)
+    return replace(entry, batches_yielded=steps, progress=progress)
+
+
+def same_stream(saved: Setup, setup: Setup) -> bool:
+    """Whether the main rank of a dispatcher reads the same samples as before, however many ranks now share them."""
+    by_samples = _counts_samples(saved, setup)
+    same_step = by_samples and _step_size(saved, by_samples) == _step_size(setup, by_samples)
+    return saved.dispatched and setup.dispatched and (saved.batch_size == setup.batch_size or same_step)
+
+
+def _counts_samples(saved: Setup, setup: Setup) -> bool:
+    """Whether the batches are consecutive runs of an order that does not depend on their size."""
+    consecutive = setup.samplers[0] == "BatchSampler" if setup.indexed else setup.num_workers <= 1
+    return consecutive and None not in (saved.batch_size, setup.batch_size)
+
+
+def _step_size(setup: Setup, by_samples: bool) -> int:
+    return setup.batches_per_step * ((setup.batch_size or 1) if by_samples else 1)
 
 
 def for_workers(entry: Entry, setup: Setup) -> Entry:
@@ -136,3 +162,98 @@ def for_workers(entry: Entry, setup: Setup) -> Entry:
         # The sampler now runs another distance ahead of the training loop.
         return replace(entry, progress=replace(entry.progress, rng_is_current=False))
     return entry
+
+
+def for_sequence_parallel_size(entry: Entry, size: int, same_batches: bool, notes: list[str]) -> Entry:
+    """The micro-batches that DeepSpeed's adapter was holding are cut for one rank of a group of one size."""
+    if entry.micro_batches and not (same_batches and entry.sequence_parallel_size == size):
+        notes.append(
+            f"Each sequence-parallel group had {len(entry.micro_batches)} batch(es) of its last step still to train on. "
+            "They fit only the same number of processes and `sp_size`, so this epoch leaves them out."
+        )
+        return replace(entry, micro_batches=[])
+    return entry
+
+
+def for_new_readers(entry: Entry, structure: Structure, setup: Setup, same_batches: bool) -> Entry:
+    """Seed afresh whatever generators of datasets and workers the entry cannot restore."""
+    same_reads = same_batches or (not setup.indexed and same_stream(entry.setup, setup))
+    # On XLA, a thread had taken this process's generators beyond the saved position.
+    ran_ahead = setup.indexed and not setup.num_workers and entry.progress and not entry.progress.rng_is_current
+    if ran_ahead or not same_reads or entry.setup.num_workers != setup.num_workers:
+        return _with_fresh_draws(entry, structure)
+    # An entry of version 1 has no states of the workers. An iterable dataset is read again, and needs none.
+    if entry.workers is None and setup.indexed:
+        return replace(entry, workers=_fresh_workers(entry, structure))
+    return entry
+
+
+def _with_fresh_draws(entry: Entry, structure: Structure) -> Entry:
+    """For a dataloader whose samples are now read by other ranks or workers: new states for every generator that reads.
+
+    The generators that decide the order keep their saved states.
+    """
+    salt = _salt(entry)
+    fresh = fresh_states(_reading_generators(structure), salt)
+    if not structure.base.num_workers:
+        fresh |= _fresh_for_first_use(entry, structure, salt)
+
+    def renew(rng: Snapshot) -> Snapshot:
+        kept = {path: saved for path, saved in rng.generators.items() if not path.startswith(_READING_OWNERS)}
+        return replace(rng, generators=kept | fresh)
+
+    if progress := entry.progress:
+        # The batch that was read ahead is read again, and must not get the draws of the epoch's first batch. With other
+        # draws it may be another batch, so it is compared only if the user's sampler could have changed the order.
+        progress = replace(
+            progress,
+            epoch_start=replace(progress.epoch_start, rng=renew(progress.epoch_start.rng)),
+            read_ahead_rng=Snapshot(fresh_states(global_generators(), derive_seed(salt, "read ahead")), {}),
+            read_ahead_checksum=progress.read_ahead_checksum if structure.ordering else None,
+        )
+    workers = _fresh_workers(entry, structure)
+    return replace(entry, rng=renew(entry.rng), progress=progress, workers_start=None, workers=workers)
+
+
+def _fresh_workers(entry: Entry, structure: Structure) -> WorkerStates | None:
+    """New states for the workers, which would otherwise repeat the draws that began the epoch."""
+    # Between two epochs, workers that have yet to start get a new seed from torch.
+    had_started = entry.progress is not None or (structure.persistent and entry.workers_epoch is not None)
+    if not (had_started and structure.base.num_workers and structure.may_draw()):
+        return None
+    # A worker's global generators all follow from one seed, which torch draws from this generator.
+    source = structure.base.generator or torch.default_generator
+    salt = _salt(entry)
+    seed = derive_seed(salt, source.get_state())
+    states = []
+    for worker in range(structure.base.num_workers):
+        own = fresh_states(_reading_generators(structure), derive_seed(salt, worker))
+        own |= _fresh_for_first_use(entry, structure, derive_seed(salt, worker))
+        states.append(Snapshot(seeded_globals(derive_seed(seed, worker)) | own, {}))
+    # A dispatcher reads the epoch's first step again, from `at_start`. Left empty, that follows from the seed alone.
+    return WorkerStates(seed, [Snapshot({}, {})] * len(states), states, 0)
+
+
+def _fresh_for_first_use(entry: Entry, structure: Structure, salt: int) -> dict[str, GeneratorState]:
+    """New states for the generators that the saved run had created on first use, and that this run does not have yet."""
+    saved = entry.rng.generators | (entry.workers.current[0].generators if entry.workers else {})
+    live = all_generators(structure.owners)
+    missing = {
+        path: new_generator(state, torch.get_default_device())
+        for path, state in saved.items()
+        if structure.indexed and path.startswith(_READING_OWNERS) and path not in live
+    }
+    # There is no present state to tell the ranks apart, so those that read other samples get other draws.
+    return fresh_states(missing, derive_seed(salt, getattr(structure.shard, "process_index", 0)))
+
+
+def _salt(entry: Entry) -> int:
+    """Differs from one checkpoint of a run to the next."""
+    return derive_seed(entry.epoch, entry.batches_yielded, entry.rng.generators)
+
+
+def _reading_generators(structure: Structure) -> dict[str, RandomGenerator]:
+    """The generators of datasets, transforms and the collator, unless they are also a sampler's or a global one."""
+    generators = all_generators(structure.owners)
+    others = {id(generator) for path, generator in generators.items() if not path.startswith(_READING_OWNERS)}
+    return {path: generator for path, generator in generators.items() if id(generator) not in others}

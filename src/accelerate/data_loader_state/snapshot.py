@@ -28,7 +28,7 @@ import numpy as np
 import torch
 
 from .entry import SavedStateDict, Snapshot
-from .generators import all_generators, get_states, new_generator, own_generators, set_states
+from .generators import all_generators, get_states, new_generator, own_generators, restore_generators
 from .structure import Component, Structure, attributes, is_a, is_builtin
 
 
@@ -71,15 +71,10 @@ def apply(structure: Structure, snapshot: Snapshot, initial: InitialValues) -> N
     gained = (counters(structure).keys() | own_generators(structure.owners).keys()) - snapshot.generators.keys()
     values: dict[str, object] = {path: initial[path] for path in gained & initial.keys()}
     values.update(snapshot.counters)
-    for path, saved in snapshot.generators.items():
-        owner, _, name = path.partition(".")
-        if name and owner != "loader" and attributes(structure.owners.get(owner)).get(name) is None:
-            # The owner creates this generator on first use, or `prepare` added it for several ranks and now has not.
-            values[path] = new_generator(saved, torch.get_default_device())
     for path, value in values.items():
         owner, _, name = path.partition(".")
         getattr(structure.owners.get(owner), "__dict__", {})[name] = value
-    set_states(all_generators(structure.owners), snapshot.generators)
+    restore_generators(structure.owners, snapshot.generators)
 
 
 def validate(structure: Structure, snapshots: Iterable[Snapshot]) -> None:

@@ -73,16 +73,14 @@ class Structure:
         self.custom_samplers = [sampler for sampler in self.samplers if not is_builtin(sampler)]
         # The wrapper that picks this rank's share of the data, if there is one.
         self.shard = next((sampler for sampler in found if is_accelerate(sampler, "BatchSamplerShard")), None)
-        dataset = base.dataset
-        if is_accelerate(dataset, "IterableDatasetShard"):
-            self.shard, dataset = dataset, dataset.dataset
-        self.datasets = _search(dataset, _inner_datasets, limit)
+        if is_accelerate(base.dataset, "IterableDatasetShard"):
+            self.shard = base.dataset
+        # Everything that may hold state, by the path under which that state is stored.
+        self.owners: dict[str, Component] = {"loader": base, **data_owners(base.dataset, base.collate_fn, limit)}
+        self.owners.update((f"samplers[{index}]", sampler) for index, sampler in enumerate(self.samplers))
+        self.datasets = [owner for path, owner in self.owners.items() if path.startswith("datasets")]
         # The user's own objects that decide the order of the samples.
         self.ordering = self.custom_samplers if self.indexed else self.datasets[:1]
-        # Everything that may hold state, by the path under which that state is stored.
-        self.owners: dict[str, Component] = {"loader": base, "collate_fn": base.collate_fn}
-        self.owners.update((f"datasets[{index}]", dataset) for index, dataset in enumerate(self.datasets))
-        self.owners.update((f"samplers[{index}]", sampler) for index, sampler in enumerate(self.samplers))
 
         # A dispatcher fills up an uneven last batch with the first samples of the epoch. Only torch's own samplers
         # tell beforehand whether the last batch will be uneven.
@@ -91,11 +89,10 @@ class Structure:
             self.may_pad = len(found[1]) % ranks != 0
 
     def may_draw(self) -> bool:
-        """Whether reading a batch may run code in this process that draws random numbers."""
+        """Whether reading a batch may run code that draws random numbers, in this process or in a worker."""
         inner = [wrapped for dataset in self.datasets for wrapped in _wrapped_datasets(dataset, MAX_SEARCHED)]
         plain = len(inner) < MAX_SEARCHED and all(type(part) in _PLAIN_DATASETS for part in self.datasets + inner)
-        plain = plain and self.base.collate_fn is data.default_collate and not self.custom_samplers
-        return self.base.num_workers == 0 and not plain
+        return not plain or self.base.collate_fn is not data.default_collate or bool(self.custom_samplers)
 
     def depends_on_epoch(self) -> bool:
         """Whether the batches may depend on the number that `set_epoch` passes on."""
@@ -104,6 +101,18 @@ class Structure:
     def ordering_names(self) -> list[str]:
         """The classes of the objects that decide the order, for messages."""
         return list(dict.fromkeys(type(part).__name__ for part in self.ordering))
+
+
+def data_owners(dataset: Component, collate_fn: Component, limit: int | None = MAX_SEARCHED) -> dict[str, Component]:
+    """The objects that turn indices into a batch, by path. Each worker has its own copy of these."""
+    datasets = _search(
+        dataset.dataset if is_accelerate(dataset, "IterableDatasetShard") else dataset, _inner_datasets, limit
+    )
+    _, *transforms = _search(datasets, _inner_transforms, limit)
+    owners = {"collate_fn": collate_fn}
+    owners.update((f"datasets[{index}]", dataset) for index, dataset in enumerate(datasets))
+    owners.update((f"transforms[{index}]", transform) for index, transform in enumerate(transforms))
+    return owners
 
 
 def is_a(value: object, *classes: type) -> bool:
@@ -152,6 +161,14 @@ def _inner_samplers(sampler: Component, limit: int | None) -> Iterator[Component
                 yield value
         elif type(value) in (list, tuple) and value and is_a(value[0], data.Sampler):
             yield from value[:limit]
+
+
+def _inner_transforms(parent: Component, limit: int | None) -> Iterator[Component]:
+    """What a list of datasets, or one transform, holds in attributes such as `transform` and `transforms`."""
+    for owner in parent if type(parent) is list else [parent]:
+        for value in map(attributes(owner).get, ("transform", "transforms", "target_transform")):
+            if value is not None:
+                yield from value[:limit] if type(value) in (list, tuple) else [value]
 
 
 def _wrapped_datasets(dataset: Component, limit: int | None) -> list[Component]:

@@ -19,12 +19,14 @@ once, as when a training step evaluates on the training set. Until a state is lo
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import itertools
 import sys
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -38,20 +40,20 @@ from .generators import (
     GeneratorState,
     RandomGenerator,
     all_generators,
-    distinct_generators,
     get_states,
     global_generators,
     hold_globals,
     own_generators,
+    watched_generators,
 )
 from .structure import PreparedDataLoader, Structure, is_accelerate
+from .workers import OpenIterator, WorkerLog, open_iterator
 
 
 if TYPE_CHECKING:
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
     from torch_xla.distributed.parallel_loader import ParallelLoader
 
-# A dataloader's own generators are read before every batch, if there are at most this many.
-MAX_WATCHED = 16
 # Trackers are kept beside the dataloaders, so that attributes, pickles and copies of a dataloader are as on stock
 # Accelerate. The key is `base_dataloader`. A tracker must not refer to its dataloader, or neither is ever freed.
 trackers: weakref.WeakKeyDictionary[object, Tracker] = weakref.WeakKeyDictionary()
@@ -84,6 +86,9 @@ def tracker_of(loader: PreparedDataLoader) -> Tracker:
 class Tracker:
     """What is known of one dataloader. The dataloaders that `skip_first_batches` makes from it share its tracker."""
 
+    # Whether the program has run any backward pass through Accelerate.
+    job_trains = False
+
     def __init__(self, loader: PreparedDataLoader) -> None:
         structure = Structure(loader)
         self.initial = snapshot.initial_values(structure)
@@ -93,6 +98,12 @@ class Tracker:
         self.ever_started = False
         # A state that was loaded, and that no loop has used yet.
         self.loaded: Entry | None = None
+        # Whether the script has read or set `iteration` since the load, and so knows which epoch comes next.
+        self.epoch_is_known = False
+        # An iterator that was created after the load and has not been asked for a batch, and whether the script has
+        # moved on without asking. `zip` does so when another of its dataloaders has no batch left.
+        self.unstarted: Callable[[], object] | None = None
+        self.passed_over = False
         # `Entry` describes these four.
         self.early_start = self.record_start(structure, True) if loader.use_stateful_dataloader else None
         self.workers_start = self.early_start if structure.persistent else None
@@ -103,6 +114,8 @@ class Tracker:
         # On XLA: a weak reference to the object that owns the prefetch thread, and the loop that the thread is to run.
         self.prefetcher: Callable[[], ParallelLoader | None] = lambda: None
         self.for_thread: EpochLoop | None = None
+        # With DeepSpeed's sequence parallelism: a weak reference to the adapter around the dataloader.
+        self.adapter: Callable[[], UlyssesSPDataLoaderAdapter | None] = lambda: None
 
     def record_start(self, structure: Structure, new_iterator: bool) -> EpochStart:
         """The state that an epoch is about to start with, on a new iterator or on one that is reused."""
@@ -131,10 +144,17 @@ class Tracker:
 
     def pending(self, loader: PreparedDataLoader) -> Entry | None:
         """The loaded state that the next loop will use. It loses its position if the script has set another epoch."""
-        entry = self.loaded
-        if entry is None or loader.iteration in (entry.epoch, entry.epoch - entry.on_last_batch):
+        entry, epoch = self.loaded, vars(loader)["iteration"]
+        if entry is not None and self.passed_over and entry.on_last_batch and epoch == entry.epoch - 1:
+            return replace(entry.at_start_of(epoch), repeats_epoch=True)
+        if entry is None or epoch in (entry.epoch, entry.epoch - entry.on_last_batch):
             return entry
-        return entry.at_start_of(loader.iteration)
+        return entry.at_start_of(epoch)
+
+    def ends_epoch(self, loader: PreparedDataLoader) -> bool:
+        """Whether the next loop is empty, since the loaded state was taken on the last batch of the present epoch."""
+        entry = self.pending(loader)
+        return entry is not None and entry.on_last_batch and vars(loader)["iteration"] == entry.epoch - 1
 
     def current_loop(self, loader: PreparedDataLoader) -> EpochLoop | None:
         """The loop that the script is in, or that it left early. This is `None` between two epochs."""
@@ -158,9 +178,12 @@ class Tracker:
         snapshot.apply(structure, entry.rng, self.initial)
         # This run may have generators that the saved run lacked. A state taken before the next batch must include them.
         generators = get_states(own_generators(structure.owners))
-        self.loaded = replace(entry, rng=Snapshot(generators, entry.rng.counters))
+        self.loaded = replace(entry, rng=Snapshot(generators, entry.rng.counters), micro_batches=[])
+        if (adapter := self.adapter()) is not None:
+            adapter.micro_batches = deque(copy.deepcopy(entry.micro_batches))
         self.latest, self.running, self.for_thread = None, [], None
         loader.iteration = iteration
+        self.epoch_is_known, self.unstarted, self.passed_over = False, None, False
 
 
 class EpochLoop:
@@ -180,6 +203,12 @@ class EpochLoop:
     in_sync = True
     # Another loop has started since this one, and may have changed the samplers in a way that no replay repeats.
     overtaken = False
+    # Whether a backward pass has run while the loop was open. That tells training from an evaluation or a mere look.
+    trains = False
+    # The generators of the loop's workers.
+    log: WorkerLog | None = None
+    # The loops of other dataloaders that were on their last batch when this loop came to its own, as in a `zip`.
+    partners: tuple[EpochLoop, ...] = ()
 
     @untraced
     def __init__(self, loader: PreparedDataLoader, tracker: Tracker) -> None:
@@ -196,12 +225,28 @@ class EpochLoop:
         # A script that has left every loop on its last batch, and so is still in epoch 0, is expected to do so again.
         stuck = previous is not None and previous.batches == previous.length and self.epoch == 0
         self.repeats_epoch = entry.repeats_epoch if entry else stuck
+        # The batch after which the script is expected to leave this loop as a matter of course. A script that takes a
+        # fixed number of batches leaves each loop at the same place, and a `zip` where its shortest dataloader ends.
+        self.expected_exit = previous.batches if previous and previous not in tracker.running else None
+        # A loop that has resumed keeps its entry until its second batch, in case it is only a look at the data.
+        self.resumed_from = entry if self.resumes else None
         # A state from between two epochs had to guess `repeats_epoch`. The way in which this loop ends tests the guess.
         guessed = entry is not None and not self.resumes and (self.epoch > 0 or self.repeats_epoch)
         self.guessed_repeat = self.repeats_epoch if guessed else None
         # `set_epoch` and the replay may draw. The saved run had made those draws before its generators were saved.
         self._undo_draws = hold_globals() if self.resumes else lambda: None
-        tracker.loaded, tracker.ever_started = None, True
+        tracker.loaded, tracker.ever_started, tracker.passed_over = None, True, False
+
+    def is_open(self) -> bool:
+        """Whether the script is still in this loop. A `zip` that has ended may be holding on to its other iterators."""
+        return self in self.tracker.running and not any(other.finished for other in self.partners)
+
+    def will_repeat_epoch(self) -> bool:
+        """For a loop that was left on its last batch: whether the script will go on without advancing `iteration`."""
+        # `zip` stops when its first iterator ends, and never asks the others again. So the others fall behind the first
+        # in their count of epochs, although that cannot show yet in epoch 0.
+        zipped = (other for other in self.partners if other.length == self.length)
+        return self.repeats_epoch or any(self.epoch == 0 or self.epoch < other.epoch for other in zipped)
 
     @untraced
     def open(self, loader: PreparedDataLoader) -> Iterator[object]:
@@ -224,24 +269,24 @@ class EpochLoop:
         if entry is not None and entry.progress is not None:
             self.epoch_start = entry.progress.epoch_start
             try:
-                iterator = replay.resume_epoch(loader, entry, entry.progress, self.repeats_first_step, tracker.initial)
+                opened = replay.resume_epoch(loader, entry, entry.progress, self.repeats_first_step, tracker.initial)
             finally:
                 self._undo_draws()
         else:
             if entry is not None:
                 replay.prepare_next_epoch(loader, entry, tracker.initial)
-            iterator = self._start_epoch(structure)
+            opened = self._start_epoch(loader, structure)
 
-        self.workers_loops = tracker.workers_loops
+        self.log, self.workers_loops = opened.log, tracker.workers_loops
         # A dataloader from `skip_first_batches` has workers of its own, so the tracker's are untouched by its loop.
         if not self.skipping:
             tracker.early_start = None
             tracker.workers_loops += structure.persistent
             if structure.persistent and (tracker.workers_epoch is None or self.epoch_start.seed_source is not None):
                 tracker.workers_epoch, tracker.workers_start = self.epoch, self.epoch_start
-        return self._read(iterator, structure)
+        return self._read(opened.batches, structure)
 
-    def _start_epoch(self, structure: Structure) -> Iterator[object]:
+    def _start_epoch(self, loader: PreparedDataLoader, structure: Structure) -> OpenIterator:
         base, early = structure.base, self.tracker.unused_early_start(structure)
         reused = early is not None or (structure.persistent and base._iterator is not None)
         # torchdata's first iterator has already started the sampler, unless the sampler's `__iter__` is a Python
@@ -251,10 +296,14 @@ class EpochLoop:
         self.epoch_start = started or self.tracker.record_start(structure, not reused)
         # The script may have given a position to torchdata itself, with `load_state` or `load_state_dict`.
         from_torchdata = getattr(base, "next_iter_state", None) is not None
-        iterator = base.__iter__()
+        opened = open_iterator(structure)
         if from_torchdata:
-            self.batches += iterator._num_yielded // structure.reads_per_step
-        return iterator
+            self.batches += opened.inner._num_yielded // structure.reads_per_step
+        if opened.log:
+            # The batches that `skip_batches` counts are read and thrown away, so the log will see those.
+            position = (self.batches - loader.skip_batches) * structure.reads_per_step
+            opened.log.seek(position, (getattr(opened.inner, "_last_yielded_worker_id", -1) + 1) % base.num_workers)
+        return opened
 
     def _read(self, iterator: Iterator[object], structure: Structure) -> Iterator[object]:
         """Yield from `iterator`, and record before each step what it would take to read that step again."""
@@ -307,7 +356,7 @@ class EpochLoop:
             self.in_sync = self.in_sync and type(error) is GeneratorExit
             raise
         finally:
-            self.read_ahead, self.loaded, self.iteration_at_exit = None, None, loader.iteration
+            self.read_ahead, self.loaded, self.iteration_at_exit = None, None, vars(loader)["iteration"]
 
 
 _get_states = untraced(get_states)
@@ -315,8 +364,5 @@ _get_states = untraced(get_states)
 
 @untraced
 def _watched_generators(structure: Structure) -> dict[str, RandomGenerator]:
-    """The generators that reading a batch may draw from."""
-    if not structure.may_draw():
-        return {}
-    own = distinct_generators(structure.owners)
-    return global_generators() | (own if len(own) <= MAX_WATCHED else {})
+    """The generators that reading a batch may draw from in this process."""
+    return watched_generators(structure.owners) if not structure.base.num_workers and structure.may_draw() else {}

@@ -66,6 +66,36 @@ class Augmented(Numbers):
         return super().__getitem__(index) + noise / 4
 
 
+class Jitter:
+    def __init__(self):
+        self.rng = random.Random(random.getrandbits(32))
+
+    def __call__(self, sample):
+        return sample + self.rng.random() / 4
+
+
+class Transformed(Numbers):
+    """Its samples also tell which worker has read them, and with which seed."""
+
+    def __init__(self):
+        super().__init__()
+        self.transform = Jitter()
+
+    def __getitem__(self, index):
+        worker = get_worker_info()
+        return self.transform(super().__getitem__(index)) + (worker.id + worker.seed % 97 / 97 + np.random.rand()) / 8
+
+
+class Masking:
+    """Creates its generator on first use, as transformers' collator for masked language modelling does."""
+
+    generator = None
+
+    def __call__(self, samples):
+        self.generator = self.generator or torch.Generator().manual_seed(get_worker_info().id)
+        return torch.stack(samples) + torch.rand(len(samples), generator=self.generator) / 2
+
+
 class ByEpoch(Numbers):
     epoch = 0
 
@@ -117,6 +147,11 @@ class StatefulStream(IterableDataset):
 
     def load_state_dict(self, state):
         self.position, self.laps = state["position"], state["laps"]
+
+
+class NoisyStatefulStream(StatefulStream):
+    def __iter__(self):
+        return (sample + torch.rand(()) for sample in super().__iter__())
 
 
 class Reshuffled(StatefulStream):
@@ -372,7 +407,22 @@ STATEFUL_WORKER_CASES = {
     "stateful_persistent": Case(SHUFFLE | PERSISTENT, config=STATEFUL),
     "stateful_persistent_stream": Case(PERSISTENT, lambda: StatefulStream(8), STATEFUL),
 }
-ALL_CASES = CASES | WORKER_CASES | STATEFUL_CASES | STATEFUL_WORKER_CASES
+TWO = {"num_workers": 2}
+NOISY_WORKER_CASES = {
+    "workers_noise": Case(SHUFFLE | TWO, Augmented),
+    "workers_masking": Case(lambda: SHUFFLE | {"num_workers": 3, "prefetch_factor": 1, "collate_fn": Masking()}),
+    "workers_transform": Case(lambda: TWO | {"sampler": FromGlobals(), "worker_init_fn": np.random.seed}, Transformed),
+    "workers_noise_dispatch": Case(SHUFFLE | TWO, Augmented, DISPATCH),
+    "persistent_noise": Case(SHUFFLE | PERSISTENT | TWO, Augmented),
+    "persistent_transform": Case(SHUFFLE | PERSISTENT | TWO, Transformed),
+    # The samples that `drop_last` drops have drawn too.
+    "persistent_noise_stream": Case(PERSISTENT | TWO | {"drop_last": True}, lambda: Stream(augment=True), NO_DISPATCH),
+    "stateful_workers_noise": Case(SHUFFLE | TWO, Augmented, STATEFUL),
+    "stateful_persistent_noise": Case(SHUFFLE | PERSISTENT | TWO, Augmented, STATEFUL),
+    "stateful_workers_noise_stream": Case(TWO, lambda: NoisyStatefulStream(8), STATEFUL),
+    "stateful_persistent_noise_stream": Case(PERSISTENT, lambda: NoisyStatefulStream(8), STATEFUL),
+}
+ALL_CASES = CASES | WORKER_CASES | STATEFUL_CASES | STATEFUL_WORKER_CASES | NOISY_WORKER_CASES
 # For several processes only. On one, torchdata hands the dataset its state.
 ALL_CASES["stateful_bookmarked"] = Case(dataset=Bookmarked, config=STATEFUL | NO_DISPATCH)
 
@@ -431,6 +481,8 @@ def no_warnings():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module=r"accelerate\.state_dict")
         warnings.filterwarnings("error", message=r".*dataloader.*", category=UserWarning)
+        # torch's own, on a machine with fewer cores than workers.
+        warnings.filterwarnings("ignore", message="This DataLoader will create")
         yield
 
 

@@ -32,12 +32,13 @@ class Program:
     # By step: `"inner pass"`, `"look"` at one batch, or `"break"`.
     events: dict[int, str]
     steps: int
+    accumulation: int
 
     @classmethod
     def draw(cls, seed, events=("inner pass", "look", "break")):
         rng = random.Random(seed)
         workers = [name for name in ALL_CASES if "workers" in name or "persistent" in name]
-        name = rng.choice(workers if rng.random() < 0.08 else [*CASES, *STATEFUL_CASES])
+        name = rng.choice(workers if rng.random() < 0.25 else [*CASES, *STATEFUL_CASES])
         case = ALL_CASES[name]
         if name in ("shuffled", "generator", "seedable", "augmented", "dispatch", "stateful"):
             options = {"batch_size": rng.randint(1, 5), "drop_last": rng.random() < 0.3}
@@ -53,10 +54,14 @@ class Program:
             kinds = []
         chosen = {rng.randint(2, 12): rng.choice(kinds) for _ in range(rng.choice([0, 1, 2]) if kinds else 0)}
         # A resumed loop calls `set_epoch` once more, and one sampler changes with every call.
-        return cls(name, cases, rng.random() < 0.4 and name != "stateful_sampler_by_epoch", chosen, steps=16)
+        set_epoch = rng.random() < 0.4 and name != "stateful_sampler_by_epoch"
+        return cls(name, cases, set_epoch, chosen, steps=16, accumulation=rng.choice([1, 1, 2, 3, 4]))
 
-    def run(self, dataloaders, step=0, epoch=0, after_step=lambda step, epoch: None):
-        """What each step sees and draws, and the warnings. The loop keeps its own counts, as a program would."""
+    def run(self, dataloaders, step=0, epoch=0, training=None, pause=lambda step, epoch, done: None):
+        """
+        What each step and the code after each loop see and draw, and the warnings. The loop keeps its own counts, as a
+        program would. `pause` is called where it could save, with those counts and the number of records so far.
+        """
         seen = []
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -66,11 +71,44 @@ class Program:
                 for batches in zip(*dataloaders):
                     step += 1
                     event = self.events.get(step)
+                    loss = training and training.step(batches)
                     extra = list(islice(dataloaders[0], {"inner pass": None, "look": 1}.get(event, 0)))
-                    draws = torch.rand(()).item(), np.random.rand(), random.random()
-                    seen.append(([batch.flatten().tolist() for batch in (*batches, *extra)], draws))
+                    seen.append(([batch.flatten().tolist() for batch in (*batches, *extra)], draws(), loss))
                     if event == "break" or step == self.steps:
                         break
-                    after_step(step, epoch)
-                epoch += 1
+                    pause(step, epoch, len(seen))
+                if step < self.steps:
+                    seen.append((f"end of epoch {epoch}", draws(), training and training.end_epoch()))
+                    epoch += 1
+                    # A resumed run counts an epoch that was left on its last batch, and `iteration` itself does not.
+                    if self.set_epoch or self.events.get(step) != "break":
+                        pause(step, epoch, len(seen))
         return seen, [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+def draws():
+    return torch.rand(()).item(), np.random.rand(), random.random()
+
+
+class Training:
+    """A model that learns from the batches, with a learning rate that falls after each epoch."""
+
+    def __init__(self, accelerator, accumulation):
+        self.accelerator, accelerator.gradient_accumulation_steps = accelerator, accumulation
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.8)
+        self.model, self.optimizer, self.scheduler = accelerator.prepare(model, optimizer, scheduler)
+
+    def step(self, batches):
+        inputs = torch.cat([batch.flatten() for batch in batches]).sin()[:, None]
+        with self.accelerator.accumulate(self.model):
+            loss = (self.model(inputs) - inputs.square()).square().mean()
+            self.accelerator.backward(loss)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return loss.item()
+
+    def end_epoch(self):
+        self.scheduler.step()
+        return self.optimizer.param_groups[0]["lr"]

@@ -209,7 +209,7 @@ class LoopTest(unittest.TestCase):
         for _, state in states[:10]:
             _, dataloader = loaded(state)
             positions.append((dataloader.iteration, dataloader.batches_yielded))
-        assert positions == [*((0, done) for done in range(7)), (1, 0), (1, 0), (1, 1)]
+        assert positions == [*((0, done) for done in range(8)), (1, 0), (1, 1)]
 
     @slow
     @in_a_process
@@ -268,8 +268,7 @@ class LoopTest(unittest.TestCase):
             state = accelerator.get_state_dict(targets)
         expected = list(zip(*targets.values()))
         accelerator.load_from_state_dict(state, targets)
-        if short.batches_yielded == 0:
-            targets["long"].restart_epoch()
+        assert short.iteration == 0 and not list(zip(*targets.values()))
         assert_same(list(zip(*targets.values())), expected)
 
     @slow
@@ -317,7 +316,7 @@ class LoopTest(unittest.TestCase):
         for name in ("augmented", "stream"):
             expected, states = saved_run(ALL_CASES[name])
             # To an earlier batch, from the last batch, to the same last batch, and to the end of the previous epoch.
-            for at, pause in ((5, 2), (7, 2), (7, 7), (10, 7), (10, 8)):
+            for at, pause in ((5, 2), (7, 2), (7, 7), (10, 8)):
                 accelerator, dataloader = ALL_CASES[name].prepare(seed=0)
                 done, state = states[pause]
                 steps = []
@@ -339,6 +338,12 @@ class LoopTest(unittest.TestCase):
         load(accelerator, dataloader, states[2][1])
         with pytest.warns(UserWarning, match="state of epoch 0 was loaded inside a loop over epoch 1"):
             assert [observe(dataloader, batch) for batch in iterator] == expected[2:7]
+        iterator = iter(dataloader)
+        next(iterator)
+        load(accelerator, dataloader, states[7][1])
+        with pytest.warns(UserWarning, match="state of epoch 0 was loaded inside a loop over epoch 1"):
+            assert not list(iterator)
+        assert run(dataloader) == expected[7:]
 
     @slow
     @in_a_process
@@ -527,7 +532,7 @@ class FitTest(unittest.TestCase):
     def test_a_damaged_entry(self):
         entry = entry_after(CASES["generator"], 2)
         _, dataloader = CASES["generator"].prepare(seed=1)
-        generators = ("progress", "opening", "rng", "generators")
+        generators = ("progress", "epoch_start", "rng", "generators")
         for path, value, message in (
             (("epoch",), "1", "`entry.epoch` is of type str, not int"),
             (("batches_yielded",), -1, "`entry.batches_yielded` is negative"),
@@ -535,7 +540,11 @@ class FitTest(unittest.TestCase):
             (("setup",), {}, "`entry.setup.indexed` is missing"),
             (("setup", "batch_size"), 0, "empty batches"),
             (("on_last_batch",), True, "contradicts"),
-            ((*generators, "python", "state"), "[", "`entry.progress.opening.rng` does not hold generator states"),
+            (("open_loop_length",), 7, "contradicts"),
+            (("version",), 3, "has version 3, and this Accelerate reads up to 2"),
+            (("workers",), {"seed": 0, "at_start": [], "current": [], "next_worker": 0}, "state of each worker"),
+            (("micro_batches",), [0], "`entry.micro_batches[0]` is of type int, not dict"),
+            ((*generators, "python", "state"), "[", "`entry.progress.epoch_start.rng` does not hold generator states"),
             ((*generators, "numpy", "state"), "{}", "generators cannot be loaded"),
             ((*generators, "torch", "state"), torch.zeros(3, dtype=torch.uint8), "generators cannot be loaded"),
         ):

@@ -83,7 +83,7 @@ def resume_behind_the_thread():
     with pytest.warns(UserWarning, match="was left at batch 3 of epoch 0, and this one starts from the beginning"):
         assert len(list(dataloader)) == 50
     load(accelerator, dataloader, states[2][1])
-    with pytest.warns(UserWarning, match="`itertools.cycle` keeps"):
+    with pytest.raises(RuntimeError, match="`itertools.cycle` keeps"):
         next(itertools.cycle(dataloader))
 
 

@@ -182,7 +182,9 @@ def a_pass_inside_a_step():
             if inner_at == save_at:
                 warnings.filterwarnings("ignore", "Another iterator")
             expected, state = loop(dataloader, inner_at, save_at)
-        assert loop(resumed(case, state), None, None, save_at)[0] == expected[save_at:], (inner_at, save_at)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*so this loop is empty")
+            assert loop(resumed(case, state), None, None, save_at)[0] == expected[save_at:], (inner_at, save_at)
 
 
 def a_look_that_is_kept_open_is_not_the_position():
@@ -217,12 +219,7 @@ def zip_of_equal_lengths():
         for done, state in states[:6]:
             accelerator, targets = zipped(1)
             accelerator.load_from_state_dict(state, targets)
-            if strict and not set_epoch and state is states[1][1]:
-                # Until an epoch has ended, nothing tells this loop from one that leaves `b` unfinished.
-                with pytest.warns(UserWarning, match="has ended otherwise than the load assumed"):
-                    loop(accelerator, targets, set_epoch, strict)
-            else:
-                assert loop(accelerator, targets, set_epoch, strict)[0] == expected[done:], (set_epoch, strict, done)
+            assert loop(accelerator, targets, set_epoch, strict)[0] == expected[done:], (set_epoch, strict, done)
 
 
 def a_loop_that_stops_on_the_last_batch():
@@ -296,6 +293,7 @@ def a_sampler_that_the_loop_changes():
     # A change between a load and the next epoch is in the next save.
     accelerator, dataloader = case.prepare(seed=1)
     load(accelerator, dataloader, states[6])
+    assert dataloader.iteration == 0 and not list(dataloader)
     dataloader.get_sampler().weights.neg_()
     state = save(accelerator, dataloader)
     steps = run(dataloader)
@@ -339,7 +337,7 @@ def a_stream_whose_order_cannot_be_replayed():
         run(resumed(case, run_and_save(*case.prepare(seed=0))[1][9][1]))
 
 
-def cycle_warns_and_the_loop_that_it_shows_works():
+def cycle_is_refused_and_the_loop_that_it_shows_works():
     def endless(dataloader):
         return (batch for _ in itertools.count() for batch in dataloader)
 
@@ -349,8 +347,14 @@ def cycle_warns_and_the_loop_that_it_shows_works():
     list(itertools.islice(batches, 4))
     state, expected = save(accelerator, dataloader), torch.cat(list(itertools.islice(batches, 20)))
     assert torch.equal(torch.cat(list(itertools.islice(endless(resumed(case, state)), 20))), expected)
-    with pytest.warns(UserWarning, match=r"`itertools.cycle` keeps .* for _ in itertools.count"):
-        next(itertools.cycle(resumed(case, state)))
+    list(itertools.islice(batches, 4))
+    on_last_batch = save(accelerator, dataloader)
+    for saved, wrap in itertools.product((on_last_batch, state), (iter, enumerate, zip)):
+        dataloader = resumed(case, saved)
+        with pytest.raises(RuntimeError, match=r"`itertools.cycle` keeps .* for _ in itertools.count"):
+            next(itertools.cycle(wrap(dataloader)))
+    # The refusal has not used up the position.
+    assert torch.equal(torch.cat(list(itertools.islice(endless(dataloader), 20))), expected)
 
 
 def a_warning_that_is_an_error_comes_after_the_load():
@@ -400,7 +404,7 @@ class LoopTest(unittest.TestCase):
             (a_samplers_objects_stay_out_of_the_file,),
             (a_samplers_state_dict_needs_no_torchdata,),
             (a_stream_whose_order_cannot_be_replayed,),
-            (cycle_warns_and_the_loop_that_it_shows_works,),
+            (cycle_is_refused_and_the_loop_that_it_shows_works,),
             (a_warning_that_is_an_error_comes_after_the_load,),
         ],
         name_func=lambda _, __, case: f"test_{case.args[0].__name__}",

@@ -13,6 +13,7 @@
 # limitations under the License.
 """State that belongs to a number of processes, loaded on another number."""
 
+import random
 import unittest
 
 import torch
@@ -44,15 +45,21 @@ def load_counted(state):
     targets = counted_targets(job.accelerator)
     assert_refused(job, state, targets, "own: has state for each of 2 processes, and there are 3 now")
 
-    before = torch.get_rng_state()
+    # Each process has its own seed for torch, and all have the same for Python.
+    torch.manual_seed(job.accelerator.process_index)
+    random.seed(0)
     result, warned = warnings_of(job.accelerator.load_from_state_dict, state, targets, strict=False)
     assert result.skipped_keys == ["rng", "generator", "own"]
-    assert torch.equal(torch.get_rng_state(), before) and targets["own"].obj.batches == 0
+    assert targets["own"].obj.batches == 0
     assert "rng: The RNG state was skipped" in warned and "saved on 2 processes, and there are 3" in warned
     assert "ticked 2 times for each optimizer step when it was saved, and ticks 3 times now" in warned
     assert targets["scheduler"].scheduler.last_epoch == 2
+    return torch.rand(()).item(), random.random(), torch.rand((), generator=targets["generator"]).item()
 
 
 class ProcessCountTest(unittest.TestCase):
     def test_rules_for_another_process_count(self):
-        launch(load_counted, 3, launch(take_counted, 2)[0])
+        own, shared, passed = map(set, zip(*launch(load_counted, 3, launch(take_counted, 2)[0])))
+        assert (len(own), len(shared), len(passed)) == (3, 1, 1)
+        assert not own & {torch.rand((), generator=torch.Generator().manual_seed(seed)).item() for seed in range(3)}
+        assert shared != {random.Random(0).random()} and passed != {torch.rand((), generator=torch.Generator()).item()}
