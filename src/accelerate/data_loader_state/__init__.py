@@ -37,6 +37,7 @@ Each module imports only from those below it:
     sequence_parallel  DeepSpeed's adapter, which holds batches back from the training loop
     hooks              what `data_loader.py` calls: the wrapper around `__iter__`, and the public members
     tracker            the records of a dataloader, and of each loop over it
+    call_site          whether the script has left its `for` statement
     replay             brings a new iterator to a saved position
     workers            follows and restores the generators in worker processes
     snapshot           reads and sets the state of samplers and datasets

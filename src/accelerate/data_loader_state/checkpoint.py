@@ -31,7 +31,7 @@ from .entry import VERSION, Entry, Progress, Snapshot, from_dict, to_dict
 from .generators import MAX_WATCHED, distinct_generators
 from .replay import DATASET_KEYS, SAMPLER_KEYS, holds
 from .structure import MAX_SEARCHED, PreparedDataLoader, Structure, is_accelerate
-from .tracker import EpochLoop, Tracker, skipped_by_sampler, tracker_of
+from .tracker import EpochLoop, skipped_by_sampler, tracker_of, trackers
 from .workers import log_of
 
 
@@ -134,8 +134,10 @@ def _is_given_up(loop: EpochLoop) -> bool:
     """
     if loop.tracker.running or loop.batches == loop.length:
         return False
-    evaluates = Tracker.job_trains and not loop.trains and not loop.resumes
-    return evaluates or loop.batches == loop.expected_exit
+    another_trains = any(tracker.ever_trained for tracker in list(trackers.values()))
+    evaluates = another_trains and not loop.tracker.ever_trained and not loop.resumes
+    zip_has_ended = loop.outlived is not None and loop.outlived.has_ended()
+    return evaluates or zip_has_ended or loop.batches == loop.expected_exit
 
 
 def _in_mid_epoch(
@@ -262,7 +264,9 @@ def _open_epoch(stored: object) -> int | None:
     """The epoch that a rank's loop was in, from its stored entry. Parsing the entries of all ranks would be slow."""
     if not isinstance(stored, dict) or not isinstance(epoch := stored.get("epoch"), int):
         return None
-    return epoch if stored.get("progress") else epoch - 1 if stored.get("open_loop_length") else None
+    if stored.get("open_loop_length"):
+        return epoch - 1
+    return epoch if stored.get("progress") else None
 
 
 def _unwrap(dataloader: object, notes: list[str]) -> PreparedDataLoader:

@@ -15,6 +15,18 @@
 
 The wrapper stands between Accelerate's own `__iter__` and the training loop. It counts the batches, switches to a state
 that is loaded inside the loop, and warns of loops that would not resume as their author expects.
+
+A dataloader sees only `iter` and `next`, so the shape of the script has to be inferred. These are all the inferences:
+
+    the script                          shows by                                           recorded in
+    is past a `break` on a last batch   its iterator is closed, or its line is outside     `last_call_site`
+    has ended a `zip`                   a loop that kept step has ended, with no           `partners`, `outlived`
+                                        backward pass since
+    skips a resumed loop, in a `zip`    another dataloader's resumed loop was empty        `unstarted`, `passed_over`
+    takes a fixed number of batches     the loop before was left at the same batch         `expected_exit`
+    evaluates                           only other dataloaders have seen a backward pass   `ever_trained`
+    looks at one batch after a load     the saved loop trained, and this loop did not      `resumed_from`, `trains`
+    knows which epoch comes next        it has read or set `iteration`                     `epoch_is_known`
 """
 
 from __future__ import annotations
@@ -28,6 +40,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+from .call_site import find_call_site
 from .entry import Entry
 from .generators import global_generators, set_states
 from .replay import create_early_iterator
@@ -38,6 +51,7 @@ from .tracker import EpochLoop, OwnIter, Tracker, skipped_by_sampler, tracker_of
 # The loops of all dataloaders that are open.
 _open_loops: set[EpochLoop] = set()
 _Owner = TypeVar("_Owner")
+_find_call_site = untraced(find_call_site)
 
 
 def tracked(own_iter: OwnIter) -> Callable[[PreparedDataLoader], Iterator[object]]:
@@ -115,8 +129,9 @@ def _count(loop: EpochLoop, batches: Iterator[object]) -> Iterator[object]:
         for batch in batches:
             loop.batches += 1
             loop.resumed_from, first = loop.resumed_from if first else None, False
-            tracker.latest, loop.has_yielded = loop, True
+            tracker.latest, loop.has_yielded, loop.outlived = loop, True, None
             if loop.batches == loop.length:
+                loop.last_call_site = _find_call_site()
                 loop.partners = tuple(o for o in list(_open_loops) if o is not loop and o.batches == o.length)
             yield batch
             del batch
@@ -126,7 +141,7 @@ def _count(loop: EpochLoop, batches: Iterator[object]) -> Iterator[object]:
         for other in list(_open_loops):
             # `zip` has asked the dataloaders before this one once more, and will not ask those after it.
             if loop.trains and other.batches - loop.batches in (0, 1):
-                other.expected_exit = other.batches
+                other.outlived = loop
     finally:
         _open_loops.discard(loop)
         tracker.running = [other for other in tracker.running if other is not loop]
@@ -138,8 +153,9 @@ def _count(loop: EpochLoop, batches: Iterator[object]) -> Iterator[object]:
 def record_backward() -> None:
     """`Accelerator.backward` calls this, so that a training loop can be told from other loops."""
     for loop in list(_open_loops):
-        loop.trains = True
-    Tracker.job_trains = True
+        loop.trains = loop.tracker.ever_trained = True
+        # The script is still training, so a loop of another dataloader that has ended was not zipped with this loop.
+        loop.partners, loop.outlived = tuple(other for other in loop.partners if not other.finished), None
 
 
 @untraced
@@ -198,8 +214,13 @@ def _settle_earlier_iterator(loader: PreparedDataLoader, tracker: Tracker) -> No
     """When a new iterator is created after a load, decide whether the earlier iterator has used up the loaded position."""
     look = tracker.current_loop(loader)
     if tracker.loaded and tracker.unstarted:
-        # The earlier iterator was never asked. The saved run's loop would have been left where it was, too.
-        tracker.passed_over |= tracker.ends_epoch(loader)
+        # The earlier iterator was never asked. If the script has moved on, the saved run would have done so too.
+        if not tracker.passed_over and tracker.unstarted() is None and tracker.ends_epoch(loader):
+            tracker.passed_over = True
+            warnings.warn(
+                "The dataloader's state was taken on an epoch's last batch, and the first iterator after the load was "
+                "dropped unread. That counts as the end of the saved loop, so this loop is a whole epoch."
+            )
         if tracker.passed_over and (entry := tracker.pending(loader)):
             tracker.loaded = entry.at_start_of(loader.iteration) if entry.progress else entry
             tracker.passed_over = False
@@ -233,12 +254,10 @@ def _warn_of_lost_position(loader: PreparedDataLoader, tracker: Tracker) -> None
             f"epoch {loader.iteration}, which it runs from the start. To resume, loop over "
             "`range(dataloader.iteration, num_epochs)`."
         )
-    left_early = (
-        previous
-        and previous not in tracker.running
-        and previous.batches not in (previous.length, previous.expected_exit)
+    unexpected = (
+        previous and not previous.outlived and previous.batches not in (previous.length, previous.expected_exit)
     )
-    if previous and previous.resumes and left_early:
+    if previous and previous.resumes and unexpected and previous not in tracker.running:
         warnings.warn(
             f"The iteration that resumed from the loaded state was left at batch {previous.batches} of epoch "
             f"{previous.epoch}, and this one starts from the beginning. If that was only a look at a batch, as with "
@@ -269,7 +288,7 @@ def _refuse_cycle(entry: Entry, iterator: Callable[[], object]) -> None:
             raise RuntimeError(
                 "`itertools.cycle` keeps the batches of one pass over the dataloader and repeats them, so after a load "
                 "it would repeat only what was left of the epoch, or another epoch. Use "
-                "`(batch for _ in itertools.count() for batch in dataloader)`, which resumes exactly."
+                "`(batch for _ in itertools.count(dataloader.iteration) for batch in dataloader)`, which resumes exactly."
             )
 
 

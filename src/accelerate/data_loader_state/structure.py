@@ -21,6 +21,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -109,6 +111,12 @@ def data_owners(dataset: Component, collate_fn: Component, limit: int | None = M
         dataset.dataset if is_accelerate(dataset, "IterableDatasetShard") else dataset, _inner_datasets, limit
     )
     _, *transforms = _search(datasets, _inner_transforms, limit)
+    # A collator may also keep its generators in the object that it is a method of, or in a `partial`'s arguments.
+    if type(collate_fn) is MethodType:
+        transforms.append(collate_fn.__self__)
+    elif type(collate_fn) is partial:
+        positional = {f"arg{index}": value for index, value in enumerate(collate_fn.args)}
+        transforms.append(SimpleNamespace(**positional | collate_fn.keywords))
     owners = {"collate_fn": collate_fn}
     owners.update((f"datasets[{index}]", dataset) for index, dataset in enumerate(datasets))
     owners.update((f"transforms[{index}]", transform) for index, transform in enumerate(transforms))

@@ -35,6 +35,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 import torch
 
 from . import replay, snapshot
+from .call_site import CallSite
 from .entry import Entry, EpochStart, Snapshot, TorchdataState
 from .generators import (
     GeneratorState,
@@ -86,16 +87,13 @@ def tracker_of(loader: PreparedDataLoader) -> Tracker:
 class Tracker:
     """What is known of one dataloader. The dataloaders that `skip_first_batches` makes from it share its tracker."""
 
-    # Whether the program has run any backward pass through Accelerate.
-    job_trains = False
-
     def __init__(self, loader: PreparedDataLoader) -> None:
         structure = Structure(loader)
         self.initial = snapshot.initial_values(structure)
         # The loops that are open, and the loop that has most recently yielded a batch or ended.
         self.running: list[EpochLoop] = []
         self.latest: EpochLoop | None = None
-        self.ever_started = False
+        self.ever_started = self.ever_trained = False
         # A state that was loaded, and that no loop has used yet.
         self.loaded: Entry | None = None
         # Whether the script has read or set `iteration` since the load, and so knows which epoch comes next.
@@ -209,6 +207,10 @@ class EpochLoop:
     log: WorkerLog | None = None
     # The loops of other dataloaders that were on their last batch when this loop came to its own, as in a `zip`.
     partners: tuple[EpochLoop, ...] = ()
+    # A training loop that kept step with this loop and has ended since this loop's latest batch, as in a `zip`.
+    outlived: EpochLoop | None = None
+    # Where the script has asked for the epoch's last batch.
+    last_call_site: CallSite | None = None
 
     @untraced
     def __init__(self, loader: PreparedDataLoader, tracker: Tracker) -> None:
@@ -238,8 +240,14 @@ class EpochLoop:
         tracker.loaded, tracker.ever_started, tracker.passed_over = None, True, False
 
     def is_open(self) -> bool:
-        """Whether the script is still in this loop. A `zip` that has ended may be holding on to its other iterators."""
-        return self in self.tracker.running and not any(other.finished for other in self.partners)
+        """Whether the script is still in this loop. A `zip` or a progress bar may hold on to a loop that was left."""
+        if self.batches == self.length and self.last_call_site and self.last_call_site.is_left():
+            return False
+        return self in self.tracker.running and not any(other.has_ended() for other in self.partners)
+
+    def has_ended(self) -> bool:
+        """Whether the loop has run to its end, and no other has taken over, as in an endless generator."""
+        return self.finished and self.tracker.latest is self
 
     def will_repeat_epoch(self) -> bool:
         """For a loop that was left on its last batch: whether the script will go on without advancing `iteration`."""

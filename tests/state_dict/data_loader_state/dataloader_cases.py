@@ -19,6 +19,7 @@ import itertools
 import random
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -94,6 +95,10 @@ class Masking:
     def __call__(self, samples):
         self.generator = self.generator or torch.Generator().manual_seed(get_worker_info().id)
         return torch.stack(samples) + torch.rand(len(samples), generator=self.generator) / 2
+
+
+def add_noise(samples, rng):
+    return torch.stack(samples) + rng.random() / 2
 
 
 class ByEpoch(Numbers):
@@ -413,6 +418,7 @@ NOISY_WORKER_CASES = {
     "workers_masking": Case(lambda: SHUFFLE | {"num_workers": 3, "prefetch_factor": 1, "collate_fn": Masking()}),
     "workers_transform": Case(lambda: TWO | {"sampler": FromGlobals(), "worker_init_fn": np.random.seed}, Transformed),
     "workers_noise_dispatch": Case(SHUFFLE | TWO, Augmented, DISPATCH),
+    "workers_partial": Case(lambda: TWO | {"collate_fn": partial(add_noise, rng=random.Random(random.random()))}),
     "persistent_noise": Case(SHUFFLE | PERSISTENT | TWO, Augmented),
     "persistent_transform": Case(SHUFFLE | PERSISTENT | TWO, Transformed),
     # The samples that `drop_last` drops have drawn too.

@@ -180,6 +180,60 @@ def a_zip_of_unequal_lengths():
             assert run(order, state)[0] == expected[done + more :], (order, done)
 
 
+def a_second_stream_that_ends_in_the_last_step():
+    def run(state=None):
+        script = Script()
+        second = script.accelerator.prepare(DataLoader(Numbers(12), batch_size=2, shuffle=True))
+        if state is not None:
+            script.accelerator.load_from_state_dict(state)
+        stream = (batch for _ in itertools.count(second.iteration) for batch in second)
+        for epoch in range(script.dataloader.iteration, 2):
+            for batch in script.dataloader:
+                script.records.append(script.training.step([batch, next(stream)]))
+                script.save(epoch)
+            script.records.append(script.training.end_epoch())
+        return script.records, script.states
+
+    expected, states = run()
+    for done, _, state in states[4:8]:
+        assert run(state)[0] == expected[done:], done
+
+
+def a_break_while_the_iterator_is_held():
+    script = Script()
+    bar = (pair for pair in enumerate(script.dataloader))
+    for index, _ in bar:
+        if index == 6:
+            try:
+                raise OSError
+            except OSError:
+                script.save(0)
+            break
+    script.save(1)
+    assert [Script(state).dataloader.iteration for _, _, state in script.states] == [0, 1]
+
+
+def an_iterator_that_is_never_asked():
+    expected, states = uninterrupted()
+    done, _, state = states[1]
+    script = Script(state)
+    spare = iter(script.dataloader)
+    assert script.run() == expected[done:] and spare
+    script = Script(state)
+    assert not list(itertools.islice(script.dataloader, 0))
+    with pytest.warns(UserWarning, match="dropped unread"):
+        assert len(list(script.dataloader)) == 7
+
+
+def a_break_in_a_loop_with_a_backward_pass_of_its_own():
+    script = Script()
+    script.training.step([next(iter(script.dataloader))])
+    list(itertools.islice(script.dataloader, 3))
+    script.save(0)
+    with pytest.warns(UserWarning, match="left at batch 3"):
+        assert Script(script.states[0][2]).dataloader.batches_yielded == 3
+
+
 def strictly(function):
     with no_warnings():
         function()
@@ -200,6 +254,10 @@ class ScriptTest(unittest.TestCase):
             (a_loop_of_a_fixed_number_of_batches,),
             (a_zip_that_is_kept_in_a_variable,),
             (a_zip_of_unequal_lengths,),
+            (a_second_stream_that_ends_in_the_last_step,),
+            (a_break_while_the_iterator_is_held,),
+            (an_iterator_that_is_never_asked,),
+            (a_break_in_a_loop_with_a_backward_pass_of_its_own,),
         ],
         name_func=lambda _, __, case: f"test_{case.args[0].__name__}",
     )
