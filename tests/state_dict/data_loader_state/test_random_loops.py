@@ -44,8 +44,7 @@ def stop_and_resume(seed):
     def save(step, epoch, done):
         # Beside the random stops, those that are easiest to get wrong.
         if step in stops or step - 1 in program.events or dataloaders[0].end_of_dataloader:
-            if accelerator.sync_gradients:
-                saves.append((step, epoch, done, *warnings_of(accelerator.get_state_dict, all_processes=True)))
+            saves.append((step, epoch, done, *warnings_of(accelerator.get_state_dict, all_processes=True)))
 
     expected, _ = program.run(dataloaders, training=training, pause=save)
     # The resumed runs of a loop that is left early go on for longer, since one warning comes only after an epoch.
