@@ -14,12 +14,15 @@
 """One engine with one model: every operation, ours and its peer's, in the same processes."""
 
 import gc
+import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import models
 import peers
@@ -29,6 +32,7 @@ from safetensors.torch import load_file
 from state_dict.harness import make_accelerator
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from accelerate.state_dict.files import blocks
 from accelerate.utils import read_state_dict, write_state_dict
 
 
@@ -142,9 +146,33 @@ class Case:
         yield "peer restore", Operation(lambda: self.accelerator.load_state(theirs), self.scramble, self._was_loaded)
         yield "background save", Operation(save, lambda: (self.sharded, False), in_background=True)
         yield "fresh save", Operation(save)
+        yield from self._checksums(ours)
         if self.engine == "fsdp2":
             peer = partial(peers.async_save, self.model, self.optimizer, self.folder / "dcp")
             yield "peer background save", Operation(peer, in_background=True)
+
+    def _checksums(self, ours: Path) -> Iterator[tuple[str, Operation]]:
+        """There is no option to turn checksums off, so these put empty functions in their place."""
+
+        def unchecked_save() -> None:
+            with mock.patch.object(blocks, "zlib", SimpleNamespace(crc32=lambda *_: 0)):
+                write_state_dict(self.get(form="sharded", out=self.sharded), self.folder / "unchecked")
+
+        def evicted() -> tuple[()]:
+            write_state_dict(self.sharded, ours)
+            self.scramble()
+            for path in ours.glob("*.safetensors"):
+                with open(path, "rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            return ()
+
+        def restore() -> None:
+            self.load(read_state_dict(ours))
+
+        unchecked_restore = mock.patch.object(blocks.BlockFile, "read_blocks", lambda *_: b"")(restore)
+        yield "unchecked save", Operation(unchecked_save)
+        yield "cold restore", Operation(restore, evicted, self._was_loaded)
+        yield "unchecked cold restore", Operation(unchecked_restore, evicted, self._was_loaded)
 
     def _deepspeed_files(self) -> Iterator[tuple[str, Operation]]:
         folder = self.folder / "deepspeed"

@@ -44,6 +44,8 @@ BARS = {
 BLOCKING_BARS = [("peer background save", "`dcp.async_save`", 2), ("peer save", "`save_state`", 3)]
 # The most that a sharded snapshot may take, over bare copies.
 SHARDED_BARS = {"large": 1.5}
+# The most that a save, or a load from a cold disk, may take over the same without checksums.
+CHECKSUM_BAR = 1.15
 # The operations whose peaks are shown, with their headings.
 _WHOLE_PEAKS = {
     "get": "Get",
@@ -120,6 +122,18 @@ def _against_copies(results: Results, with_bars: bool) -> str:
     return _table("A sharded snapshot with `out=` against bare copies", header, rows)
 
 
+def _checksums(results: Results, with_bars: bool) -> str:
+    rows = []
+    for (engine, shape), samples in results.items():
+        for name in ("save", "cold restore"):
+            if name in samples and f"unchecked {name}" in samples:
+                ours, unchecked = samples[name], samples[f"unchecked {name}"]
+                verdict = _verdict(CHECKSUM_BAR, _seconds(ours) <= CHECKSUM_BAR * _seconds(unchecked))
+                rows.append([ENGINES[engine], shape, name, *_beside(ours, unchecked), *[verdict] * with_bars])
+    header = ["Engine", "Model", "Operation", "With, ms", "Without, ms", "With / without", *["Bar"] * with_bars]
+    return _table("What checksums cost", header, rows)
+
+
 def _beside(ours: Sequence[Sample], floor: Sequence[Sample]) -> list[str]:
     return [_spread(ours), _spread(floor), f"{_seconds(ours) / _seconds(floor):.2f}x"]
 
@@ -163,6 +177,7 @@ def tables(results: Results, on_gpu: bool, with_bars: bool) -> str:
         _against_peer(results, "restore", "Loading from files, against `load_state`", with_bars),
         _against_peer(results, "convert", "Loading DeepSpeed's files, against `ds_to_universal.py`", with_bars),
         _blocking(results, with_bars),
+        _checksums(results, with_bars),
         _against_floor(results),
         _against_copies(results, with_bars),
         _against_peer(results, "stream", "Streaming the weights to all processes", with_bars),

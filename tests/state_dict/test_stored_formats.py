@@ -16,7 +16,8 @@ Checkpoints that a release wrote must open in every later one. The files in `for
 
 Each holds `targets()` after two steps on two processes: `full.pt` from FSDP2, `sharded_<i>.pt` from ZeRO-3, and
 `flattened.safetensors` from DDP. `stacked_<i>.pt` is the state of `sharded_<i>.pt` in the sharded form's version 2.
-The folder `written_sharded` is `stacked_<i>.pt` from `write_state_dict`, and `written_full` is `full.pt`.
+The folder `written_sharded` is `stacked_<i>.pt` from `write_state_dict`, and `written_full` is `full.pt`. Those in
+`format_v2` are the same in version 2 of the files, and `written_replicas` is `full.pt` as a sharded save from DDP.
 
 `accumulating.pt` is from DDP and `accumulating_<i>.pt` from ZeRO-2. Each holds `accumulating()` on two processes, after
 the first batch of an accumulation, which makes the optimizer's state one of version 2.
@@ -40,6 +41,7 @@ from .harness import ROUNDING, assert_same, launch, make_accelerator, tiered
 
 FOLDER = Path(__file__).with_name("format_v1")
 FILES = ["full", "sharded", "stacked", "flattened", "written_full", "written_sharded"]
+FILES += ["written_full_2", "written_sharded_2", "written_replicas_2"]
 ENGINES = ["ddp", "fsdp2", *(["zero2"] if is_deepspeed_available() else [])]
 # Each is its parameter's first value and, at every step, its gradient.
 START = {"weight": torch.arange(1.0, 16).view(5, 3), "bias": torch.arange(16.0, 21)}
@@ -85,7 +87,7 @@ def what_follows(into):
 
 def read(name):
     if name.startswith("written"):
-        return read_state_dict(FOLDER / name)
+        return read_state_dict(FOLDER.with_name("format_v2") / name[:-2] if name.endswith("_2") else FOLDER / name)
     if name == "flattened":
         with safe_open(FOLDER / "flattened.safetensors", "pt") as file:
             return unflatten_state_dict({key: file.get_tensor(key) for key in file.keys()}, file.metadata())
@@ -98,7 +100,8 @@ def load_and_check(name, engine):
     into, rank = targets(accelerator), accelerator.process_index
     result, _ = warnings_of(accelerator.load_from_state_dict, on_main(accelerator, read(name)), into)
     assert set(result.skipped_keys) <= {"rng/devices"} and result.values == {"epoch": 7}
-    run = "sharded" if name == "stacked" else name.removeprefix("written_")
+    run = name.removeprefix("written_").removesuffix("_2")
+    run = {"stacked": "sharded", "replicas": "full"}.get(run, run)
     assert what_follows(into) == json.loads((FOLDER / "what_follows.json").read_text())[run][rank]
 
     state = accelerator.get_state_dict({key: into[key] for key in ("model", "optimizer")}, all_processes=True)

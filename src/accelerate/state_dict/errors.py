@@ -38,6 +38,22 @@ class ProcessLostError(RuntimeError):
     """A process is absent or has died, so the others cannot even agree on an error."""
 
 
+class DamagedCheckpointError(ValueError):
+    """
+    A checkpoint's files are not what was written: bytes have changed, a file is missing or cut short, or the files are
+    from different saves. The message names the file. Unlike a state that does not fit the job, or an error of the
+    storage, this calls for another save.
+    """
+
+
+class StorageError(OSError):
+    """Object storage has failed a request, also after its retries."""
+
+
+# A load raises these under their own types on every process, since the caller decides by them what to try next.
+FILE_ERRORS = (DamagedCheckpointError, StorageError)
+
+
 def name_processes(ranks: Sequence[int]) -> str:
     more = f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else ""
     listed = ", ".join(map(str, ranks[:_RANKS_SHOWN])) + more

@@ -13,12 +13,20 @@
 # limitations under the License.
 """Real states of a few steps, which a test can write in any order from one process."""
 
+import itertools
+import multiprocessing
 import os
+import random
 import re
+import signal
+import time
+import traceback
+import warnings
 from functools import cache
 from typing import Any, NamedTuple
 
 import pytest
+import torch
 
 from accelerate.utils import read_state_dict, write_state_dict
 
@@ -64,7 +72,64 @@ def step_in(folder):
 
 
 def files_in(folder):
-    return sorted(folder.glob("state-*.safetensors*"))
+    return sorted(folder.glob("state-*.safetensors"), key=lambda path: path.name[40:])
+
+
+def flip(path, position):
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, position)[0] ^ 4]), position)
+
+
+def _kill_writers(template, path, seed, rounds, set_up):
+    """Two processes save as fast as they can, and each is killed at a moment of its own."""
+    rng, done = random.Random(seed), multiprocessing.RawArray("q", 2)
+    set_up()
+    # Nothing keeps the two in step, so one gets several saves ahead.
+    warnings.filterwarnings("ignore", ".*never completed")
+
+    def write_forever(rank, first):
+        (part,) = template[rank].values()
+        for step in itertools.count(first):
+            part["_accelerate"]["save_id"] = str(step)
+            for stack in part["tensors"]:
+                stack.fill_(step)
+            write_state_dict(template[rank], path)
+            done[rank] = step
+
+    found = 0
+    for first in range(10_000, 10_000 * (rounds + 1), 10_000):
+        children = []
+        for rank in range(2):
+            if not (child := os.fork()):
+                try:
+                    write_forever(rank, first)
+                finally:
+                    traceback.print_exc()
+                    os._exit(1)
+            children.append(child)
+        # The first job always completes a save. Of the others, some are killed before that.
+        while (min if first == 10_000 else max)(done) < first:
+            assert not any(os.waitpid(child, os.WNOHANG)[0] for child in children)
+            time.sleep(0.001)
+        for child in rng.sample(children, 2):
+            time.sleep(rng.random() * 0.05)
+            os.kill(child, signal.SIGKILL)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+        (step,) = read_state_dict(path, form="full")["weight"].unique().tolist()
+        # A save counts if both processes were told that it is written.
+        assert step >= max(found, min(done) if min(done) >= first else 0)
+        found = step
+    assert found > 10_000
+
+
+def _one_weight():
+    accelerator = make_accelerator("fsdp2")
+    model = accelerator.prepare(torch.nn.Linear(512, 512, bias=False))
+    return accelerator.get_state_dict(model, form="sharded")
+
+
+def check_random_kills(path, rounds, set_up=tuple):
+    launch(_kill_writers, 1, launch(_one_weight, 2), path, 0, rounds, set_up, timeout=200)
 
 
 def refused(path, *parts):

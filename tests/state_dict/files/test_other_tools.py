@@ -367,8 +367,8 @@ class OtherToolsTest(unittest.TestCase):
         folder = self.folder / "zero2" / "new"
         (folder / "pytorch_model" / "._mp_rank_00_model_states.pt").touch()
         state = read_state_dict(folder)
-        with pytest.raises(TypeError, match="form='full'"):
-            write_state_dict(state, self.folder / "ours")
+        write_state_dict(state, self.folder / "ours")
+        assert_same(read_state_dict(self.folder / "ours"), read_state_dict(folder, form="full"))
         torch.save(state, self.folder / "whole.pt")
         assert_same(torch.load(self.folder / "whole.pt"), read_state_dict(folder, form="full"))
         shutil.copy(self.folder / "ddp" / "new" / "optimizer.bin", folder)

@@ -13,21 +13,35 @@
 # limitations under the License.
 """`read_state_dict`: each kind of file, and what it says to those that are damaged or of another kind."""
 
+import errno
 import json
 import os
 import pickle
 import re
 import shutil
+import sys
 import unittest
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
+from accelerate.state_dict.files import job as this_job
+from accelerate.state_dict.files import pickles, write
 from accelerate.test_utils.testing import slow
-from accelerate.utils import flatten_state_dict, read_state_dict, write_state_dict
+from accelerate.utils import (
+    DamagedCheckpointError,
+    compare_versions,
+    flatten_state_dict,
+    read_state_dict,
+    unflatten_state_dict,
+    write_state_dict,
+)
 
+from ..checks import warnings_of
 from ..harness import (
     ROUNDING,
     AnonymousPeak,
@@ -85,9 +99,13 @@ def test_single_files(tmp_path):
 def test_the_full_form_of_a_sharded_save(tmp_path):
     step = steps()[0]
     write_all(step, tmp_path / "folder")
-    assert_same(read_state_dict(tmp_path / "folder"), step.sharded[0] | step.sharded[1])
+    lazy = read_state_dict(tmp_path / "folder")
+    assert lazy.keys() == step.full.keys() and lazy["step"] == 0
+    assert_same(lazy["model"]["embed.weight"].full_tensor(), step.full["model"]["embed.weight"])
+    write_state_dict(lazy, tmp_path / "converted")
+    assert_same(unflatten_state_dict(*flatten_state_dict(lazy)), step.full)
     torch.save(step.sharded, tmp_path / "list.pt")
-    for name in ("folder", "list.pt"):
+    for name in ("folder", "converted", "list.pt"):
         state = read_state_dict(tmp_path / name, form="full")
         assert_same(state, step.full)
         assert state["model"]["head.weight"] is state["model"]["embed.weight"]
@@ -98,14 +116,95 @@ def test_the_full_form_of_a_sharded_save(tmp_path):
         read_state_dict(tmp_path / "folder", form="sharded")
 
 
-def test_where_nothing_was_saved(tmp_path):
-    (tmp_path / "notes.txt").touch()
-    for path in (tmp_path, tmp_path / "absent"):
-        with pytest.raises(FileNotFoundError, match=re.escape(str(path))):
-            read_state_dict(path)
+def test_where_nothing_was_saved(tmp_path, monkeypatch, caplog):
+    (tmp_path / "logs").mkdir()
+    for name in ("notes.txt", "logs/events.out.tfevents.1.host"):
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path)
+    for name in (".", "absent/run"):
+        with pytest.raises(FileNotFoundError, match=re.escape(str(tmp_path / name))):
+            read_state_dict(name)
+        assert f"Nothing has been saved yet in {tmp_path / name}." in caplog.text
     write_state_dict(steps()[0].sharded[0], tmp_path)
-    with pytest.raises(FileNotFoundError, match=r"lacks state-\*-\w+-00001-of-00002.safetensors"):
+    with pytest.raises(FileNotFoundError, match=r"lacks state-\*-\w+-00001-of-00002"):
         read_state_dict(tmp_path)
+
+
+def test_what_is_no_fresh_start(tmp_path, monkeypatch):
+    # Processes that do not share a disk.
+    for step in steps()[:2]:
+        write_state_dict(step.sharded[0], tmp_path / "own disk")
+    refused(tmp_path / "own disk", "had saved or resumed before", "share this folder")
+
+    # A copy that was cut short, of the first save after a resume.
+    this_job.note_progress()
+    write_all(steps()[1], tmp_path / "copy")
+    for pattern in ("*-00001-of-*", "state-was-saved"):
+        for file in (tmp_path / "copy").glob(pattern):
+            file.unlink()
+    refused(tmp_path / "copy", "lacks", "00001-of-00002", "cut short")
+
+    write_state_dict({"step": 1}, tmp_path / "deep/epoch_1/last")
+    refused(tmp_path / "deep", "folders of their own", "epoch_1/last")
+    for number, inner in enumerate(["v1.out", ".hidden", "wandb/run/files"]):
+        write_state_dict({"step": 1}, tmp_path / str(number) / inner)
+        refused(tmp_path / str(number), "folders of their own", inner)
+    (tmp_path / "version 1").mkdir()
+    for number in (1, 2):
+        (tmp_path / f"version 1/state-{number:08}-{number:016}-00000-of-00004.safetensors").touch()
+    refused(tmp_path / "version 1", "had saved or resumed before")
+    (tmp_path / "packed").mkdir()
+    (tmp_path / "packed/checkpoint.tar.gz").touch()
+    refused(tmp_path / "packed", "checkpoint.tar.gz")
+
+    (tmp_path / "gone").mkdir()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Cannot read run") as raised:
+        patch.chdir(tmp_path / "gone")
+        (tmp_path / "gone").rmdir()
+        read_state_dict("run")
+    assert not isinstance(raised.value, FileNotFoundError)
+
+    (tmp_path / "mount").symlink_to(tmp_path / "absent")
+    for path in (tmp_path / "mount", tmp_path / "mount/run"):
+        for call in (read_state_dict, lambda path: write_state_dict({"step": 1}, path)):
+            with pytest.raises(OSError, match="mounted") as raised:
+                call(path)
+            assert type(raised.value) is OSError
+
+
+@pytest.mark.parametrize("function", ["stat", "listdir"])
+def test_an_error_of_the_storage_is_neither_absence_nor_damage(tmp_path, monkeypatch, function):
+    def fail(path):
+        raise OSError(errno.EIO, "Input/output error", str(path))
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        patch.setattr(os, function, fail)
+        read_state_dict(tmp_path)
+
+
+def test_a_folder_of_steps_reads_as_its_newest_complete_save(tmp_path):
+    write_state_dict({"step": 0}, tmp_path)
+    for step in (9, 100):
+        write_state_dict({"step": step}, tmp_path / f"step_{step}")
+    (tmp_path / "step_0100").mkdir()
+    write_state_dict(steps()[0].sharded[0], tmp_path / "step_200")
+    refused(tmp_path, "a save of its own", "step_100")
+    for file in tmp_path.glob("state-*"):
+        file.unlink()
+    assert read_state_dict(tmp_path) == {"step": 100}
+    (tmp_path / "step_200/optimizer.bin").touch()
+    refused(tmp_path, "step_200")
+    shutil.rmtree(tmp_path / "step_200")
+    for file in tmp_path.glob("step_100/*.safetensors*"):
+        file.unlink()
+    refused(tmp_path, "step_100", "has had a complete save")
+
+
+def test_a_copy_without_the_empty_files_is_read_and_kept(tmp_path):
+    write_all(steps()[0], tmp_path / "a")
+    shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("*.done", "state-was-saved"))
+    write_state_dict(steps()[1].sharded[0], tmp_path / "b")
+    assert_same(read_state_dict(tmp_path / "b", form="full"), steps()[0].full)
 
 
 def test_a_lost_or_exchanged_file_of_ours(tmp_path):
@@ -113,13 +212,13 @@ def test_a_lost_or_exchanged_file_of_ours(tmp_path):
     write_all(steps()[1], tmp_path / "b")
     (kept, lost), (_, stranger) = files_in(tmp_path / "a"), files_in(tmp_path / "b")
     lost.unlink()
-    refused(tmp_path / "a", "lacks", lost.name[14:])
+    refused(tmp_path / "a", lost, "missing")
     shutil.copy(stranger, tmp_path / "a")
-    refused(tmp_path / "a", "lacks", lost.name[14:])
+    refused(tmp_path / "a", lost, "missing")
     for source in (stranger, kept):
         shutil.copy(source, lost)
         refused(tmp_path / "a", lost, "mixed from different saves")
-    for file in files_in(tmp_path / "b"):
+    for file in (tmp_path / "b").glob("*.safetensors*"):
         file.unlink()
     refused(tmp_path / "b", "its files are gone")
 
@@ -134,17 +233,43 @@ def test_a_file_that_is_cut_short(tmp_path, hub, kind):
         refused(tmp_path / kind, "Cannot read", file)
 
 
-def test_a_newer_version_of_our_files(tmp_path):
+def test_a_newer_version_of_our_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(write, "FILE_VERSION", 3)
     write_state_dict({"step": 1}, tmp_path)
-    (file,) = files_in(tmp_path)
-    file.write_bytes(file.read_bytes().replace(b'"accelerate_file":"1"', b'"accelerate_file":"2"'))
-    refused(tmp_path, file, "format version 2")
+    with pytest.raises(ValueError, match=f"{files_in(tmp_path)[0]}.*format version 3") as raised:
+        read_state_dict(tmp_path)
+    assert not isinstance(raised.value, DamagedCheckpointError)
 
 
 def test_no_code_runs(tmp_path):
     torch.save(MakesAFolder(str(tmp_path / "made")), tmp_path / "file.pt")
-    refused(tmp_path / "file.pt", "file.pt", "Weights only")
+    refused(tmp_path / "file.pt", "file.pt", "weights_only=False")
     assert not (tmp_path / "made").exists()
+
+
+def test_a_pickle_needs_trust_before_torch_2_10(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        pickles, "is_torch_version", lambda sign, version: compare_versions(Version("2.9"), sign, version)
+    )
+    torch.save({**WEIGHTS, "path": Path("a")}, tmp_path / "file.pt")
+    refused(tmp_path / "file.pt", "before torch 2.10", "weights_only=False")
+    assert_same(read_state_dict(tmp_path / "file.pt", weights_only=False), {**WEIGHTS, "path": Path("a")})
+    write_state_dict(WEIGHTS, tmp_path / "ours")
+    assert_same(read_state_dict(tmp_path / "ours"), WEIGHTS)
+
+
+@unittest.skipUnless(sys.platform == "linux", "test requires sparse files and Linux's rules for mappings")
+def test_a_file_that_is_larger_than_the_memory(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    entries = {"small": (0, 16), "large": (16, size)}
+    header = json.dumps(
+        {n: {"dtype": "U8", "shape": [b - a], "data_offsets": [a, b]} for n, (a, b) in entries.items()}
+    )
+    with open(tmp_path / "model.safetensors", "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode() + bytes(range(16)))
+        file.truncate(8 + len(header) + size)
+    state = read_state_dict(tmp_path)
+    assert state["small"].tolist() == list(range(16)) and state["large"][-1].add_(1) == 1
 
 
 def test_hub_folders(tmp_path, hub):
@@ -188,12 +313,11 @@ def test_damaged_hub_folders(tmp_path, hub):
     refused(hub, "1.safetensors", "no save, index")
 
 
-def test_a_url_or_a_home_folder(tmp_path, monkeypatch):
+def test_a_home_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    refused("s3://bucket/run", "is a URL")
-    with pytest.raises(ValueError, match="is a URL"):
-        write_state_dict({"step": 1}, "s3://bucket/run")
+    with pytest.raises(ValueError, match="lost a slash"):
+        write_state_dict({"step": 1}, Path("memory://run"))
     write_state_dict({"step": 1}, "~/run")
     assert os.listdir() == ["home"] and read_state_dict("~/run") == {"step": 1}
 
@@ -234,7 +358,33 @@ def train_and_write(engine, folder):
 def read_and_train(engine, folder):
     job = Job(make_accelerator(engine), seed=1, dropout=0.0)
     job.accelerator.load_from_state_dict(read_state_dict(folder), {**job.targets, "rng": None})
+    assert this_job.has_progress
     return job.train(2)
+
+
+def edit_and_load(folder):
+    accelerator = make_accelerator("fsdp2")
+    model = accelerator.prepare(torch.nn.Linear(5, 3))
+    for name in ("a", "b"):
+        write_state_dict(accelerator.get_state_dict({"old": model, "step": 3}, form="sharded"), folder / name)
+    expected = accelerator.get_state_dict(model, all_processes=True)
+    accelerator.wait_for_everyone()
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    state = read_state_dict(folder / "a")
+    assert state.pop("step") == 3
+    state["old"]["bias"] = state["old"]["bias"].full_tensor() + 1
+    accelerator.load_from_state_dict({"new": state["old"]}, {"new": model})
+    assert_same(accelerator.get_state_dict(model, all_processes=True), {**expected, "bias": expected["bias"] + 1})
+    # One process may look at the tensors, which reads them.
+    norm = torch.nn.LayerNorm(3)
+    write_state_dict(accelerator.get_state_dict(norm, form="sharded"), folder / "whole")
+    accelerator.wait_for_everyone()
+    state = read_state_dict(folder / "whole")
+    assert not accelerator.is_main_process or [tensor.sum() for tensor in state.values()] == [3, 0]
+    assert not warnings_of(accelerator.load_from_state_dict, state, norm)[1]
+    with pytest.raises(ValueError, match="different saves"):
+        accelerator.load_from_state_dict(read_state_dict(folder / "ab"[accelerator.process_index]), {"old": model})
 
 
 def load_pretrained(folder):
@@ -305,6 +455,9 @@ class LoadTest(unittest.TestCase):
         oracle.train(2)
         assert_same(read_state_dict(self.folder, form="full")["model"], oracle.model_state(), **ROUNDING)
         assert_same(launch(read_and_train, readers, reader, self.folder)[0], oracle.train(2), **ROUNDING)
+
+    def test_a_sharded_folder_can_be_edited(self):
+        launch(edit_and_load, 2, self.folder)
 
     @require_transformers
     def test_save_pretrained_and_save_model(self):

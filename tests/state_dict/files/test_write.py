@@ -23,25 +23,43 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import unittest
 import warnings
 from collections import OrderedDict
 from contextlib import nullcontext
 from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors import safe_open
 
-from accelerate.state_dict.files import commit, own
-from accelerate.state_dict.files.folder import list_files, newest_complete, saves_of
+from accelerate.state_dict.files import commit, job, own, progress, safetensors_io
+from accelerate.state_dict.files.folder import Listing
+from accelerate.state_dict.files.storage import locate
 from accelerate.test_utils.testing import slow
-from accelerate.utils import read_state_dict, write_state_dict
+from accelerate.utils import PerProcess, read_state_dict, write_state_dict
 
+from ..checks import Box
 from ..harness import Job, assert_same, launch, make_accelerator, temporary_folder, tiered
-from .saves import files_in, step_in, steps, write_all
+from .saves import check_random_kills, files_in, step_in, steps, write_all
 
 
-DISK_CALLS = {"mkdir", "open", "write", "flush", "fsync", "replace", "unlink"}
+DISK_CALLS = {"mkdir", "open", "write", "flush", "fsync", "unlink"}
+
+
+def refuse_like_a_mounted_bucket():
+    """From now on this process cannot rename or link a file, or open one for writing that exists."""
+
+    def hook(event, args):
+        writes = event == "open" and not isinstance(args[0], int) and args[2] & (os.O_WRONLY | os.O_RDWR)
+        is_refused = event in ("os.rename", "os.link", "os.truncate") or (writes and os.path.isfile(args[0]))
+        if is_refused and "state-" in str(args[0]):
+            raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    sys.addaudithook(hook)
 
 
 def killed_before(count, state, folder):
@@ -67,9 +85,12 @@ def killed_before(count, state, folder):
 def kill_at_each_step(before, state, folder):
     """Leaves a folder for each kill, and one for the write that was not killed."""
     write_state_dict(state, folder / "warm-up")
+    refuse_like_a_mounted_bucket()
     for count in itertools.count():
         for earlier in before:
+            job.has_progress = False
             write_state_dict(earlier, folder / str(count))
+        job.has_progress = False
         if not killed_before(count, state, folder / str(count)):
             return count + 1
 
@@ -115,6 +136,12 @@ class KillTest(unittest.TestCase):
             assert small_step_in(folder) == 2 and len(files_in(folder)) == len(small()[2][new])
 
 
+@slow
+@pytest.mark.parametrize("set_up", [tuple, refuse_like_a_mounted_bucket])
+def test_kills_at_random_moments(tmp_path, set_up):
+    check_random_kills(tmp_path, 30, set_up)
+
+
 def test_nothing_is_removed_before_the_new_save_is_on_the_disk(tmp_path, monkeypatch):
     events = []
 
@@ -124,16 +151,19 @@ def test_nothing_is_removed_before_the_new_save_is_on_the_disk(tmp_path, monkeyp
 
     def synced(file):
         inode = os.fstat(file if isinstance(file, int) else file.fileno()).st_ino
-        return {tmp_path.stat().st_ino: "sync parent", folder.stat().st_ino: "sync folder"}.get(inode, "sync file")
+        kind = {tmp_path.stat().st_ino: "parent", folder.stat().st_ino: "folder"}.get(inode, "file")
+        return f"sync {kind} with {len(list(folder.glob('*.done')))} records"
 
     folder = tmp_path / "checkpoint"
     record(os, "fsync", synced)
-    record(os, "replace", lambda _: "rename")
-    record(type(folder), "unlink", lambda _: "remove")
+    record(type(folder), "unlink", lambda path: f"remove {path.suffix}")
     for step in range(2):
         write_state_dict({"step": step}, folder)
-    save = ["sync file", "rename", "sync folder"]
-    assert events == ["sync parent", *save, *save, "remove"]
+    first, second = (
+        [f"sync file with {n} records", f"sync folder with {n} records", f"sync folder with {n + 1} records"]
+        for n in range(2)
+    )
+    assert events == ["sync parent with 0 records", *first, *second, "remove .done", "remove .safetensors"]
 
 
 @pytest.mark.parametrize("fast", [0, 1])
@@ -171,29 +201,31 @@ def test_the_last_save_wins_whatever_its_form_and_step(tmp_path):
 def test_random_jobs_with_kills_and_other_sizes(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     rng, ids = random.Random(seed), itertools.count(1)
-    sizes, finished, latest = {}, {}, 0
+    sizes, finished, latest, folder = {}, {}, 0, locate(tmp_path)
+    # The clocks of the machines disagree.
+    monkeypatch.setattr(commit, "time", SimpleNamespace(time_ns=lambda: rng.randrange(1000) * 1000))
 
     def process(rank, saves):
         for save in saves:
             if rank < sizes[save]:
                 # Neither the ids nor their order say anything.
-                file = commit.begin(tmp_path, f"{save * 7919 % 10007:08}{save:08}", rank, sizes[save], rank)
+                part = commit.begin(folder, f"{save * 7919 % 10007:08}{save:08}", rank, sizes[save], rank, False)
                 yield
-                commit.finish(tmp_path, file, lambda opened: None)
+                commit.finish(folder, part, (), 0)
                 finished[save] = finished.get(save, 0) + 1
                 yield
 
-    for job in range(40):
-        size, is_killed = rng.randint(1 + (job == 39), 4), job < 39 and rng.random() < 0.7
+    for run in range(40):
+        size, is_killed = rng.randint(1 + (run == 39), 4), run < 39 and rng.random() < 0.7
         saves = [next(ids) for _ in range(rng.randint(1, 4))]
-        sizes |= {save: rng.choice([1, size, size]) if job < 39 else size for save in saves}
+        sizes |= {save: rng.choice([1, size, size]) if run < 39 else size for save in saves}
         running = [process(rank, saves) for rank in range(size)]
         while running and not (is_killed and rng.random() < 0.1):
             if next(chosen := rng.choice(running), "end"):
                 running.remove(chosen)
             latest = max((save for save, count in finished.items() if count == sizes[save]), default=0)
-            newest = newest_complete(saves_of(list_files(tmp_path)))
-            assert (int(newest.files[0].save_id[8:]) if newest else 0) == latest
+            newest = Listing(folder).newest
+            assert (int(newest.parts[0].save_id[8:]) if newest else 0) == latest
     assert latest == saves[-1] and len(files_in(tmp_path)) == size
 
 
@@ -204,6 +236,22 @@ def test_saves_that_never_complete_warn(tmp_path):
             write_state_dict(step.sharded[0], tmp_path)
     with pytest.warns(UserWarning, match=r"never completed.*00001-of-00002"):
         write_state_dict(steps()[3].sharded[0], tmp_path)
+
+
+def test_saves_that_are_copied_together_keep_their_order(tmp_path):
+    for step in range(3):
+        write_state_dict({"step": step}, tmp_path / "durable")
+    write_state_dict({"step": 3}, tmp_path / "local")
+    shutil.copytree(tmp_path / "local", tmp_path / "durable", dirs_exist_ok=True)
+    assert read_state_dict(tmp_path / "durable") == {"step": 3}
+
+
+def test_a_folder_of_version_1_takes_new_saves(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "format_v1/written_sharded", tmp_path, dirs_exist_ok=True)
+    write_state_dict(steps()[0].sharded[0], tmp_path)
+    assert read_state_dict(tmp_path)["epoch"] == 7
+    write_state_dict(steps()[0].sharded[1], tmp_path)
+    assert step_in(tmp_path) == 0 and len(files_in(tmp_path)) == 2
 
 
 def test_other_files_stay(tmp_path):
@@ -244,10 +292,10 @@ def test_a_reader_whose_save_is_removed_takes_the_next(tmp_path, monkeypatch):
     def read_after_a_save(*args):
         monkeypatch.undo()
         write_all(steps()[1], tmp_path)
-        return own.read_file(*args)
+        return own.read_save(*args)
 
     write_all(steps()[0], tmp_path)
-    monkeypatch.setattr(own, "read_file", read_after_a_save)
+    monkeypatch.setattr(own, "read_save", read_after_a_save)
     assert step_in(tmp_path) == 1
 
 
@@ -258,7 +306,10 @@ def fill_the_disk(folder):
     large = {"step": 2, "weight": torch.ones(1 << 20)}
     with pytest.raises(OSError, match=str(folder)):
         write_state_dict(large, folder)
+    # An error that the caller has seen is not raised again, and any other is.
     assert write_state_dict(large, folder, blocking=False).exception().errno == errno.EFBIG
+    write_state_dict({"step": 1}, folder)
+    write_state_dict(large, folder, blocking=False)
     with pytest.raises(OSError, match="from the previous write"):
         write_state_dict({"step": 3}, folder)
     assert read_state_dict(folder) == {"step": 1} and len(files_in(folder)) == 1
@@ -291,39 +342,146 @@ def test_background_writes_keep_their_order_and_their_dict(tmp_path, slow_disk):
     assert read_state_dict(tmp_path) == {"step": 9} and len(files_in(tmp_path)) == 1
 
 
-def reuse_too_early(folder):
-    job = Job(make_accelerator("single"))
-    job.train(1)
-    finish = commit.finish
+def reuse_at_once(folder):
+    trained = Job(make_accelerator("single"))
+    get, finish = trained.accelerator.get_state_dict, commit.finish
+    commit.finish = lambda *args: (time.sleep(0.3), finish(*args))
     for form in ("full", "sharded"):
-        ready = threading.Event()
-        commit.finish = lambda *args: (ready.wait(30), finish(*args))
-        state = job.accelerator.get_state_dict(form=form)
+        trained.train(1)
+        expected, state, other = get(), get(form=form), get(form=form)
         writing = write_state_dict(state, folder / form, blocking=False)
-        job.accelerator.get_state_dict(form=form, out=state)
-        ready.set()
-        assert "changed while it was being written" in str(writing.exception())
-        assert not files_in(folder / form)
+        # A snapshot is not copied, and only a get into that snapshot waits.
+        assert writing.tensor_ids
+        trained.train(1)
+        get(form=form, out=other)
+        assert not writing.done()
+        get(form=form, out=state)
+        writing.result()
+        assert_same(read_state_dict(folder / form, form="full"), expected)
 
 
-def test_a_state_that_is_overwritten_meanwhile_is_not_saved(tmp_path, slow_disk, caplog):
-    launch(reuse_too_early, 1, tmp_path)
-    state = {"weight": torch.zeros(3)}
-    writing = write_state_dict(state, tmp_path, blocking=False)
-    state["weight"] += 1
+def write_adopted_snapshots(folder):
+    accelerator, model, finish = make_accelerator("single"), torch.nn.Linear(3, 3), commit.finish
+    commit.finish = lambda *args: (time.sleep(0.3), finish(*args))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    state = accelerator.get_state_dict({"model": model, "optimizer": optimizer})
+    assert len(write_state_dict(state, folder, blocking=False).tensor_ids) == 8
+    # Now the weights serve as an average, and the optimizer steps the tensors of the snapshot.
+    for tensor in state["model"].values():
+        tensor.mul_(0.5)
+    optimizer.state[model.bias] = state["optimizer"]["state"]["bias"]
+    live = {"model": state["model"], "optimizer": optimizer.state_dict()}
+    assert not write_state_dict(live, folder, blocking=False).tensor_ids
+
+
+def test_a_snapshot_that_training_uses_is_copied(tmp_path):
+    launch(write_adopted_snapshots, 1, tmp_path)
+
+
+def test_a_get_waits_for_the_write_of_its_out(tmp_path):
+    launch(reuse_at_once, 1, tmp_path)
+
+
+def test_live_tensors_are_copied_before_a_background_write(tmp_path, slow_disk):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    model[1].weight = model[0].weight
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    writing = write_state_dict({"in a tuple": (model.state_dict(),)}, tmp_path, blocking=False)
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
     slow_disk.set()
-    assert isinstance(writing.exception(), RuntimeError) and "could not be written" in caplog.text
+    writing.result()
+    (read,) = read_state_dict(tmp_path)["in a tuple"]
+    assert_same(read, expected)
+    assert read["0.weight"] is read["1.weight"]
+
+
+EXITS = {
+    "waits": ("save()", 0),
+    "fails unseen": ("fill_disk(); save()", 1),
+    "fails and is seen": ("save().result(); fill_disk(); save().exception()", 0),
+    "starts at exit": ("atexit.register(save)", 0),
+    "fails at exit": ("fill_disk(); atexit.register(save)", 1),
+    "fails in a child": (
+        "import multiprocessing as mp; child = mp.get_context('fork').Process(target=lambda: (fill_disk(), save()))\n"
+        "child.start(); child.join(); sys.exit(child.exitcode)",
+        1,
+    ),
+    "raises at exit": ("fill_disk(); atexit.register(write_state_dict, {'step': 1}, sys.argv[1])", 1),
+}
 
 
 @slow
-def test_the_interpreter_waits_for_a_write(tmp_path):
+@pytest.mark.parametrize("name", EXITS)
+def test_the_last_write_decides_the_exit_status(tmp_path, name):
+    program, status = EXITS[name]
     code = (
-        "import os, sys, time; from accelerate.utils import write_state_dict\n"
-        "sync = os.fsync; os.fsync = lambda file: (time.sleep(0.5), sync(file))\n"
-        "write_state_dict({'step': 1}, sys.argv[1], blocking=False)"
+        "import atexit, os, resource, sys, time; from accelerate.utils import write_state_dict\n"
+        "sync = os.fsync; os.fsync = lambda file: (time.sleep(0.2), sync(file))\n"
+        "def fill_disk(): resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))\n"
+        "def save(): return write_state_dict({'step': 1}, sys.argv[1], blocking=False)\n"
     )
-    subprocess.run([sys.executable, "-c", code, tmp_path], check=True, timeout=120)
-    assert read_state_dict(tmp_path) == {"step": 1}
+    ran = subprocess.run([sys.executable, "-B", "-c", code + program, tmp_path], capture_output=True, timeout=120)
+    assert ran.returncode == status, ran.stderr
+    assert b"File too large" in ran.stderr if status else read_state_dict(tmp_path) == {"step": 1}
+
+
+@pytest.mark.parametrize("limit", [10_000, 100])
+def test_a_file_is_ordinary_safetensors_however_long_its_header(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(safetensors_io, "_MAX_HEADER_BYTES", limit)
+    state = {"a": torch.arange(5.0), "#checksums": torch.ones(2, dtype=torch.int16), "#safetensors": torch.tensor(1)}
+    write_state_dict(state, tmp_path)
+    for path in (tmp_path, *files_in(tmp_path)):
+        assert_same(read_state_dict(path), state)
+    with safe_open(files_in(tmp_path)[0], "pt") as file:
+        assert torch.equal(file.get_tensor("a"), state["a"]) if limit > 100 else len(file.keys()) == 2
+
+
+def write_replicas(engine, folder):
+    accelerator = make_accelerator(engine)
+    rank = accelerator.process_index
+    model = torch.nn.Sequential(*(torch.nn.Linear(1100, 1100) for _ in range(4)), torch.nn.BatchNorm1d(1100))
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    accelerator.backward(model(torch.randn(2, 1100)).sum())
+    optimizer.step()
+    targets = {"model": model, "optimizer": optimizer, "own": PerProcess(Box(seen=torch.full((3,), rank)))}
+    for name in ("equal", "diverged"):
+        # Each process has its own buffers, and those of the main process count.
+        for buffer in model.buffers():
+            buffer.zero_().view(-1)[-1] = rank
+        state = accelerator.get_state_dict(targets, form="sharded")
+        write_state_dict(state, folder / name)
+        assert all(stack is not None for stack in state[f"process_{rank}"]["tensors"])
+        full = accelerator.get_state_dict(targets, all_processes=True)
+        accelerator.wait_for_everyone()
+        assert_same(read_state_dict(folder / name, form="full"), full)
+        # As with local SGD. The save must have the weights of one process, and no mixture.
+        for parameter in model.parameters():
+            parameter.data += rank
+    return 3 * sum(parameter.numel() * 4 for parameter in model.parameters())
+
+
+class ReplicasTest(unittest.TestCase):
+    @tiered([("ddp", 3), ("hsdp", 4)], quick=[("ddp", 3)])
+    def test_each_replica_is_written_once(self, engine, processes):
+        folder = temporary_folder(self)
+        total = launch(write_replicas, processes, engine, folder)[0]
+        sizes = [path.stat().st_size for path in files_in(folder / "equal")]
+        assert total < sum(sizes) < 1.01 * total and max(sizes) < 1.3 * total / processes
+
+
+def test_a_long_read_or_write_shows_a_bar_on_a_terminal(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
+    for is_terminal in (False, True):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+        write_state_dict({"weight": torch.ones(3)}, tmp_path)
+        read_state_dict(tmp_path, form="full")
+        shown = capsys.readouterr().err
+        assert "Writing the checkpoint" in shown and "Reading the checkpoint" in shown if is_terminal else not shown
 
 
 def test_an_empty_state_writes_nothing(tmp_path):
@@ -361,13 +519,16 @@ def test_sharded_dicts_inside_a_dict_of_the_users(tmp_path):
     assert len(files_in(tmp_path)) == 2
     expected = {"epoch": 3, "states": [first.full, {**second.full, "note": "b"}]}
     assert_same(read_state_dict(tmp_path, form="full"), expected)
+    for rank in (1, 0):
+        write_state_dict((first.sharded[rank], 5, list(second.sharded)), tmp_path)
+    assert_same(read_state_dict(tmp_path, form="full"), (first.full, 5, second.full))
 
 
 def write_from_every_process(folder):
-    job = Job(make_accelerator("ddp"))
-    accelerator = job.accelerator
+    trained = Job(make_accelerator("ddp"))
+    accelerator = trained.accelerator
     for _ in range(5):
-        job.train(1)
+        trained.train(1)
         state = accelerator.get_state_dict(all_processes=True)
         writing = write_state_dict(state, folder, blocking=False)
     writing.result()

@@ -12,7 +12,12 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-States in files: `write` makes our own folders, and `read` has a reader for each format.
+States in files, on a disk or in object storage.
+
+    write.py, commit.py, folder.py   how a save gets into a folder so that no kill loses it, and how it is found again
+    read.py                          picks the reader: `own.py` for our folders, and a module for each other format
+    contents.py, safetensors_io.py   what one of our files holds
+    storage.py, remote.py, blocks.py local and remote files, and their checksums
 
 `import accelerate` imports this module, so the functions import the rest when they are called.
 """
@@ -23,12 +28,15 @@ import os
 from concurrent.futures import Future
 from typing import Any
 
+# At once, so that its exit handler runs after those of the program.
+from . import job
+
 
 def write_state_dict(state: Any, path: str | os.PathLike[str], *, blocking: bool = True) -> Future[None] | None:
     """
-    Writes a result of [`Accelerator.get_state_dict`] into a folder, as safetensors. Whenever a process is killed or
-    the disk fills, [`~utils.read_state_dict`] gives the previous state or the new one, whole. Older saves in the folder
-    are removed once a newer one is complete, and no other file is touched.
+    Writes a result of [`Accelerator.get_state_dict`] into a folder, as safetensors with checksums. Whenever a process is
+    killed or the storage fails, [`~utils.read_state_dict`] gives the previous state or the new one, whole. Older saves in
+    the folder are removed once a newer one is complete, and no other file is touched.
 
     Call it on every process. It makes no collective call, so a sharded save is complete only when the last process has
     written its file. It first waits for this process's previous write to `path`.
@@ -38,14 +46,17 @@ def write_state_dict(state: Any, path: str | os.PathLike[str], *, blocking: bool
             A state in either form, with the values that [`~utils.flatten_state_dict`] takes. `{}`, which the full form
             leaves on all but the main process, writes nothing.
         path (`str` or `os.PathLike`):
-            The folder, which is created if need be. For the sharded form, every process must see the same one.
+            The folder, which is created if need be, or an fsspec URL such as `"s3://bucket/run"`. For the sharded form,
+            every process must see the same one.
         blocking (`bool`, *optional*, defaults to `True`):
-            If `False`, a thread writes the file, and the interpreter waits for it at exit. The tensors must not change
-            meanwhile, so wait for the result before you pass `state` as `out`.
+            If `False`, a thread writes the file, and the interpreter waits for it at exit. Tensors that are not a
+            snapshot from `get_state_dict` are copied first. Do not change a snapshot yourself while it is written. A get
+            that is given it as `out` waits for the write.
 
     Returns:
         `concurrent.futures.Future` or `None`: With `blocking=False`, a future that is done when this process's file is
-        on the disk. If the write fails, the future has the error, it is logged, and the next write to `path` raises it.
+        stored. If the write fails, the error is logged and the future has it. Unless you take it from there, the next
+        write to `path` raises it, or else the process exits with status 1.
 
     Raises:
         `OSError`: If the file cannot be written.
@@ -66,29 +77,34 @@ def write_state_dict(state: Any, path: str | os.PathLike[str], *, blocking: bool
     return write(state, path, blocking)
 
 
-def read_state_dict(path: str | os.PathLike[str], *, form: str | None = None) -> Any:
+def read_state_dict(path: str | os.PathLike[str], *, form: str | None = None, weights_only: bool = True) -> Any:
     """
-    Opens a checkpoint for [`Accelerator.load_from_state_dict`]. The files are mapped, so tensor data is read only when
-    it is used, and changing a tensor does not change its file. No code runs from a file.
+    Opens a checkpoint for [`Accelerator.load_from_state_dict`]. Tensor data is read only when it is used, and is then
+    compared with its checksums. Changing a tensor does not change its file.
 
     Args:
         path (`str` or `os.PathLike`):
-            One of these:
+            A path or an fsspec URL of one of these:
 
-            - A folder from [`~utils.write_state_dict`]
+            - A folder from [`~utils.write_state_dict`], or a folder of those that are named `step_<n>`
             - A safetensors file, or a file from `torch.save`
             - A folder from [`Accelerator.save_model`], or from the `save_pretrained` of transformers or PEFT
             - A folder from [`Accelerator.save_state`], DeepSpeed's `save_checkpoint` or `torch.distributed.checkpoint`
         form (`str`, *optional*):
-            With `"full"`, a sharded state is put together in memory, in the layout of the full form. That needs no
-            `Accelerator`, no process group and no DeepSpeed. By default the pieces stay in their files.
+            With `"full"`, every tensor is read and put together in memory. That needs no `Accelerator`, no process group
+            and no DeepSpeed. By default a tensor that lies in pieces, or at a URL, stays there as a `StoredTensor`.
+        weights_only (`bool`, *optional*, defaults to `True`):
+            As in `torch.load`, `False` lets the pickles in another tool's checkpoint run code, so pass it only for files
+            that you trust. Before torch 2.10, no pickle is opened without it. Our own folders have no pickles.
 
     Returns:
-        `Any`: The state. That of a sharded save has every process's dict, so it loads on any number of processes.
+        `Any`: The state. That of a folder has the layout of the full form, however it was saved.
 
     Raises:
         `FileNotFoundError`: If nothing has been saved yet, and only then.
-        `ValueError`: If the checkpoint is damaged, lacks a file, or is of a kind that cannot be read.
+        [`~utils.DamagedCheckpointError`]: If the checkpoint is damaged or lacks a file.
+        `ValueError`: If it is of a kind that cannot be read.
+        `OSError`: If the storage fails or is absent.
 
     Example:
 
@@ -102,4 +118,4 @@ def read_state_dict(path: str | os.PathLike[str], *, form: str | None = None) ->
     """
     from .read import read
 
-    return read(path, form)
+    return read(path, form, weights_only)

@@ -11,110 +11,78 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""One process's steps on the disk for one save. A kill between any two of them leaves a whole state to read."""
+"""One process's steps on the storage for one save. A kill between any two of them leaves a whole state to read."""
 
 from __future__ import annotations
 
-import errno
-import os
+import logging
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import BinaryIO
 
-from .folder import MARKER, Save, SaveFile, list_files, newest_complete, saves_of
+from .folder import MARKER, RECORD_SUFFIX, Listing, Part
+from .own import unrecorded_save
+from .storage import Location
 
 
-# A slow process accounts for one or two.
+logger = logging.getLogger(__name__)
+
+# A process that is ahead of the others accounts for one or two incomplete saves.
 _SUSPICIOUS_SAVES = 3
 
 
-def begin(folder: Path, save_id: str, rank: int, size: int, writer: int) -> SaveFile:
-    """Take the next number in `folder`, by making an empty file under its temporary name."""
-    _make_folder(folder)
-    files = list_files(folder)
-    unfinished = [save for save in saves_of(files) if rank in save.finished and not save.is_complete]
-    if len(unfinished) >= _SUSPICIOUS_SAVES:
+def begin(folder: Location, save_id: str, rank: int, size: int, writer: int, is_first_save: bool) -> Part:
+    """Name this process's part of a new save."""
+    folder.make_folder()
+    listing = Listing(folder)
+    incomplete = [save for save in listing.saves if rank in save.finished and not save.is_complete]
+    if len(incomplete) >= _SUSPICIOUS_SAVES:
         warnings.warn(
-            f"{len(unfinished)} saves in {folder} were never completed: the last lacks {unfinished[-1].missing()}. "
+            f"{len(incomplete)} saves in {folder} were never completed: {incomplete[-1].what_is_missing()}. "
             "Every process must write a sharded state, to a folder that all of them see."
         )
-    file = SaveFile(files[-1].number + 1 if files else 1, save_id, rank, size, writer)
-    (folder / file.name).touch(exist_ok=False)
-    return file
+    number = max([time.time_ns() // 1000, *(part.number + 1 for part in listing.parts)])
+    return Part.new(number, save_id, rank, size, writer, is_first_save and not listing.shows_earlier_save)
 
 
-def finish(folder: Path, file: SaveFile, fill: Callable[[BinaryIO], None]) -> None:
-    """Have `fill` write the file that was begun, give it its name, and remove what that makes obsolete."""
-    partial = folder / file.name
-    try:
-        # What a kill left behind may take the room that this file needs.
-        for other in list_files(folder):
-            if other.writer == file.writer and other != file:
-                _remove(folder / other.name)
-        with open(partial, "r+b") as opened:
-            fill(opened)
-            opened.flush()
-            os.fsync(opened)
-        os.replace(partial, folder / file._replace(writer=None).name)
-    except BaseException as error:
+def finish(folder: Location, part: Part, chunks: Iterable[memoryview], size: int) -> None:
+    """Write the data of `part` and then its record, and remove what that makes obsolete."""
+    # What a kill has left of this process's earlier writes may take the room that this one needs.
+    listing = Listing(folder)
+    remains = [other for other in listing.parts if other.writer == part.writer and not other.is_finished]
+    if remains and (listing.newest or not unrecorded_save(listing)):
+        # Credentials may allow writing and not removing. The removal after the write reports that.
         with suppress(OSError):
-            partial.unlink()
-        if isinstance(error, FileNotFoundError) and _was_overtaken(folder, file):
-            return
-        if isinstance(error, OSError) and error.errno and not error.filename:
-            error.filename = str(partial)
-        raise
-    _remove_older_saves(folder)
-
-
-def _was_overtaken(folder: Path, file: SaveFile) -> bool:
-    """Whether another process has completed a newer save by itself, and so has removed `file`."""
-    newest = newest_complete(saves_of(list_files(folder)))
-    return newest is not None and newest.size == 1 and (file.rank > 0 or Save([file]).is_older_than(newest))
-
-
-def _remove_older_saves(folder: Path) -> None:
-    saves = saves_of(list_files(folder))
-    # After the listing, so that every name in it outlasts a power cut, also one that another process has just given.
-    _sync_folder(folder)
-    if (newest := newest_complete(saves)) is None:
-        return
-    for save in saves:
-        if save is not newest and save.is_older_than(newest):
-            # The first process's file says how old the others are, so it goes last.
-            for file in reversed(save.files):
-                _remove(folder / file.name)
-    with suppress(FileExistsError):
-        (folder / MARKER).touch(exist_ok=False)
-
-
-def _remove(path: Path) -> None:
-    # Another process may be first. Windows refuses while a reader has it mapped, and then the next save tries again.
-    with suppress(FileNotFoundError, PermissionError):
-        path.unlink()
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        if folder.is_file():
-            raise NotADirectoryError(
-                errno.ENOTDIR, "`write_state_dict` takes a folder, and this is a file", str(folder)
-            )
-        folder.mkdir(exist_ok=True)
-        _sync_folder(folder.parent)
-
-
-def _sync_folder(folder: Path) -> None:
+            for other in remains:
+                (folder / other.name).remove()
     try:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        (folder / part.name).write(chunks, size)
+        folder.sync()
+    except BaseException:
+        with suppress(OSError):
+            (folder / part.name).remove()
+        raise
+    # From here on the data stays, even after an error. The record may have arrived although its reply was lost, and then
+    # another process may already have removed the previous save.
+    (folder / f"{part.name}{RECORD_SUFFIX}").write((), 0)
+    listing = Listing(folder)
+    # After the listing, so that every name in it outlasts a power cut, also a record that another process has just made.
+    folder.sync()
+    try:
+        _remove_older_saves(listing)
     except OSError as error:
-        # Windows cannot open a folder, and some network file systems cannot sync one.
-        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
-            raise
+        logger.warning("The state was saved, but older saves stay in %s until the next one: %s", folder, error)
+
+
+def _remove_older_saves(listing: Listing) -> None:
+    newest = listing.newest
+    if newest is None or not all(part.has_data for part in newest.finished.values()):
+        return
+    if not listing.has_marker:
+        # Another process may be making the marker too, which a mounted bucket reports as a lack of permission.
+        with suppress(FileExistsError, PermissionError):
+            (listing.folder / MARKER).write((), 0)
+    for save in listing.saves:
+        if save is not newest and save.is_older_than(newest):
+            save.remove()

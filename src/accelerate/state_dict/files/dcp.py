@@ -29,15 +29,17 @@ import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..format.stored import LazyViews, StoredTensor
+from ..geometry.extents import Extent, FileViews
 from ..geometry.shard import CPU
-from .pickles import ENUM_MEMBER, PlainUnpickler, Stub
-from .single import inside, reading, require_file, unreadable
+from .blocks import BlockFile
+from .pickles import ENUM_MEMBER, PlainUnpickler, Stub, load_pickle
+from .single import damaged, inside, reading, require_file
+from .storage import Location
 
 
 METADATA = ".metadata"
@@ -68,15 +70,17 @@ _ALLOWED = {
 }
 
 
-def read_dcp(folder: Path) -> Any:
-    if not (folder / METADATA).is_file() and not any(folder.glob("*.distcp")):
+def read_dcp(folder: Location) -> Any:
+    if not (folder / METADATA).is_file() and not folder.glob("*.distcp"):
         return None
     require_file(folder / METADATA)
-    with reading(folder / METADATA), open(folder / METADATA, "rb") as file:
-        metadata = PlainUnpickler(file, _ALLOWED).load()
+    with reading(folder / METADATA):
+        metadata = PlainUnpickler(io.BytesIO((folder / METADATA).read_bytes()), _ALLOWED).load()
         version = getattr(metadata, "version", None) or "1"
         if version.partition(".")[0] != "1":
-            raise ValueError(f"It has format version {version}, and this release reads version 1. Upgrade Accelerate.")
+            raise NotImplementedError(
+                f"It has format version {version}, and this release reads version 1. Upgrade Accelerate."
+            )
         items = _items(folder, metadata.storage_data)
         flat = {name: _value(name, entry, items[name]) for name, entry in metadata.state_dict_metadata.items()}
         # The default planner keeps the keys that lead to each value.
@@ -91,17 +95,17 @@ def read_dcp(folder: Path) -> Any:
 class _Item(io.RawIOBase):
     """The bytes of one chunk or value, as a file."""
 
-    def __init__(self, path: Path, data: memoryview, mapped: torch.UntypedStorage, start: int) -> None:
-        self.path, self.data, self.mapped, self.start, self.position = path, data, mapped, start, 0
+    def __init__(self, path: Location, file: BlockFile, start: int, length: int) -> None:
+        self.path, self.file, self.start, self.length, self.position = path, file, start, length, 0
 
     def readinto(self, buffer: Any) -> int:
-        data = self.data[self.position : self.position + len(buffer)]
+        data = self.file.read(self.start + self.position, self.start + min(self.position + len(buffer), self.length))
         buffer[: len(data)] = data
         self.position += len(data)
         return len(data)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = max((0, self.position, len(self.data))[whence] + offset, 0)
+        self.position = max((0, self.position, self.length)[whence] + offset, 0)
         return self.position
 
     def seekable(self) -> bool:
@@ -109,10 +113,10 @@ class _Item(io.RawIOBase):
 
     def value(self) -> Any:
         with reading(self.path):
-            return torch.load(io.BytesIO(self.data), map_location="cpu", weights_only=True)
+            return load_pickle(io.BytesIO(self.read(self.length)))
 
-    def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """A view of the file. `torch.load` can map only a whole file, and would read the chunk into memory."""
+    def extent(self, shape: tuple[int, ...], dtype: torch.dtype) -> Extent:
+        """Where in the file the chunk's values are. `torch.load` would read all of them into memory."""
         with reading(self.path), zipfile.ZipFile(self) as archive:
             root = archive.namelist()[0].partition("/")[0]
             rebuilt = PlainUnpickler(io.BytesIO(archive.read(f"{root}/data.pkl")), _ALLOWED).load()
@@ -122,48 +126,48 @@ class _Item(io.RawIOBase):
                     f"It and {METADATA} disagree on a shape, so the folder is mixed from different saves."
                 )
             record = archive.getinfo(f"{root}/data/{key}")
-            # A record's header has 30 bytes, which end in the lengths of two more fields.
-            start = record.header_offset + 30 + sum(struct.unpack_from("<HH", self.data, record.header_offset + 26))
-            storage = self.mapped[self.start + start : self.start + start + record.file_size]
-            return torch.empty(0, dtype=dtype, device=CPU).set_(storage, offset, size, strides)
+            # A zip record's header has 30 bytes, which end in the lengths of two more fields.
+            self.seek(record.header_offset + 26)
+            start = self.start + record.header_offset + 30 + sum(struct.unpack("<HH", self.read(4)))
+            stop = start + record.file_size
+            extent = self.file.extent(start + offset * dtype.itemsize, stop, dtype, size, strides)
+            if extent.byte_range()[1] > min(stop, self.start + self.length):
+                raise ValueError("It is damaged: a chunk has fewer values than its shape needs.")
+            return extent
 
 
-# By name, and then by a chunk's offset or `None` for a value that is no tensor: the file, the start and the length.
-_Items = Mapping[str, dict[Any, tuple["_File", int, int]]]
+# The arguments of an `_Item`. They are listed by name, and then by a chunk's offset, or `None` for any other value.
+_Place = tuple[Location, BlockFile, int, int]
+_Items = Mapping[str, dict[tuple[int, ...] | None, _Place]]
 
 
-class _File:
-    def __init__(self, path: Path, size: int) -> None:
-        require_file(path)
-        if path.stat().st_size != size:
-            raise unreadable(
-                path,
-                f"it has {path.stat().st_size} bytes where {METADATA} says {size}, so it is damaged, or the folder is "
-                "mixed from different saves.",
-            )
-        self.path, self.tensor = path, torch.from_file(str(path), False, size, dtype=torch.uint8, device=CPU)
-        self.data = self.tensor.numpy().data
-
-    def item(self, start: int, length: int) -> _Item:
-        return _Item(self.path, self.data[start : start + length], self.tensor.untyped_storage(), start)
+def _open(path: Location, size: int) -> tuple[Location, BlockFile]:
+    require_file(path)
+    if (file := path.open()).size != size:
+        raise damaged(
+            path,
+            f"it has {file.size} bytes where {METADATA} says {size}, so it is damaged, or the folder is mixed from "
+            "different saves.",
+        )
+    return path, file
 
 
-def _items(folder: Path, storage: Mapping[Any, Any]) -> _Items:
+def _items(folder: Location, storage: Mapping[Any, Any]) -> _Items:
     sizes: dict[str, int] = defaultdict(int)
     for place in storage.values():
         if transforms := getattr(place, "transform_descriptors", None):
-            raise ValueError(f"Its data is encoded with {transforms}, and cannot be mapped. Use `dcp.load`.")
+            raise NotImplementedError(f"Its data is encoded with {transforms}, and cannot be mapped. Use `dcp.load`.")
         sizes[place.relative_path] = max(sizes[place.relative_path], place.offset + place.length)
-    files = {name: _File(inside(folder / METADATA, name), size) for name, size in sorted(sizes.items())}
+    files = {name: _open(inside(folder / METADATA, name), size) for name, size in sorted(sizes.items())}
     items: _Items = defaultdict(dict)
     for index, place in storage.items():
-        items[index.fqn][getattr(index, "offset", None)] = files[place.relative_path], place.offset, place.length
+        items[index.fqn][getattr(index, "offset", None)] = *files[place.relative_path], place.offset, place.length
     return items
 
 
-def _value(name: str, entry: Any, items: dict[Any, tuple[_File, int, int]]) -> Any:
+def _value(name: str, entry: Any, items: Mapping[Any, _Place]) -> Any:
     if not hasattr(entry, "chunks"):
-        return _File.item(*items[None]).value()
+        return _Item(*items[None]).value()
     shape, properties = entry.size, entry.properties
     dtype = properties.state[0] if properties.state else properties.dtype
     if not math.prod(shape):
@@ -171,11 +175,11 @@ def _value(name: str, entry: Any, items: dict[Any, tuple[_File, int, int]]) -> A
     # Replicas list the same chunk again.
     boxes = tuple(dict.fromkeys((chunk.offsets, chunk.sizes) for chunk in entry.chunks if math.prod(chunk.sizes)))
     places = [items[offset] for offset, _ in boxes]
-    views = LazyViews(len(boxes), cache(lambda i: _File.item(*places[i]).tensor(boxes[i][1], dtype)))
-    tensor = StoredTensor(shape, dtype, boxes, views)
+    extents = LazyViews(len(boxes), cache(lambda i: _Item(*places[i]).extent(boxes[i][1], dtype)))
+    tensor = StoredTensor(shape, dtype, boxes, FileViews(extents))
     if not tensor.is_complete:
         raise ValueError(f"The chunks of {name!r} do not add up to the whole.")
-    return views[0] if tensor.is_whole else tensor
+    return tensor.simplified()
 
 
 def _check_steps(flat: Mapping[str, Any], items: _Items) -> None:
@@ -187,7 +191,7 @@ def _check_steps(flat: Mapping[str, Any], items: _Items) -> None:
     for name, value in flat.items():
         if name.endswith(".step") and "state." in name and isinstance(value, torch.Tensor) and value.shape == ():
             # Each optimizer has counts of its own.
-            counts[name.partition("state.")[0], items[name][()][0].path].append(value.item())
+            counts[name.partition("state.")[0], items[name][()][0]].append(value.item())
     for optimizer in dict.fromkeys(optimizer for optimizer, _ in counts):
         files = {path: steps for (owner, path), steps in counts.items() if owner == optimizer}
         if any(len(set(steps)) > 1 for steps in files.values()):
@@ -196,7 +200,7 @@ def _check_steps(flat: Mapping[str, Any], items: _Items) -> None:
         for path, steps in (item for item in others if item[1][0] != expected[0]):
             why = f"it is of step {steps[0]:.0f} and {first.name} of step {expected[0]:.0f}"
             if len(steps) > _FEW_COUNTS:
-                raise unreadable(path, f"{why}, so the folder is mixed from different saves.")
+                raise damaged(path, f"{why}, so the folder is mixed from different saves.")
             warnings.warn(f"{path}: {why}. Unless some parameters skipped steps, they are from different saves.")
 
 

@@ -14,90 +14,154 @@
 """
 The saves in one of our folders, as the names of their files tell them: which are complete, and which is the newest.
 
-There is no clock and no collective to order them by. Instead each process numbers its file one higher than any in the
-folder, so its own files are in the order in which it began them, and come after those of earlier jobs. The files of one
-save may have different numbers, and only those of the same process are compared.
+Each process writes its part of a save as a data file, and then an empty record. So data without a record is unfinished,
+and a record without its data is damage. That takes no rename and no collective, and works the same on a bucket.
+
+    state-1767225600000000-9f3c1a7be2d04c55-00000-of-00002-later-by-0.safetensors        the data
+    state-1767225600000000-9f3c1a7be2d04c55-00000-of-00002-later-by-0.safetensors.done   the record
+
+A name has a number, the id of the save, which of the save's parts it is, whether the save is the `first` of its training
+run or a `later` one, and the process that wrote it. Each process numbers its part higher than any in the folder, so its
+own parts are in order and come after those of earlier jobs, whatever the clocks say. A number is also at least the
+clock's, so that saves are in order when they are copied together from several folders. The parts of one save have
+different numbers, and only those of the same process are compared.
+
+Version 1 had no records. Its names end after the count of parts, and have `.partial<process>` until the file is finished.
 """
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+
+from .storage import Location
 
 
-# An empty file that says that a save has been complete. It tells a lost file from a first save that never finished.
+# An empty file that says that the folder has had a complete save. It outlasts the loss of every other file.
 MARKER = "state-was-saved"
-_NAME = re.compile(r"state-(\d+)-([0-9a-f]{16})-(\d+)-of-(\d+)\.safetensors(?:\.partial(\d+))?", re.ASCII)
+RECORD_SUFFIX = ".done"
+_STEM = r"state-(\d{8,})-([0-9a-f]{16})-(\d{5,})-of-(\d{5,})"
+_NAME = re.compile(_STEM + r"-(first|later)-by-(\d+)\.safetensors", re.ASCII)
+_VERSION_1_NAME = re.compile(_STEM + r"\.safetensors(?:\.partial(\d+))?", re.ASCII)
+_STEP_FOLDER = re.compile(r"step_(\d+)", re.ASCII)
 
 
-class SaveFile(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Part:
+    """One process's file of a save. It is part `rank` of `size`, and a state that is whole has one part."""
+
     number: int
     save_id: str
-    # It is file `rank` of the save's `size`. A state that is whole has one.
     rank: int
     size: int
-    # The process that is writing it, or `None` once it is finished.
-    writer: int | None = None
+    # The name of the data file.
+    name: str
+    # The process that wrote it. Version 1 says so only while the file is unfinished.
+    writer: int | None
+    is_first_save: bool
+    version: int = 2
+    is_finished: bool = False
+    has_data: bool = True
+
+    @classmethod
+    def new(cls, number: int, save_id: str, rank: int, size: int, writer: int, is_first_save: bool) -> Part:
+        age = "first" if is_first_save else "later"
+        name = f"state-{number:016}-{save_id}-{rank:05}-of-{size:05}-{age}-by-{writer}.safetensors"
+        return cls(number, save_id, rank, size, name, writer, is_first_save)
 
     @property
-    def name(self) -> str:
-        suffix = "" if self.writer is None else f".partial{self.writer}"
-        return f"state-{self.number:08}-{self.save_id}-{self.rank:05}-of-{self.size:05}.safetensors{suffix}"
+    def label(self) -> str:
+        """The file's metadata repeats this much of its name, so that a file of another save cannot pass for it."""
+        return f"{self.rank} of {self.size} of save {self.save_id}"
+
+
+def parse(name: str) -> Part | None:
+    """The part that a data file or a record belongs to, or `None` if we would not give a file that name."""
+    data_name = name.removesuffix(RECORD_SUFFIX)
+    if not (match := _NAME.fullmatch(data_name) or _VERSION_1_NAME.fullmatch(name)):
+        return None
+    number, save_id, rank, size = int(match[1]), match[2], int(match[3]), int(match[4])
+    if rank >= size:
+        return None
+    if match.re is _NAME:
+        return Part(number, save_id, rank, size, data_name, int(match[6]), is_first_save=match[5] == "first")
+    writer = int(match[5]) if match[5] else None
+    # Version 1 counted from 1, and each part of a save could take the next number.
+    is_first_save = number <= size or writer is not None
+    return Part(number, save_id, rank, size, name, writer, is_first_save, version=1, is_finished=writer is None)
 
 
 class Save:
-    def __init__(self, files: Iterable[SaveFile]) -> None:
-        self.files = sorted(files, key=lambda file: (file.rank, -file.number))
-        self.size = self.files[0].size
-        self.finished = {file.rank: file for file in reversed(self.files) if file.writer is None}
+    """The parts in `folder` that have one id."""
+
+    def __init__(self, folder: Location, parts: Iterable[Part]) -> None:
+        self.folder = folder
+        self.parts = sorted(parts, key=lambda part: (part.rank, -part.number))
+        self.size = self.parts[0].size
+        # By rank. If a process wrote its part twice, the later file stands.
+        self.finished = {part.rank: part for part in reversed(self.parts) if part.is_finished}
         self.is_complete = len(self.finished) == self.size
 
     def is_older_than(self, complete: Save) -> bool:
-        """Whether that is certain. It goes only by the files that are listed, since a listing can miss a rename."""
-        file = self.files[0]
-        if file.rank and complete.size == 1:
+        """Whether that is certain. It goes only by the parts that are listed, since others may be under way."""
+        part = self.parts[0]
+        if part.rank and complete.size == 1:
             # The main process wrote `complete` alone, and the others may be ahead of it with the next save.
             return False
         # A process that has no part in `complete` is of another job.
-        return file[:2] < complete.finished.get(file.rank, complete.finished[0])[:2]
+        return part < complete.finished.get(part.rank, complete.finished[0])
 
-    def missing(self) -> str:
-        """The name of a file that it lacks, with `*` for the number."""
+    def what_is_missing(self) -> str:
         rank = next(rank for rank in range(self.size) if rank not in self.finished)
-        return SaveFile(0, self.files[0].save_id, rank, self.size).name.replace("0" * 8, "*", 1)
+        begun = [part.name for part in self.parts if part.rank == rank]
+        lacks = f"state-*-{self.parts[0].save_id}-{rank:05}-of-{self.size:05}*"
+        return f"{begun[0]} was not finished" if begun else f"the save of {self.parts[0].name} lacks {lacks}"
+
+    def remove(self) -> None:
+        # The first process's part says how old the others are, so it goes last. A record goes before its data, or a
+        # kill between the two would leave what looks like damage.
+        for part in reversed(self.parts):
+            if part.version > 1 and part.is_finished:
+                (self.folder / f"{part.name}{RECORD_SUFFIX}").remove()
+            (self.folder / part.name).remove()
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    # `Path` would take `s3://bucket` for a folder called `s3:`, and the saves would be lost with the machine.
-    if re.match(r"[a-z][a-z0-9+.-]+://", os.fspath(path), re.IGNORECASE):
-        raise ValueError(f"{path} is a URL. Pass a folder on a local or mounted file system.")
-    return Path(path).expanduser()
+class Listing:
+    """What `folder` holds at one moment."""
 
+    def __init__(self, folder: Location) -> None:
+        self.folder, self.names = folder, folder.names()
+        names = set(self.names)
+        self.has_marker = MARKER in names
+        self.parts = [
+            replace(
+                part,
+                is_finished=part.is_finished or part.name + RECORD_SUFFIX in names,
+                has_data=part.name in names,
+            )
+            for part in dict.fromkeys(filter(None, map(parse, self.names)))
+        ]
+        by_id = defaultdict(list)
+        for part in self.parts:
+            by_id[part.save_id, part.size].append(part)
+        self.saves = [Save(folder, parts) for parts in by_id.values()]
+        complete = [save for save in self.saves if save.is_complete]
+        self.newest = max(complete, key=lambda save: save.finished[0], default=None)
 
-def parse(name: str) -> SaveFile | None:
-    """`None` if we would not give a file that name."""
-    if not (match := _NAME.fullmatch(name)):
-        return None
-    number, save_id, rank, size, writer = match.groups()
-    file = SaveFile(int(number), save_id, int(rank), int(size), int(writer) if writer else None)
-    return file if file.name == name and file.rank < file.size else None
+    @property
+    def shows_earlier_save(self) -> bool:
+        """Whether this training run is known to have had a complete save, here or elsewhere."""
+        # The names of version 1 do not say so, but there a process may have finished its part of several saves.
+        ranks = [part.rank for part in self.parts if part.version == 1 and part.is_finished]
+        has_later = len(set(ranks)) < len(ranks) or not all(part.is_first_save for part in self.parts)
+        return self.has_marker or self.newest is not None or has_later
 
+    def what_is_missing(self) -> str:
+        return ", and ".join([save.what_is_missing() for save in self.saves if not save.is_complete][-3:])
 
-def list_files(folder: Path) -> list[SaveFile]:
-    """Our files in `folder`, by number."""
-    return sorted(filter(None, map(parse, os.listdir(folder))), key=lambda file: (file.number, file.name))
-
-
-def saves_of(files: Iterable[SaveFile]) -> list[Save]:
-    groups = defaultdict(list)
-    for file in files:
-        groups[file.save_id, file.size].append(file)
-    return list(map(Save, groups.values()))
-
-
-def newest_complete(saves: Iterable[Save]) -> Save | None:
-    return max((save for save in saves if save.is_complete), key=lambda save: save.finished[0], default=None)
+    def step_folders(self) -> list[Location]:
+        """The entries that are named `step_<n>`, from the highest `n` down."""
+        matches = filter(None, map(_STEP_FOLDER.fullmatch, self.names))
+        return [self.folder / match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]

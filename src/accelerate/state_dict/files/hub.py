@@ -19,15 +19,13 @@ import json
 import reprlib
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from ..format.layout import HEADER
 from ..format.placements import with_header
-from ..format.stored import LIBRARY, PEFT, SCALING, TRANSFORMERS
-from .single import inside, read_file, reading, unreadable
+from ..format.stored import LIBRARY, PEFT, SCALING, TENSOR_TYPES, TRANSFORMERS
+from .single import damaged, inside, read_file, reading, unreadable
+from .storage import Location
 
 
 # In order of preference, since many repositories have the same weights both as safetensors and as a pickle.
@@ -37,66 +35,67 @@ _SCALING_OPTIONS = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scali
 INDEX_SUFFIX = ".index.json"
 
 
-def read_hub(folder: Path) -> Any:
+def read_hub(folder: Location) -> Any:
     weights, adapter = _find(folder, _WEIGHTS), _find(folder, _ADAPTERS)
     if weights and adapter:
         raise unreadable(folder, f"it has both {weights.name} and {adapter.name}. Pass the path of one.")
     return read_weights(path) if (path := weights or adapter) else None
 
 
-def read_weights(path: Path) -> Any:
+def read_weights(path: Location) -> Any:
     """The state in a file or behind an index. A model's weights get a note of the library that may have saved them."""
     state = _read_index(path) if path.name.endswith(INDEX_SUFFIX) else read_file(path)
-    is_weights = isinstance(state, Mapping) and all(isinstance(value, torch.Tensor) for value in state.values())
+    is_weights = isinstance(state, Mapping) and all(isinstance(value, TENSOR_TYPES) for value in state.values())
     name = path.name.removesuffix(INDEX_SUFFIX)
     if not (is_weights and HEADER not in state and (name.endswith(".safetensors") or name in _WEIGHTS + _ADAPTERS)):
         return state
     if name not in _ADAPTERS:
         return with_header(state, {LIBRARY: TRANSFORMERS})
-    config = path.with_name("adapter_config.json")
+    config = path.parent / "adapter_config.json"
     with reading(config):
         options = json.loads(config.read_bytes()) if config.is_file() else {}
         scaling = {key: options[key] for key in _SCALING_OPTIONS if options.get(key) is not None}
     return with_header(state, {LIBRARY: PEFT, SCALING: scaling})
 
 
-def _find(folder: Path, names: tuple[str, ...]) -> Path | None:
+def _find(folder: Location, names: tuple[str, ...]) -> Location | None:
     for name in names:
         single, index = folder / name, folder / f"{name}{INDEX_SUFFIX}"
-        if single.exists() or single.is_symlink():
+        if single.exists():
             # When `save_pretrained` replaces several files by a single one, it removes them but leaves their index behind.
             # An index whose files are still there belongs to another save.
             if index.exists() and any((folder / file).exists() for file in _contents(index).keys() - {name}):
-                raise ValueError(f"Cannot read {folder}: {name} and {index.name} are from different saves. Pass one.")
+                raise unreadable(folder, f"{name} and {index.name} are from different saves. Pass one.")
             return single
-        if index.exists() or index.is_symlink():
+        if index.exists():
             return index
     return None
 
 
-def _read_index(index: Path) -> dict[str, Any]:
+def _read_index(index: Location) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for file, names in _contents(index).items():
         path = index.parent / file
         weights = read_file(path)
         if odd := names ^ set(weights if isinstance(weights, Mapping) else ()):
-            raise ValueError(
-                f"Cannot read {path}: it and {index.name} disagree on {reprlib.repr(sorted(odd, key=str))}, so the "
-                "folder is mixed from different saves."
+            raise damaged(
+                path,
+                f"it and {index.name} disagree on {reprlib.repr(sorted(odd, key=str))}, so the "
+                "folder is mixed from different saves.",
             )
         state.update(weights)
     return state
 
 
-def _contents(index: Path) -> dict[str, set[str]]:
+def _contents(index: Location) -> dict[str, set[str]]:
     """The names that `index` lists for each file."""
     try:
         document = json.loads(index.read_bytes()) if index.is_file() else None
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"Cannot read {index}: it is damaged ({error}).") from None
+        raise damaged(index, f"it is damaged ({error}).") from None
     files = document.get("weight_map") if isinstance(document, dict) else None
     if not (files and isinstance(files, dict) and all(isinstance(file, str) for file in files.values())):
-        raise ValueError(f"Cannot read {index}: it is damaged, and has no `weight_map` from names to files.")
+        raise damaged(index, "it is damaged, and has no `weight_map` from names to files.")
     contents = defaultdict(set)
     for name, file in files.items():
         contents[file].add(name)

@@ -16,71 +16,77 @@
 from __future__ import annotations
 
 import errno
+import logging
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from ..errors import StateMismatchError, StorageError
+from ..format.stored import in_memory
 from .dcp import read_dcp
 from .deepspeed import read_deepspeed
-from .folder import local_path, parse
+from .folder import Listing
 from .hub import read_hub, read_weights
-from .own import read_own, what_is_missing
-from .parts import consolidate
+from .own import read_own, read_steps, require_nothing_saved
+from .parts import parts_in, public_layout
+from .pickles import pickle_policy
 from .save_state import read_save_state
 from .single import unreadable
+from .storage import Location, locate
 
+
+logger = logging.getLogger(__name__)
 
 # Each returns the state in a folder, or `None` if the folder is not of its kind. The first match wins, since a folder
 # may also have the files of another kind, which are then only a part of its state.
-_READERS: list[Callable[[Path], Any]] = [
+_READERS: list[Callable[[Location], Any]] = [
     read_own,
     read_save_state,
     read_deepspeed,
     read_dcp,
     read_hub,
+    read_steps,
 ]
-# A folder with these is not one in which nothing has been saved, and a job must not start afresh in it.
-_CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".index.json")
-# Nor is one that holds several checkpoints, as other tools leave it.
-_IN_SUBFOLDERS = (
-    "*/random_states_*.pkl",
-    "checkpoints/checkpoint_*/random_states_*.pkl",
-    "*/*_model_states.pt",
-    "*/*.distcp",
-    "checkpoint-*/trainer_state.json",
-)
 
 
-def read(path: str | os.PathLike[str], form: str | None) -> Any:
+def read(path: str | os.PathLike[str], form: str | None, weights_only: bool) -> Any:
     if form not in (None, "full"):
         raise ValueError(f"`form` must be `None` or 'full', not {form!r}.")
-    path = local_path(path)
-    if path.is_dir():
-        state = _read_folder(path)
-    elif not os.path.lexists(path):
-        raise FileNotFoundError(errno.ENOENT, "Nothing has been saved yet", str(path))
-    else:
-        state = read_weights(path)
     try:
-        return consolidate(state) if form == "full" else state
-    except ValueError as error:
-        raise ValueError(f"Cannot read {path} in the full form: {error}") from None
+        location = locate(path)
+        is_file = location.is_file()
+        with pickle_policy(weights_only):
+            state = read_weights(location) if is_file else _read_folder(location)
+    except FileNotFoundError as error:
+        # Something has vanished during the read, such as the working directory. That is no proof of a fresh start.
+        raise StorageError(f"Cannot read {path}: {error}") from error
+    if state is None and not is_file:
+        raise _nothing_saved(location)
+    if is_file and form is None:
+        # One file may have the sharded dict of only one process, which has no public layout.
+        for part in parts_in(state):
+            if isinstance(stacks := part.get("tensors"), list):
+                if any(stack is None for stack in stacks):
+                    raise unreadable(location, "some of its tensors are in other processes' files. Pass its folder.")
+                part["tensors"] = list(map(in_memory, stacks))
+        return state
+    try:
+        return public_layout(state, is_full=form == "full")
+    except StateMismatchError as error:
+        raise unreadable(location, error) from None
 
 
-def _read_folder(folder: Path) -> Any:
+def _read_folder(folder: Location) -> Any:
     for reader in _READERS:
         if (state := reader(folder)) is not None:
             return state
-    if missing := what_is_missing(folder):
-        raise FileNotFoundError(errno.ENOENT, f"No save has been completed yet: {missing}", str(folder))
-    if found := [
-        name for name in sorted(os.listdir(folder)) if name.endswith(_CHECKPOINT_SUFFIXES) and not parse(name)
-    ]:
-        raise ValueError(
-            f"Cannot read {folder}: it has {found[0]}, but no save, index or model.safetensors. If that file is a whole "
-            "checkpoint, pass its path."
-        )
-    if inner := [path.parent.relative_to(folder) for pattern in _IN_SUBFOLDERS for path in folder.glob(pattern)]:
-        raise unreadable(folder, f"its checkpoints are in folders of their own, such as {max(inner)}. Pass one.")
-    raise FileNotFoundError(errno.ENOENT, "Nothing has been saved yet", str(folder))
+    require_nothing_saved(folder, folder)
+    return None
+
+
+def _nothing_saved(folder: Location) -> FileNotFoundError:
+    # A script catches this error and starts afresh. If the path was mistyped, the log is the only sign of that.
+    missing = Listing(folder).what_is_missing()
+    message = "Nothing has been saved yet" + (f" ({missing})" if missing else "")
+    logger.warning("%s in %s.", message, folder)
+    return FileNotFoundError(errno.ENOENT, message, str(folder))

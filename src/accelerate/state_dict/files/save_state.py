@@ -20,8 +20,8 @@ module finds the objects by those names and checks that none is missing.
 
 from __future__ import annotations
 
+import fnmatch
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,8 @@ from ..format.tree import find, rebuild
 from .dcp import METADATA, read_dcp
 from .deepspeed import Checkpoint, read_checkpoint
 from .hub import read_hub, read_weights
-from .single import read_file, reading, require_file, unreadable
+from .single import damaged, read_file, reading, require_file, unreadable
+from .storage import Location
 from .training import training_state
 
 
@@ -47,10 +48,11 @@ _NUMPY = [
 _DEVICE_SEED = re.compile(r"torch_(\w+)_manual_seed")
 
 
-def read_save_state(folder: Path) -> Any:
-    if not any(any(folder.glob(pattern)) for pattern in _SIGNS):
+def read_save_state(folder: Location) -> Any:
+    names = folder.names()
+    if not any(fnmatch.filter(names, pattern) for pattern in _SIGNS):
         return None
-    for path in sorted(folder.glob("*_rank*.bin")):
+    for path in folder.glob("*_rank*.bin"):
         raise unreadable(path, "it is one process's own slices, with no word of where they lie. Use `load_state`.")
 
     engines = [read_checkpoint(path) for path in _numbered(folder, "pytorch_model{}/")]
@@ -75,15 +77,15 @@ def read_save_state(folder: Path) -> Any:
     return training_state({**entries, **generators}, processes, optional, bool(engines), len(own_schedulers))
 
 
-def _read(path: Path) -> Any:
+def _read(path: Location) -> Any:
     return read_file(path, allowed=_NUMPY)
 
 
-def _mixed(folder: Path, one: str, other: str) -> ValueError:
-    return unreadable(folder, f"it has {one} and {other}, so it is mixed from different saves. Remove the older one.")
+def _mixed(folder: Location, one: str, other: str) -> ValueError:
+    return damaged(folder, f"it has {one} and {other}, so it is mixed from different saves. Remove the older one.")
 
 
-def _numbered(folder: Path, pattern: str) -> list[Path]:
+def _numbered(folder: Location, pattern: str) -> list[Location]:
     """
     The path for each object of one kind. `_{}` in `pattern` is its number, and a bare `{}` is the same except that the
     first object has none. A pattern that ends in `/` is for folders.
@@ -98,11 +100,11 @@ def _numbered(folder: Path, pattern: str) -> list[Path]:
     count = 1 + max((i for i in numbers if name(i) in names), default=-1)
     for i in range(count):
         if name(i) not in names:
-            raise unreadable(folder / name(i), f"it is missing, although {name(count - 1)} is there.")
+            raise damaged(folder / name(i), f"it is missing, although {name(count - 1)} is there.")
     return [folder / name(i) for i in range(count)]
 
 
-def _either(folder: Path, full: str, sharded: str, key: str) -> list[Any]:
+def _either(folder: Location, full: str, sharded: str, key: str) -> list[Any]:
     """The states that are either in files named like `full`, or under `key` in folders named like `sharded`."""
     files, folders = _numbered(folder, full), _numbered(folder, sharded)
     if files and folders:
@@ -115,17 +117,17 @@ def _either(folder: Path, full: str, sharded: str, key: str) -> list[Any]:
     return states
 
 
-def _plain_models(folder: Path) -> list[Any]:
+def _plain_models(folder: Location) -> list[Any]:
     """A hook may have saved a model with `save_pretrained` instead, in one file or in several."""
     if paths := _numbered(folder, "model{}.safetensors") or _numbered(folder, "pytorch_model{}.bin"):
         return list(map(read_weights, paths))
     return [] if (weights := read_hub(folder)) is None else [weights]
 
 
-def _random_states(folder: Path, engines: list[Checkpoint]) -> tuple[int, dict[str, Any]]:
+def _random_states(folder: Location, engines: list[Checkpoint]) -> tuple[int, dict[str, Any]]:
     """The number of processes, and the entries `rng` and `step`."""
     known = [engine.processes for engine in engines]
-    sharded = len(list(folder.glob("pytorch_model_fsdp_0/__*_0.distcp")))
+    sharded = len((folder / "pytorch_model_fsdp_0").glob("__*_0.distcp"))
     listed = len(_numbered(folder, "random_states_{}.pkl"))
     if not listed:
         # The `Trainer` of transformers writes FSDP's files as `save_state` does, but no random states.

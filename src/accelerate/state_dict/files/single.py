@@ -11,49 +11,67 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Reads one file, of whichever kind its first bytes say."""
+"""
+Reads one file, of whichever kind its first bytes say, and sorts what can go wrong into three kinds of error:
+
+    OSError                  the storage has failed, and trying again may help
+    DamagedCheckpointError   the files are not what was written, and only another save helps
+    ValueError               the files may be intact, but cannot be read here or in this way
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import errno
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 from typing import Any
 
-import torch
-from safetensors import safe_open
-
+from ..errors import DamagedCheckpointError, StateMismatchError
 from ..format.flatten import METADATA_KEY, unflatten_state_dict
+from ..format.stored import StoredTensor
+from .blocks import BlockFile
 from .contents import FILE_KEY, decode
-from .pickles import allowing
+from .pickles import load_pickle
+from .safetensors_io import CHECKSUMS, find_tensors, read_header
+from .storage import Location
 
 
 class _Unreadable(ValueError):
     """Its message names the file already."""
 
 
-def unreadable(path: Path, why: object) -> ValueError:
+def unreadable(path: Location, why: object) -> ValueError:
     return _Unreadable(f"Cannot read {path}: {why}")
 
 
+def damaged(path: Location, why: object) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"Cannot read {path}: {why}")
+
+
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Location) -> Iterator[None]:
     """Blames `path` for what fails inside. Never lets `FileNotFoundError` out, which means that nothing was saved."""
     try:
         yield
-    except (_Unreadable, PermissionError, MemoryError, Warning):
+    except (_Unreadable, DamagedCheckpointError, MemoryError, Warning):
         raise
+    except (StateMismatchError, NotImplementedError) as error:
+        raise unreadable(path, error) from error
     except Exception as error:
-        # On a damaged file, these libraries raise errors of a dozen types, and none names the file.
-        raise unreadable(path, error if type(error) is ValueError else f"{type(error).__name__}: {error}") from error
+        # A parser that follows a damaged offset gets `EINVAL` from its seek.
+        if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EINVAL):
+            raise
+        # On a damaged file, the parsers raise errors of a dozen types, and none names the file.
+        raise damaged(path, error if type(error) is ValueError else f"{type(error).__name__}: {error}") from error
 
 
-def require_file(path: Path) -> None:
+def require_file(path: Location) -> None:
     if not path.is_file():
-        raise unreadable(path, "it is missing, or is not a file.")
+        raise damaged(path, "it is missing, or is not a file.")
 
 
-def inside(listing: Path, name: str) -> Path:
+def inside(listing: Location, name: str) -> Location:
     """The path for a `name` that the file `listing` gives."""
     # By the name alone, since the Hub's cache is made of links that lead outside. This class knows both separators.
     if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
@@ -61,29 +79,30 @@ def inside(listing: Path, name: str) -> Path:
     return listing.parent / name
 
 
-def read_file(path: Path, label: Mapping[str, str] | None = None, allowed: Iterable[Any] = ()) -> Any:
-    """`label` is the metadata that it must have, and `allowed` what a pickle may name beyond torch's own list."""
+def read_file(path: Location, allowed: Iterable[Any] = ()) -> Any:
+    """`allowed` is what a pickle may name beyond torch's own list."""
     require_file(path)
     with reading(path):
-        with open(path, "rb") as file:
-            start = file.read(9)
+        file = path.open()
+        start = bytes(file.read(0, 9))
         if start[8:] == b"{":
-            return _read_safetensors(path, label or {})
-        if label is None and start.startswith((b"PK", b"\x80")):
-            # torch's format from before 1.6 is a bare pickle, which cannot be mapped.
-            with allowing(allowed):
-                return torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
+            return read_safetensors(file)[0]
+        if start.startswith((b"PK", b"\x80")):
+            with path.on_disk() as name:
+                # torch's format from before 1.6 is a bare pickle, which cannot be mapped.
+                return load_pickle(name, allowed, mmap=start.startswith(b"PK"))
         raise ValueError("It is damaged, or is neither safetensors nor from `torch.save`.")
 
 
-def _read_safetensors(path: Path, label: Mapping[str, str]) -> Any:
-    with safe_open(path, framework="pt") as file:
-        metadata = file.metadata() or {}
-        tensors = {name: file.get_tensor(name) for name in file.keys()}
+def read_safetensors(file: BlockFile) -> tuple[Any, dict[str, str]]:
+    """The state and the metadata."""
+    entries, metadata, data_start = read_header(file)
+    # A file that is opened by its own path shows only now that it has checksums. It has two signs, in case one is damaged.
+    if not file.has_checksums and (CHECKSUMS in entries or metadata.get(FILE_KEY, "1") != "1"):
+        file.use_checksums()
+        return read_safetensors(file)
+    extents = find_tensors(file, entries, data_start)
+    tensors: dict[str, Any] = {name: StoredTensor.of(extent).simplified() for name, extent in extents.items()}
     if FILE_KEY in metadata:
-        state = decode(tensors, metadata)
-    else:
-        state = unflatten_state_dict(tensors, metadata) if METADATA_KEY in metadata else tensors
-    if not label.items() <= metadata.items():
-        raise ValueError("It is not the file that its name says, so the folder is mixed from different saves.")
-    return state
+        return decode(tensors, metadata), metadata
+    return unflatten_state_dict(tensors, metadata) if METADATA_KEY in metadata else tensors, metadata

@@ -21,13 +21,13 @@ from __future__ import annotations
 
 import pickle
 import zlib
-from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..errors import DamagedCheckpointError
 from ..geometry.boxes import split, whole
 from ..geometry.shard import Shard, whole_shard
 from .tree import is_dense
@@ -49,9 +49,13 @@ class Fingerprint(pickle.Pickler):
         self.of_tensors: list[int] = []
         # Whether the pickler got to the end. It stops at a cycle, and at a resource such as a lock.
         self.is_complete = False
-        with suppress(pickle.PicklingError, TypeError, ValueError, RecursionError):
+        try:
             self.dump(value)
-            self.is_complete = True
+        except DamagedCheckpointError:
+            raise
+        except (pickle.PicklingError, TypeError, ValueError, RecursionError):
+            return
+        self.is_complete = True
 
     def write(self, data: Any) -> None:
         self.of_everything = zlib.crc32(data, self.of_everything)

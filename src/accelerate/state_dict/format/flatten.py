@@ -25,8 +25,10 @@ from typing import Any
 
 import torch
 
+from ..errors import StateMismatchError
 from .layout import FORMAT_VERSION
 from .nodes import Decoder, Encoder, Node
+from .stored import TENSOR_TYPES
 
 
 METADATA_KEY = "accelerate_state"
@@ -103,7 +105,7 @@ def unflatten_state_dict(tensors: Mapping[str, torch.Tensor], metadata: Mapping[
     >>> accelerator.load_from_state_dict(state)
     ```
     """
-    if not isinstance(tensors, Mapping) or not all(isinstance(value, torch.Tensor) for value in tensors.values()):
+    if not isinstance(tensors, Mapping) or not all(isinstance(value, TENSOR_TYPES) for value in tensors.values()):
         raise TypeError("`tensors` must map names to tensors. The call is `unflatten_state_dict(tensors, metadata)`.")
     decoder = Decoder(tensors)
     state = decoder.decode(_read_root(metadata), ())
@@ -126,7 +128,7 @@ def _read_root(metadata: Mapping[str, str] | None) -> Node:
         raise ValueError(f"The metadata is damaged: {METADATA_KEY!r} cannot be read as JSON ({error}).") from None
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is int and version > FORMAT_VERSION:
-        raise ValueError(
+        raise StateMismatchError(
             f"The metadata has format version {version}, and this Accelerate reads up to {FORMAT_VERSION}. Upgrade it."
         )
     if type(version) is not int or version < 1 or "state" not in document:

@@ -37,10 +37,11 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..errors import StateMismatchError
+from ..errors import DamagedCheckpointError, StateMismatchError
 from .layout import MAX_DEPTH, Path, show
+from .stored import MappedTensor, StoredTensor, in_memory
 from .subclass import SUBCLASS, UNSUPPORTED, from_stored, put_together, take_apart, to_stored
-from .tree import is_subclass
+from .tree import is_composite, is_subclass
 
 
 Node: TypeAlias = bool | int | float | str | list[Any] | None
@@ -72,9 +73,11 @@ class Encoder:
     """Turns values into nodes, and collects their tensors in `tensors`."""
 
     def __init__(self) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}
+        self.tensors: dict[str, Any] = {}
         # The ids of the containers around the current value, by which a cycle is noticed.
         self.ancestors: set[int] = set()
+        # Tied names share one `StoredTensor`, which is read once.
+        self.stored: dict[StoredTensor, Node] = {}
         # The memory that `tensors` already use. safetensors refuses two tensors that share memory.
         self.storages: set[tuple[torch.device, int]] = set()
         # The node of each distinct view of memory, so that a tied weight is stored once. The tensor is kept with its
@@ -100,12 +103,16 @@ class Encoder:
             return [kind.__name__, str(value)]
         if kind is torch.Size:
             return ["Size", *value]
-        if kind in (torch.Tensor, torch.nn.Parameter) and not hashed:
-            return self.encode_tensor(value, path)
+        if kind in (torch.Tensor, torch.nn.Parameter, MappedTensor) and not hashed:
+            return self.encode_tensor(in_memory(value), path)
+        if kind is StoredTensor and not hashed:
+            if value not in self.stored:
+                self.stored[value] = self.encode_stored(value, path)
+            return self.stored[value]
         if kind in _COLLECTIONS.values() or (isinstance(value, Mapping) and not hashed):
             return self.encode_container(value, path, hashed)
-        if is_subclass(value) and not hashed:
-            _, *settings, parts = to_stored(take_apart(value))
+        if (is_subclass(value) or is_composite(value)) and not hashed:
+            _, *settings, parts = to_stored(value if is_composite(value) else take_apart(value))
             return ["subclass", self.encode(settings, path), self.encode(parts, path)]
         what = "a key or set member" if hashed else "a value"
         raise TypeError(
@@ -149,6 +156,9 @@ class Encoder:
             self.views[view] = (tensor, ["complex_tensor" if tensor.is_complex() else "tensor", name])
         return self.views[view][1]
 
+    def encode_stored(self, stored: StoredTensor, path: Path) -> Node:
+        return self.encode_tensor(stored.full_tensor(), path)
+
     def unshared(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` as safetensors takes it: contiguous, real, and on memory that no earlier tensor uses."""
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
@@ -176,9 +186,9 @@ def _damaged(path: Path, node: object) -> ValueError:
 class Decoder:
     """Turns nodes back into values. `used` has those of `tensors` that a node has named."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, torch.Tensor | StoredTensor]) -> None:
         self.tensors = tensors
-        self.used: dict[str, torch.Tensor] = {}
+        self.used: dict[str, torch.Tensor | StoredTensor] = {}
 
     def decode(self, node: Node, path: Path) -> Any:
         match node:
@@ -205,9 +215,15 @@ class Decoder:
 
     def decode_subclass(self, settings: list[Any], parts: dict[str, Any], path: Path) -> Any:
         try:
-            return put_together(from_stored((SUBCLASS, *settings, parts)))
+            composite = from_stored((SUBCLASS, *settings, parts))
+            if any(isinstance(part, StoredTensor) for part in composite.leaves().values()):
+                return composite
+            # A subclass may use its parts in ways that a `MappedTensor` does not see, so they are checked now.
+            return put_together(composite.map(in_memory))
         except StateMismatchError as error:
-            raise ValueError(f"The tensor at {_named(path)} {error}") from None
+            raise StateMismatchError(f"The tensor at {_named(path)} {error}") from None
+        except DamagedCheckpointError:
+            raise
         except UNSUPPORTED as error:
             raise _damaged(path, tuple(settings)) from error
 
@@ -217,11 +233,11 @@ class Decoder:
             raise _damaged(path, nodes)
         return keys
 
-    def decode_tensor(self, name: str, is_complex: bool, path: Path) -> torch.Tensor:
+    def decode_tensor(self, name: str, is_complex: bool, path: Path) -> torch.Tensor | StoredTensor:
         if name not in self.tensors:
             raise ValueError(f"The tensor {name!r} for {_named(path)} is missing. Is the metadata from another file?")
         if name not in self.used:
-            tensor = self.tensors[name]
+            tensor: Any = in_memory(self.tensors[name]) if is_complex else self.tensors[name]
             if is_complex and tensor.data_ptr() % (2 * tensor.itemsize):
                 # A file aligns it for its real dtype only, and torch crashes on a misaligned complex number.
                 tensor = tensor.clone()
@@ -235,7 +251,7 @@ class Decoder:
 def _is_key(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_key, value))
-    return not isinstance(value, (dict, list, set, torch.Tensor))
+    return not isinstance(value, (dict, list, set, torch.Tensor, StoredTensor))
 
 
 def _decode_leaf(node: Node) -> object:

@@ -18,6 +18,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..geometry.boxes import split
+from ..geometry.extents import FileViews
 from ..geometry.shard import Shard
 from .tree import rebuild
 
@@ -25,10 +26,12 @@ from .tree import rebuild
 _TENSORS = 64
 
 
-def sample(tree: Any) -> str:
+def sample(tree: Any, skip_files: bool = False) -> str:
     """The shapes and first few values of some of the whole tensors among the shards in `tree`."""
     shards: list[Shard] = []
     rebuild(tree, lambda value, _: shards.append(value) if isinstance(value, Shard) and value.is_whole else None)
+    if skip_files:
+        shards = [shard for shard in shards if type(shard.views) is not FileViews]
     # Frozen tensors are equal in any two states, so sample many. A prime stride avoids picking one kind only.
     chosen = shards if len(shards) <= _TENSORS else [shards[i * 7919 % len(shards)] for i in range(_TENSORS)]
     return repr([(shard.shape, shard.view(next(split(shard.boxes[0], 8))).tolist()) for shard in chosen])

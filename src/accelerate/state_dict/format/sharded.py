@@ -32,6 +32,7 @@ import torch
 from ..errors import StateMismatchError, name_processes
 from ..geometry.boxes import Boxes, Shape, cached, covers, index_of, unique_parts, whole
 from ..geometry.composite import Composite
+from ..geometry.extents import Extent
 from ..geometry.shard import Shard
 from . import subclass
 from .layout import HEADER, Path, at, new_header, process_key, read_header
@@ -43,6 +44,8 @@ SHARDED_VERSION = 2
 # A reference is `(TENSOR, shape, dtype, boxes, position of the first box's stack in "tensors", row)`. In version 1 it
 # has no row, and the tensors there are the pieces themselves.
 TENSOR = f"{HEADER}.tensor"
+# In that header: for each of "tensors", the process that writes it to a folder. Several may hold a replica of it.
+WRITERS = "writers"
 _DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 _PROCESS_KEY = re.compile(r"process_\d+")
@@ -219,6 +222,8 @@ def _geometry(shape: Any, boxes: Any) -> tuple[Shape, Boxes]:
 
 
 def _has_data(tensor: Any, dtype: torch.dtype) -> bool:
+    if isinstance(tensor, Extent):
+        return can_hold(tensor.layout, dtype)
     return is_dense(tensor) and can_hold(tensor, dtype) and not tensor.is_meta
 
 

@@ -21,13 +21,18 @@ notes those in the state's header.
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..geometry.boxes import index_of, whole
-from ..geometry.shard import CPU, Shard
+from ..geometry.boxes import index_of, split, whole
+from ..geometry.extents import Extent, FileViews, Piece, read
+from ..geometry.shard import CPU, Shard, prepare_reads
+from ..torch_adapter import swap_data
+from .tree import rebuild
 
 
 # In a header: the entries that this kind of checkpoint may lack, such as the dataloaders in a folder from `save_state`.
@@ -38,19 +43,50 @@ LIBRARY = "library"
 TRANSFORMERS, PEFT = "transformers", "peft"
 # In the header of a PEFT adapter: the options that scale its weights, such as `lora_alpha`.
 SCALING = "scaling"
+# Bounds the buffer that a download needs beside the tensor that it fills.
+_READ_ELEMENTS = 1 << 22
 
 
 class StoredTensor(Shard):
-    """A whole tensor whose boxes lie in one or more mapped files. Saving or copying it gives an ordinary tensor."""
+    """A whole tensor whose boxes lie in files, and have not been read. Saving or copying it gives an ordinary tensor."""
 
-    __slots__ = ()
+    # `save_id` names the sharded save that it is from, by which processes can tell that they read the same save.
+    __slots__ = ("save_id",)
+
+    def __init__(self, *args: Any, save_id: str | None = None) -> None:
+        super().__init__(*args)
+        self.save_id = save_id
+
+    @classmethod
+    def of(cls, extent: Extent) -> StoredTensor:
+        boxes = whole(extent.shape)
+        return cls(boxes[0][1], extent.dtype, boxes, FileViews((extent,)))
 
     def full_tensor(self) -> torch.Tensor:
         """Its values, in new memory."""
         full, outer = torch.empty(self.shape, dtype=self.dtype, device=CPU), whole(self.shape)[0]
-        for box, view in zip(self.boxes, self.views):
-            full[index_of(box, outer)].copy_(view)
+        deque(prepare_reads([(self, self.boxes)]), maxlen=0)
+        for held in self.boxes:
+            for box in split(held, _READ_ELEMENTS):
+                full[index_of(box, outer)].copy_(self.view(box))
         return full
+
+    def simplified(self) -> torch.Tensor | StoredTensor:
+        """A `torch.Tensor` in its place, if that costs no download and no copy, or if it is a single number."""
+        if not math.prod(self.shape):
+            return torch.empty(self.shape, dtype=self.dtype, device=CPU)
+        piece = whole_piece(self)
+        if not isinstance(piece, Extent):
+            return self if piece is None else piece
+        if piece.layout.is_meta:
+            return read(piece) if math.prod(self.shape) == 1 else self
+        if not piece.file.has_checksums:
+            return piece.layout
+        # A row of a stack would otherwise be sliced again for each use.
+        self.views = FileViews((piece,))
+        tensor = piece.layout.as_subclass(MappedTensor)
+        tensor.stored, tensor.unchecked = self, piece.layout
+        return tensor
 
     def __reduce__(self) -> Any:
         return self.full_tensor().__reduce_ex__(2)
@@ -59,12 +95,69 @@ class StoredTensor(Shard):
         return f"StoredTensor(shape={self.shape}, dtype={self.dtype}, pieces={len(self.boxes)})"
 
 
-class LazyViews(Sequence[torch.Tensor]):
+TENSOR_TYPES = (torch.Tensor, StoredTensor)
+# What can be asked of a `MappedTensor` without reading its values.
+_PROPERTIES = "shape dtype device layout ndim itemsize nbytes requires_grad is_cpu is_meta is_quantized".split()
+_DESCRIPTIONS = {
+    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "__len__", "is_floating_point")),
+}
+
+
+class MappedTensor(torch.Tensor):
+    """
+    A tensor in a mapped file, whose checksums have not been compared yet. Checking every tensor when a checkpoint is
+    opened would make each process read all of it. So a load takes `stored`, and checks only the part that it needs. Any
+    other use of the values checks the whole tensor, and turns this object into an ordinary `torch.Tensor`.
+    """
+
+    stored: StoredTensor
+    # An ordinary tensor on the same memory.
+    unchecked: torch.Tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DESCRIPTIONS:
+            return func(args[0].unchecked, *args[1:], **kwargs or {})
+        rebuild((args, kwargs), lambda value, _: value.check() if type(value) is cls else None)
+        return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Constructors such as `torch.tensor`, and TorchScript, pass by `__torch_function__` and arrive here."""
+        args, kwargs = rebuild((args, kwargs), lambda value, _: value.stored.views[0] if type(value) is cls else value)
+        return func(*args, **kwargs or {})
+
+    def check(self) -> torch.Tensor:
+        # Taking a view from a file is what compares the checksums.
+        swap_data(self, self.stored.views[0].detach())
+        self.__class__ = torch.Tensor  # type: ignore[assignment]
+        vars(self).clear()
+        return self
+
+
+def in_memory(value: Any) -> Any:
+    """`value`, or an ordinary and checked tensor if it is one that `read_state_dict` has left in its file."""
+    if isinstance(value, StoredTensor):
+        return value.full_tensor()
+    return value.check() if type(value) is MappedTensor else value
+
+
+def whole_piece(value: object) -> Piece | None:
+    """If `value` is a tensor that lies in one piece in a file: that piece, still unread."""
+    stored = value.stored if type(value) is MappedTensor else value
+    if not (isinstance(stored, StoredTensor) and stored.is_whole and isinstance(stored.views, FileViews)):
+        return None
+    piece = stored.views.pieces[0]
+    return piece if piece.dtype == stored.dtype else None
+
+
+class LazyViews(Sequence[Any]):
     """Views that `make` gives when they are used. Of all the pieces in a checkpoint, one process needs few."""
 
     __slots__ = ("length", "make")
 
-    def __init__(self, length: int, make: Callable[[int], torch.Tensor]) -> None:
+    def __init__(self, length: int, make: Callable[[int], Piece]) -> None:
         self.length, self.make = length, make
 
     def __len__(self) -> int:
@@ -72,9 +165,3 @@ class LazyViews(Sequence[torch.Tensor]):
 
     def __getitem__(self, i: Any) -> Any:
         return self.make(range(self.length)[i])
-
-
-class ComputedViews(LazyViews):
-    """These are no views of a file: `make` computes them, in new memory."""
-
-    __slots__ = ()

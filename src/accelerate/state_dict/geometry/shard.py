@@ -20,12 +20,13 @@ to know which engine that was.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 
 from .boxes import Box, Boxes, Shape, covers, index_of, overlaps, whole
+from .extents import Extent, FileViews, Piece, TensorFile, read
 
 
 CPU = torch.device("cpu")
@@ -77,6 +78,10 @@ class Shard:
 
     def view(self, box: Box) -> torch.Tensor:
         """The data in `box`: a view if one of `boxes` contains it, and otherwise a copy put together from several."""
+        if type(self.views) is FileViews:
+            boxes, pieces = self.unread_parts(box)
+            views = list(map(read, pieces))
+            return views[0] if len(views) == 1 else Shard(self.shape, self.dtype, boxes, views).view(box)
         if len(self.boxes) == 1:
             held = self.boxes[0]
             return self.views[0] if held is box or held == box else self.views[0][index_of(box, held)]
@@ -88,6 +93,17 @@ class Shard:
         for i, part in parts:
             joined[index_of(part, box)].copy_(self.views[i][index_of(part, self.boxes[i])])
         return joined
+
+    def unread_parts(self, box: Box) -> tuple[Boxes, list[Piece]]:
+        """For a shard that lies in files: the part of `box` in each piece that it overlaps, and that slice of the piece."""
+        pieces = cast(FileViews, self.views).pieces
+        if box in self.boxes:
+            return (box,), [pieces[self.boxes.index(box)]]
+        parts = overlaps(self.boxes, box)
+        slices = [
+            pieces[i] if part == self.boxes[i] else pieces[i][index_of(part, self.boxes[i])] for i, part in parts
+        ]
+        return tuple(part for _, part in parts), slices
 
 
 class SavedTensor(Shard):
@@ -115,6 +131,20 @@ class SavedTensor(Shard):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SavedTensor, (self.shape, self.dtype, self.index, self.number, (), (), self.placement)
+
+
+def prepare_reads(reads: Iterable[tuple[Shard, Boxes]]) -> Iterator[None]:
+    """
+    Tell the files that shards lie in which boxes are about to be read, in that order. A local file checks them now, and
+    a remote file plans its downloads. This yields now and then, so that a caller can let other processes know of it.
+    """
+    extents: dict[type[TensorFile], list[Extent]] = {}
+    for shard, boxes in reads:
+        if type(shard.views) is FileViews:
+            for piece in (piece for box in boxes for piece in shard.unread_parts(box)[1] if type(piece) is Extent):
+                extents.setdefault(type(piece.file), []).append(piece)
+    for kind, in_order in extents.items():
+        yield from kind.prepare(in_order)
 
 
 def new_tensor(shape: Shape, dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:

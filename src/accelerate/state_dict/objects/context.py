@@ -51,6 +51,8 @@ class Described:
     header: dict[str, dict[str, Any]] = field(default_factory=dict)
     # If the state cannot be mapped back to whole tensors, and is kept as each process has it: the reason.
     not_reshardable: str | None = None
+    # The values of `state` that training keeps equal between replicas: parameters and their optimizer state.
+    trained: list[object] = field(default_factory=list)
 
 
 @dataclass

@@ -204,6 +204,8 @@ class SavedFacts:
     parameters: int = 0
     # Whether the job has a model that no engine shards or keeps equal between the processes.
     has_unmanaged_model: bool = False
+    # The sharded saves in whose files some of its tensors still lie.
+    folder_ids: tuple[str, ...] = ()
 
 
 def require_same_save(everyone: Sequence[SavedFacts]) -> list[str]:
@@ -212,7 +214,7 @@ def require_same_save(everyone: Sequence[SavedFacts]) -> list[str]:
         raise StateMismatchError(
             f"The processes were given states with different entries, and nothing was loaded. {ONE_STATE}"
         )
-    if _differ(facts.save_ids for facts in everyone):
+    if _differ(facts.save_ids for facts in everyone) or _differ(f.folder_ids for f in everyone if f.folder_ids):
         raise StateMismatchError(
             "The processes were given sharded dicts from different saves, and nothing was loaded."
         )

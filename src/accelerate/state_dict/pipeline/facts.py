@@ -109,8 +109,11 @@ def given(state: Any) -> Given:
     return Given.EMPTY if is_empty(state) else Given.STATE
 
 
-def saved_facts(saved: SavedState, targets: Targets, ctx: LoadContext) -> SavedFacts:
-    """The facts about the state that this process has read for itself."""
+def saved_facts(saved: SavedState, targets: Targets, ctx: LoadContext, thorough: bool) -> SavedFacts:
+    """
+    The facts about the state that this process has read for itself. Tensors that still lie in the files of a sharded
+    save are vouched for by its id. Only the `thorough` facts sample them too, for when a process has already read some.
+    """
     states = saved.shared_sections(targets)
 
     def of_kind(*kinds: type[Target]) -> list[Any]:
@@ -124,10 +127,14 @@ def saved_facts(saved: SavedState, targets: Targets, ctx: LoadContext) -> SavedF
     if saved.save_ids:
         # The id of a sharded save proves more than a sample could. Only plain values may have been edited since.
         return SavedFacts(entries, tuple(saved.save_ids), checksum(values))
-    values += sample(of_kind(ModelTarget, OptimizerTarget)) + repr(_numbers_and_strings(of_kind(ValueTarget)))
+    weights = of_kind(ModelTarget, OptimizerTarget)
+    values += sample(weights, skip_files=bool(saved.folder_ids) and not thorough) + repr(
+        _numbers_and_strings(of_kind(ValueTarget))
+    )
     return SavedFacts(
         entries,
         save_ids=(),
+        folder_ids=tuple(sorted(saved.folder_ids)),
         values=checksum(values),
         steps=checksum(repr(list(map(_latest_step, of_kind(OptimizerTarget))))),
         learning_rates=checksum(repr([as_number(find(group, ("lr",))) for group in groups])),

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import NotReshardableError
+from ..files import job
 from ..format.bound import with_advice
 from ..format.layout import HEADER, new_header
 from ..format.placements import as_header, with_header
@@ -40,6 +41,7 @@ from .pack import pack
 from .replicas import add_own_values, replicas_of
 from .stages import align_groups
 from .targets import AbsentTarget, Node, Targets, open_call
+from .writers import fingerprints, note_writers, trained_values
 
 
 if TYPE_CHECKING:
@@ -87,11 +89,14 @@ def get(accelerator: Accelerator, obj: Any, options: GetOptions, unwrap: bool, o
     # 3. Copy the tensors. In the sharded form each process keeps its own, and in the full form they are gathered.
     if options.form == "sharded":
         with call.step():
-            state = pack(described, call, out)
+            state, contents = pack(described, call, out)
+        if call.comm.size > 1:
+            note_writers(state, contents, call.exchange(lambda: fingerprints(contents)), call.comm.rank)
     else:
         # The main process first learns of the entries that only others have. Both of these are collectives.
         merge_keys(call, [find(described.state, path) for path in described.per_process_keys], to_all=False)
         state = gather(with_header(described.state, as_header(described.placements)), call, options.all_processes, out)
+        job.note_snapshot(state)
 
     call.comm.leave()
     return state, ctx.warnings
@@ -138,6 +143,8 @@ def _check(options: GetOptions, unwrap: bool, out: Any) -> None:
     options.check()
     if out is not None and not isinstance(out, (Mapping, list, tuple)):
         raise TypeError(f"`out` must be an earlier result of the same call, not a `{type(out).__name__}`.")
+    # `out` is about to be overwritten. Waiting before the first collective lets the others wait without a device.
+    job.wait_for_writes_of(out)
 
 
 def _describe(target: Target, form: str, ctx: GetContext) -> Described:
@@ -173,7 +180,8 @@ def _apply_verdict(
 def _assemble(targets: Targets, parts: Mapping[Target, Described], ctx: GetContext) -> Described:
     """Nest the targets' descriptions as the targets were nested, under one header."""
     whole, header = Described(_nested(targets.tree, parts)), new_header(ctx.size)
-    for part in parts.values():
+    for target, part in parts.items():
+        whole.trained += trained_values(target, part, ctx)
         whole.per_process_keys += part.per_process_keys
         whole.placements.update(part.placements)
         for key, entries in part.header.items():

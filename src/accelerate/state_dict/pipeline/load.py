@@ -28,8 +28,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..api import LoadResult
-from ..errors import ProcessLostError
+from ..errors import FILE_ERRORS, ProcessLostError
+from ..files import job
+from ..files.progress import progress_bar
 from ..format.layout import show
+from ..geometry.boxes import volume
 from ..geometry.shard import CPU, SavedTensor, Shard, whole_shard
 from ..objects.base import LoadPlan, Target
 from ..objects.context import LoadContext
@@ -77,9 +80,9 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
         saved = SavedState() if from_main and ctx.rank else read_sections(state, targets, ctx)
         pickled_outline = pickle.dumps(saved.outline) if from_main else b""
         if not from_main and ctx.size > 1:
-            step.compare = repr(saved_facts(saved, targets, ctx))
+            step.compare = repr(saved_facts(saved, targets, ctx, thorough=False))
     if step.differs:
-        everyone = call.exchange(lambda: saved_facts(saved, targets, ctx))
+        everyone = call.exchange(lambda: saved_facts(saved, targets, ctx, thorough=True))
         with call.step():
             ctx.warnings += require_same_save(everyone)
 
@@ -118,9 +121,14 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
     deliveries = plan_deliveries(reads, saved.tensors, from_main, call, mover)
 
     # 6. Write the targets, one after the other.
-    for position, ((target, plan), deliver) in enumerate(zip(plans.items(), deliveries)):
-        hooks_need_gather = allocating.any_flag and target.kind == "model"
-        _write(target, plan, deliver, hooks_need_gather, _progress(target, list(plans)[:position]), ctx)
+    sizes = (volume(box) * shard.dtype.itemsize for items in reads for _, shard in items for box in shard.boxes)
+    with progress_bar("Loading the state", sizes) as mover.on_copy:
+        for position, ((target, plan), deliver) in enumerate(zip(plans.items(), deliveries)):
+            hooks_need_gather = allocating.any_flag and target.kind == "model"
+            _write(target, plan, deliver, hooks_need_gather, _progress(target, list(plans)[:position]), ctx)
+    # Weights alone, such as pretrained ones, are how a run starts. Anything more means that it has resumed.
+    if any(target.kind != "model" for target in plans):
+        job.note_progress()
     if call.runtime.is_lazy:
         # Otherwise what hooks and custom objects copied would become part of the first training step's graph.
         with call.step("Every target had been written by then."):
@@ -148,7 +156,7 @@ def _write(
             plan.commit(ctx)
     except ProcessLostError:
         raise
-    except RuntimeError:
+    except (RuntimeError, *FILE_ERRORS):
         # A step raises on every process, so all come here. The engine's copies must follow a partial write too.
         plan.refresh(ctx)
         raise

@@ -37,6 +37,7 @@ from ..transport.call import Call
 from ..transport.comm import BUCKET_BYTES
 from ..transport.mover import Mover
 from ..transport.stacks import fill_on_host
+from .writers import Content
 
 
 class _Stack(NamedTuple):
@@ -50,11 +51,18 @@ class _Stack(NamedTuple):
     dtype: torch.dtype
     # For each shard in the stack, its views of those boxes.
     views: list[Sequence[torch.Tensor]]
+    # Each place in the state that has one of those shards, as its row followed by its path.
+    paths: list[Path]
+    # Whether the shards are among `Described.trained`.
+    is_trained: bool
 
 
-def pack(described: Described, call: Call, out: Any) -> dict[str, Any]:
-    """This process's sharded dict. It takes over the tensors of the earlier result `out` that still fit."""
-    state, stacks = _with_references(described.state)
+def pack(described: Described, call: Call, out: Any) -> tuple[dict[str, Any], list[Content]]:
+    """
+    This process's sharded dict, and what each of its tensors holds. It takes over the tensors of the earlier result
+    `out` that still fit.
+    """
+    state, stacks = _with_references(described.state, set(map(id, described.trained)))
     spares = iter(sharded.tensors_of(out, call.comm.rank))
     tensors: list[torch.Tensor] = []
     for stack in stacks:
@@ -64,33 +72,42 @@ def pack(described: Described, call: Call, out: Any) -> dict[str, Any]:
             tensors.append(spare if is_reusable(spare, shape, stack.dtype) else new_tensor(shape, stack.dtype))
     _fill(tensors, stacks, call.runtime.mover(sends=False))
     header = {"save_id": call.id, **as_header(described.placements)}
-    return sharded.new_dict(state, tensors, described.per_process_keys, call.comm.rank, call.comm.size, header)
+    places = [(stack, box) for stack in stacks for box in stack.boxes]
+    contents = [Content(tensor, stack.paths, box, stack.is_trained) for tensor, (stack, box) in zip(tensors, places)]
+    own = sharded.new_dict(state, tensors, described.per_process_keys, call.comm.rank, call.comm.size, header)
+    return own, contents
 
 
-def _with_references(described: Any) -> tuple[Any, list[_Stack]]:
+def _with_references(described: Any, trained: set[int]) -> tuple[Any, list[_Stack]]:
     """Give each shard a row in a stack. Returns the state with a reference to that row in its place, and the stacks."""
     stacks: list[_Stack] = []
-    open_stacks: dict[tuple[Boxes, torch.dtype], _Stack] = {}
+    open_stacks: dict[tuple[bool, Boxes, torch.dtype], _Stack] = {}
     # Tied weights are one shard, and get one row.
     references: dict[Shard, tuple[object, ...]] = {}
+    stack_of: dict[Shard, _Stack] = {}
 
-    def leaf(value: Any, _: Path) -> Any:
+    def leaf(value: Any, path: Path) -> Any:
         if type(value) is Shard:
-            return reference_to(value)
-        return to_stored(value.map(reference_to)) if type(value) is Composite else value
+            return reference_to(value, path)
+        return to_stored(value.map(lambda part: reference_to(part, path))) if type(value) is Composite else value
 
-    def reference_to(shard: Shard) -> tuple[object, ...]:
+    def reference_to(shard: Shard, path: Path) -> tuple[object, ...]:
         reference = references.get(shard)
         if reference is None:
             boxes, dtype, views = shard.boxes, shard.dtype, shard.views
-            stack = open_stacks.get((boxes, dtype))
+            is_trained = id(shard) in trained
+            key = is_trained, boxes, dtype
+            stack = open_stacks.get(key)
             if stack is None or len(stack.views) == stack.room:
                 first = stacks[-1].first + len(stacks[-1].boxes) if stacks else 0
                 room = BUCKET_BYTES // max(sum(map(volume, boxes)) * dtype.itemsize, 1)
-                stack = open_stacks[boxes, dtype] = _Stack(first, max(room, 1), boxes, dtype, [])
+                stack = open_stacks[key] = _Stack(first, max(room, 1), boxes, dtype, [], [], is_trained)
                 stacks.append(stack)
             reference = references[shard] = sharded.new_reference(shard, stack.first, len(stack.views))
             stack.views.append(views)
+            stack_of[shard] = stack
+        # Under each of its names, since a shard that is also under this process's own key is no replica.
+        stack_of[shard].paths.append((reference[-1], *path))
         return reference
 
     return rebuild(described, leaf, stop=is_composite), stacks

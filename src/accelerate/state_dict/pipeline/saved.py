@@ -31,7 +31,7 @@ from ..errors import StateMismatchError
 from ..format.layout import HEADER, Path, at, read_header, show
 from ..format.placements import header_of, read_placements
 from ..format.sharded import is_sharded, refuse_bare_part, unpack
-from ..format.stored import OPTIONAL
+from ..format.stored import OPTIONAL, MappedTensor, StoredTensor
 from ..format.subclass import leaves
 from ..format.tree import copy_to_cpu, find, is_dense, rebuild
 from ..geometry.boxes import Boxes, Shape, whole
@@ -91,6 +91,8 @@ class SavedState:
     empty_targets: list[Path] = field(default_factory=list)
     # The id of each sharded save that is part of the state.
     save_ids: list[str] = field(default_factory=list)
+    # Likewise for the sharded saves that `read_state_dict` has put together, and that its tensors still lie in.
+    folder_ids: set[str] = field(default_factory=set)
 
     def shared_sections(self, targets: Targets) -> dict[Target, Any]:
         """The saved state of each target that every process has."""
@@ -173,7 +175,7 @@ class _Reader:
 
     def apply_placements(self) -> None:
         for tensor, placement in self.placements:
-            saved, _ = self.seen.get(id(tensor), (None, None))
+            saved, _ = self.seen.get(id(tensor.stored if type(tensor) is MappedTensor else tensor), (None, None))
             if isinstance(saved, SavedTensor):
                 saved.placement = placement
 
@@ -236,12 +238,16 @@ class _Reader:
         seen = self.seen.get(id(value))
         if seen is not None:
             return seen[0]
+        if type(value) is MappedTensor:
+            return self._read_value(value.stored, path)
         if type(value) is torch.Tensor and value.is_cpu and is_dense(value):
             # This is nearly every tensor of a state, and no engine has anything to say about it.
             boxes = whole(value.shape)
             saved: Any = self._add_tensor(boxes[0][1], value.dtype, boxes, (value,))
         elif isinstance(value, Shard):
             saved = self._add_tensor(value.shape, value.dtype, value.boxes, value.views)
+            if isinstance(value, StoredTensor) and value.save_id:
+                self.saved.folder_ids.add(value.save_id)
         elif is_dense(value):
             saved = self._read_live_tensor(value, path)
         else:

@@ -31,7 +31,7 @@ from typing import NoReturn, TypeVar
 
 import torch
 
-from ..errors import NotReshardableError, ProcessLostError, StateMismatchError, by_process
+from ..errors import FILE_ERRORS, NotReshardableError, ProcessLostError, StateMismatchError, by_process
 from .rendezvous import name_job
 from .runtime import Runtime
 
@@ -100,7 +100,8 @@ class Call:
     def step(self, progress: str = "") -> Iterator[Step]:
         """
         Run the block, then raise everywhere if it raised anywhere. Nothing that can fail on one process alone may come
-        before a collective in the block. `progress` says how far the call got, and makes any error a `RuntimeError`.
+        before a collective in the block. `progress` says how far the call got, and makes any error but those of files a
+        `RuntimeError`.
         """
         step = Step()
         with _caught() as errors:
@@ -132,7 +133,7 @@ class Call:
         kind: type[Exception] = RuntimeError
         if error is None:
             message = ""
-        elif type(error) in _PLAIN_ERRORS and not progress and str(error):
+        elif type(error) in FILE_ERRORS or (type(error) in _PLAIN_ERRORS and not progress and str(error)):
             kind, message = type(error), str(error)
         else:
             message = f"{type(error).__name__}: {error}"

@@ -22,16 +22,17 @@ overwrite live tensors, need no further decisions.
 from __future__ import annotations
 
 import pickle
+import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from ..geometry.boxes import Boxes, alike
-from ..geometry.shard import SavedTensor, Shard
+from ..geometry.boxes import Boxes, alike, whole
+from ..geometry.shard import SavedTensor, Shard, prepare_reads
 from . import stacks
 from .call import Call
 from .mover import Mover, Part, into_destinations, run_rounds
@@ -46,6 +47,7 @@ _NOTHING: _Need = ((), torch.uint8)
 # A key names a read on every process. It is the index of the saved tensor, plus this for each earlier read of that same
 # tensor, as when weights that were tied load into weights that are not.
 _REREAD = 1 << 32
+_ROUND_SECONDS = 1
 
 
 class _Schedule(NamedTuple):
@@ -61,6 +63,7 @@ def plan_deliveries(
 ) -> list[Callable[[], None]]:
     """For each target's `reads`, the function that carries them out. `tensors` are those of this process's state."""
     if not from_main:
+        _prepare(((saved, shard.boxes) for items in reads for saved, shard in items), call)
         return [partial(_copy, items, mover) for items in reads]
     comm = call.comm
 
@@ -75,9 +78,31 @@ def plan_deliveries(
         planned = [_schedule(each, tensors, mover) for each in zip(*map(pickle.loads, requests))]
         blob = pickle.dumps([schedule for schedule, _ in planned])
     schedules = pickle.loads(comm.broadcast(blob))
+    _prepare((read for schedule, _ in planned for read in _reads_on_main(schedule, tensors)), call)
     if comm.rank:
         return [partial(_receive, schedule, own, mover) for schedule, own in zip(schedules, destinations)]
     return [partial(_send, *each, own, tensors, mover) for each, own in zip(planned, destinations)]
+
+
+def _prepare(reads: Iterable[tuple[Shard, Boxes]], call: Call) -> None:
+    """
+    Let the files that a state lies in check what this process will read, before any target is written. That reads the
+    data from the disk, so it is done in rounds: a process with nothing to check must not wait long in one collective.
+    """
+    work = prepare_reads(reads)
+    while True:
+        with call.step() as step:
+            deadline = time.monotonic() + _ROUND_SECONDS
+            step.flag = any(time.monotonic() > deadline for _ in work)
+        if not step.any_flag:
+            return
+
+
+def _reads_on_main(schedule: _Schedule, tensors: Sequence[SavedTensor]) -> Iterator[tuple[Shard, Boxes]]:
+    """What the main process reads for all processes, in the order in which it sends it."""
+    for runs in schedule.rounds:
+        for saved in (tensors[key % _REREAD] for _, run in runs for key in run):
+            yield saved, whole(saved.shape)
 
 
 def _copy(reads: Sequence[ReadItem], mover: Mover) -> None:

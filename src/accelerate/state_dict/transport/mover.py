@@ -131,6 +131,8 @@ class Mover:
         wire = comm.device if remote else device if self.pinned else torch.device("cpu")
         self.stages = [Stage(wire, device, BUCKET_BYTES if remote or self.pinned else 0) for _ in range(_IN_FLIGHT)]
         self._errors = _Postponed()
+        # Is called with the bytes of each copy within this process, for a progress bar.
+        self.on_copy: Callable[[int], object] = lambda _: None
         # How many more brief runs may pass before the processes have to wait for each other.
         self._brief_runs_left = 1
 
@@ -314,6 +316,7 @@ class Mover:
                     stage.unpack(flat, destinations)
                     pairs = [pair for pair, done in zip(pairs, staged) if not done]
             stage.copy(pairs)
+            self.on_copy(sum(message.nbytes for message in messages))
         for _ in range(_IN_FLIGHT - 1):
             yield
         with self._errors:

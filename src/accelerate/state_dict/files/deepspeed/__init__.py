@@ -21,7 +21,6 @@ files, and `zero.py` and `stage0.py` find each parameter's master and optimizer 
 from __future__ import annotations
 
 import warnings
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +29,8 @@ from ...format.layout import FORMAT_VERSION, HEADER, LOSS_SCALER
 from ...format.tree import find
 from ...objects.names import without_wrappers
 from ..hub import read_hub
-from ..single import inside, reading, unreadable
+from ..single import damaged, inside, reading, unreadable
+from ..storage import Location
 from ..training import training_state
 from .ranks import STATE_FILES, RankFiles
 from .stage0 import read_stage0
@@ -46,18 +46,18 @@ class Checkpoint(NamedTuple):
     processes: int
 
 
-def read_deepspeed(folder: Path) -> Any:
+def read_deepspeed(folder: Location) -> Any:
     latest = folder / "latest"
-    if not any(folder.glob(STATE_FILES)):
+    if not folder.glob(STATE_FILES):
         if not latest.is_file():
             return None
         with reading(latest):
-            tag = latest.read_text().strip()
+            tag = latest.read_bytes().decode().strip()
         if not (tag and inside(latest, tag).is_dir()):
             # The `Trainer` of transformers uploads `latest` to the Hub with the weights, and not the folder.
             if (weights := read_hub(folder)) is not None:
                 return weights
-            raise unreadable(latest, f"it names the folder {tag!r}, and it is missing.")
+            raise damaged(latest, f"it names the folder {tag!r}, and it is missing.")
         folder /= tag
     model, optimizer, scheduler, processes = read_checkpoint(folder)
     schedulers = [] if scheduler is None else [scheduler]
@@ -66,7 +66,7 @@ def read_deepspeed(folder: Path) -> Any:
     return training_state({**entries, "scaler": None}, processes, optional, True, len(schedulers))
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Location) -> Checkpoint:
     """`folder` is that of one tag."""
     files = RankFiles(folder)
     saved = files.models[0]

@@ -17,12 +17,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ...format.tree import find
 from ..pickles import ENUM_MEMBER, Stub
-from ..single import read_file, reading, require_file, unreadable
+from ..single import damaged, read_file, reading, require_file, unreadable
+from ..storage import Location
 from ..training import steps_in
 
 
@@ -41,8 +41,8 @@ _SPLIT = "is from a model that was split into stages, slices or experts"
 
 
 class RankFiles:
-    def __init__(self, folder: Path) -> None:
-        names = sorted(path.name for path in folder.glob(STATE_FILES))
+    def __init__(self, folder: Location) -> None:
+        names = [path.name for path in folder.glob(STATE_FILES)]
         for name in names:
             if not _DATA_PARALLEL.fullmatch(name):
                 raise _unsupported(folder / name, _SPLIT)
@@ -69,13 +69,13 @@ class RankFiles:
             self.models += map(_open, self.model_paths[1 : None if first.get("frozen_param_shapes") else 2])
         _compare(self.model_paths, [model.get("global_steps") for model in self.models], "steps")
 
-        self.optimizer_paths: list[Path] = []
+        self.optimizer_paths: list[Location] = []
         # For each process: the state of the class that DeepSpeed wraps the optimizer in.
         self.optimizers: list[dict[str, Any]] = []
         if first.get("param_shapes"):
             self._open_optimizers(folder, names)
 
-    def _open_optimizers(self, folder: Path, names: Sequence[str]) -> None:
+    def _open_optimizers(self, folder: Location, names: Sequence[str]) -> None:
         kinds = {name.partition("zero")[0]: folder / name for name in names if "optim" in name}
         if len(kinds) > 1:
             raise mixed(kinds["bf16_"], kinds[""], "are of different precisions")
@@ -97,15 +97,15 @@ def inner_state(wrapper: dict[str, Any]) -> Any:
     return wrapper.get("base_optimizer_state", wrapper.get("optimizer_state_dict"))
 
 
-def mixed(path: Path, other: Path, how: str) -> ValueError:
-    return unreadable(path, f"it and {other.name} {how}, so the folder is mixed from different saves.")
+def mixed(path: Location, other: Location, how: str) -> ValueError:
+    return damaged(path, f"it and {other.name} {how}, so the folder is mixed from different saves.")
 
 
-def _unsupported(path: Path, what: str) -> ValueError:
+def _unsupported(path: Location, what: str) -> ValueError:
     return unreadable(path, f"it {what}. Only DeepSpeed's own `load_checkpoint` can load it.")
 
 
-def _open(path: Path) -> dict[str, Any]:
+def _open(path: Location) -> dict[str, Any]:
     saved = read_file(path, allowed=ALLOWED)
     version = find(saved, ("ds_version",))
     # A release may change the layout at any time, which is why the readers also check that every size adds up.
@@ -114,7 +114,7 @@ def _open(path: Path) -> dict[str, Any]:
     return saved
 
 
-def _compare(paths: Sequence[Path], values: Sequence[Any], what: str) -> None:
+def _compare(paths: Sequence[Location], values: Sequence[Any], what: str) -> None:
     for path, value in zip(paths, values):
         if value != values[0]:
             raise mixed(path, paths[0], f"have different {what}, {value} and {values[0]}")

@@ -95,7 +95,9 @@ def _from_flat_groups(
         buffers[tuple(names)] = weights[names[0]].new_empty(0).set_(weights[names[0]].untyped_storage())
     groups = _owners(flats, buffers)
     if None in groups:
-        raise ValueError("Its master weights match none of its weights, so there is no telling which is which.")
+        raise NotImplementedError(
+            "Its master weights match none of its weights, so there is no telling which is which."
+        )
 
     def piece(flat: torch.Tensor, name: str) -> StoredTensor:
         shape, start = tuple(weights[name].shape), weights[name].storage_offset()

@@ -21,25 +21,29 @@ from typing import Any
 
 import torch
 
-from ...format.stored import StoredTensor
+from ...format.stored import StoredTensor, in_memory, whole_piece
 from ...geometry.boxes import Shape, with_item
+from ...geometry.extents import FileViews, Piece
 
 
 class Pieces:
     """`torch.stack` and `torch.cat` take these in place of tensors, and only note where each piece ends up."""
 
-    def __init__(self, shape: Shape, pieces: list[tuple[Shape, torch.Tensor]]) -> None:
+    def __init__(self, shape: Shape, pieces: list[tuple[Shape, Piece]]) -> None:
         # Each piece comes with its offset.
         self.shape, self.pieces = shape, pieces
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Pieces:
-        return cls(tuple(tensor.shape), [((0,) * tensor.ndim, tensor)])
+    def of(cls, tensor: Any) -> Pieces:
+        unread = whole_piece(tensor)
+        return cls(tuple(tensor.shape), [((0,) * len(tensor.shape), in_memory(tensor) if unread is None else unread)])
 
     def stored(self) -> StoredTensor:
         views = [view for _, view in self.pieces]
         boxes = tuple((offset, tuple(view.shape)) for offset, view in self.pieces)
-        return StoredTensor(self.shape, reduce(torch.promote_types, (view.dtype for view in views)), boxes, views)
+        return StoredTensor(
+            self.shape, reduce(torch.promote_types, (view.dtype for view in views)), boxes, FileViews(views)
+        )
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -50,7 +54,9 @@ def _stack(items: Sequence[Pieces], dim: int = 0) -> Pieces:
     dim %= len(items[0].shape) + 1
 
     def unsqueezed(item: Pieces) -> Pieces:
-        pieces = [((*offset[:dim], 0, *offset[dim:]), view.unsqueeze(dim)) for offset, view in item.pieces]
+        pieces = [
+            ((*offset[:dim], 0, *offset[dim:]), view[(slice(None),) * dim + (None,)]) for offset, view in item.pieces
+        ]
         return Pieces((*item.shape[:dim], 1, *item.shape[dim:]), pieces)
 
     return _cat(list(map(unsqueezed, items)), dim)

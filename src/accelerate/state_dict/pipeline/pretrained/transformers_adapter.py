@@ -30,7 +30,7 @@ from transformers.integrations import deepspeed
 
 from ...engines.base import swapped
 from ...errors import StateMismatchError
-from ...format.stored import ComputedViews, StoredTensor
+from ...format.stored import LazyViews, StoredTensor, in_memory
 from ...geometry.boxes import whole
 from ...torch_adapter import plain_entries
 from .pieces import Pieces
@@ -78,7 +78,7 @@ def converted(state: Mapping[str, Any], model: nn.Module, live: Mapping[str, tor
     # A load reads one tensor after the other, so only the latest conversion is worth its memory.
     @lru_cache(maxsize=1)
     def computed(name: str) -> dict[str, torch.Tensor]:
-        return run(name, lambda tensor: tensor)
+        return run(name, in_memory)
 
     def run(name: str, stand_in: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
         converter = copy.deepcopy(by_pattern[groups[name][0][1]])
@@ -89,7 +89,7 @@ def converted(state: Mapping[str, Any], model: nn.Module, live: Mapping[str, tor
 
     def on_demand(name: str, key: str, like: torch.Tensor) -> StoredTensor:
         shape = tuple(like.shape)
-        return StoredTensor(shape, like.dtype, whole(shape), ComputedViews(1, lambda _: computed(name)[key]))
+        return StoredTensor(shape, like.dtype, whole(shape), LazyViews(1, lambda _: computed(name)[key]))
 
     result = {}
     for name, sources in groups.items():
@@ -100,7 +100,7 @@ def converted(state: Mapping[str, Any], model: nn.Module, live: Mapping[str, tor
         elif _only_joins(by_pattern[sources[0][1]].operations):
             result.update({key: pieces.stored() for key, pieces in run(name, Pieces.of).items()})
         else:
-            outputs = run(name, lambda tensor: tensor.to("meta"))
+            outputs = run(name, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
             result.update({key: on_demand(name, key, like) for key, like in outputs.items()})
     return result
 
