@@ -169,6 +169,8 @@ def background(engine, code):
     expected = script.finish_epoch()
     script = Script(engine, 1)
     script.accelerator.load_from_state_dict(read_state_dict("checkpoint"), script["targets"])
+    # That save was made on an epoch's last batch, so that epoch has nothing left.
+    assert script.finish_epoch() == []
     assert script.finish_epoch() == expected
 
 

@@ -88,8 +88,8 @@ def call(*names, may_differ=True, options="", kind=ModelTarget):
 
 class CallTest(unittest.TestCase):
     def test_stages_may_each_pass_their_own_model(self):
-        kinds, one_sided = join_calls([call("stage0", "head"), call("stage1", "head")])
-        assert list(kinds) == [("stage0",), ("head",), ("stage1",)] and one_sided == [("stage0",), ("stage1",)]
+        kinds, on_some_ranks = join_calls([call("stage0", "head"), call("stage1", "head")])
+        assert list(kinds) == [("stage0",), ("head",), ("stage1",)] and on_some_ranks == [("stage0",), ("stage1",)]
 
     @parameterized.expand(
         [
@@ -127,8 +127,10 @@ class LoadTest(unittest.TestCase):
     def test_a_key_is_unexpected_only_if_no_stage_uses_it(self):
         first = report(unexpected=["model/b", "model/x"], used=["model/a"])
         second = report(missing=["model/c"], unexpected=["model/a", "model/x"], used=["model/b"])
-        assert join_reports([first, second], strict=False, has_one_sided=False) == (["model/c"], ["model/x"])
+        assert join_reports([first, second], strict=False, has_absent_targets=False) == (["model/c"], ["model/x"])
 
     def test_one_process_may_not_skip_what_another_loads(self):
         with pytest.raises(ValueError, match="do not agree"):
-            join_reports([report(used=["model/a"]), report(missing=["model/a"])], strict=False, has_one_sided=False)
+            join_reports(
+                [report(used=["model/a"]), report(missing=["model/a"])], strict=False, has_absent_targets=False
+            )

@@ -79,7 +79,7 @@ class LocalOptimizer:
     """Reads and writes an optimizer whose own `state_dict` lists `units`, in their order."""
 
     # Whether some units are idle on some processes, so that no process has the slots of all.
-    keys_differ = False
+    has_per_process_keys = False
     # Whether each group has its parameters in the order that the user gave. If not, the model's order is taken.
     ordered = True
     # Whether the engine has taken frozen and empty parameters out of the groups.

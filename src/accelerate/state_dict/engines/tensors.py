@@ -123,7 +123,7 @@ class PlainTensors:
 
     # State that is not reshardable: each process saves the piece that it has, and can load it only in the same place.
 
-    def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
+    def check_reshardable(self, parameters: Iterable[torch.Tensor]) -> None:
         """Raise `NotReshardableError` if some `parameters` are pieces whose places in the whole model are not known."""
 
     def sharding_spec(self, tensor: torch.Tensor) -> object:

@@ -30,7 +30,7 @@ def is_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
 class RedundancyFreeOptimizer(LocalOptimizer):
     """The outer optimizer has every parameter and the current options. An inner one steps this process's share."""
 
-    keys_differ = True
+    has_per_process_keys = True
 
     def __init__(self, outer: torch.optim.Optimizer, units: Sequence[SteppedTensor]) -> None:
         inner = getattr(outer, "optim", None)

@@ -27,8 +27,8 @@ from typing import Any
 
 import torch
 
-from ..format.bound import unless_bound
 from ..format.layout import HEADER, MAX_DEPTH, Path, process_key
+from ..format.non_reshardable import require_full_form
 from ..format.placements import PLACEMENTS, with_header
 from ..format.sharded import WRITERS, is_sharded, parts_of, unpack
 from ..format.stored import TENSOR_TYPES, StoredTensor, in_memory, whole_piece
@@ -147,6 +147,6 @@ def _unpacked(state: Any, path: Path, is_full: bool) -> Any:
         # A whole piece is a row of a stack. The full form copies it, or `torch.save` would store the other rows too.
         return stored if is_full else stored.simplified()
 
-    state = unless_bound(state, path) if is_full else state
+    state = require_full_form(state, path) if is_full else state
     state = rebuild(state, lambda value, _: tensor(value) if type(value) is Shard else value, path)
     return with_header(state, {PLACEMENTS: header[PLACEMENTS]} if PLACEMENTS in header else {})

@@ -26,8 +26,8 @@ from typing import Any
 import torch
 
 from ..format import subclass
-from ..format.bound import LocalTensor, bind, refusal
 from ..format.layout import Path, at, process_key
+from ..format.non_reshardable import LocalTensor, per_process_state, refusal
 from ..format.tree import find, is_dense, rebuild
 from ..geometry.shard import CPU, Shard, whole_shard
 from ..transport.deliver import ReadItem
@@ -47,7 +47,7 @@ class NonReshardableTarget(Target):
     def describe(self, ctx: GetContext) -> Described:
         if not self.inner.local_keys:
             raise NotImplementedError(self.reason)
-        state = bind(self.inner.describe_local(ctx), self.reason, ctx.rank, ctx.size)
+        state = per_process_state(self.inner.describe_local(ctx), self.reason, ctx.rank, ctx.size)
         return Described(state, per_process_keys=[self.path], not_reshardable=self.reason)
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan:

@@ -26,8 +26,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..errors import StateMismatchError, name_processes
-from ..format.bound import with_advice
 from ..format.layout import Path, at, show
+from ..format.non_reshardable import with_advice
 from .stages import ONE_STATE, Group, common_groups
 
 

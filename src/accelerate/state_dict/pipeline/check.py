@@ -19,8 +19,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import NotReshardableError, StateMismatchError
-from ..format.bound import reason_of, with_advice
 from ..format.layout import Path, at, show
+from ..format.non_reshardable import reason_of, with_advice
 from ..objects.base import CallPlan, LoadPlan, Target
 from ..objects.context import LoadContext
 from ..objects.local import NonReshardableTarget
@@ -57,7 +57,7 @@ def check_the_rest(model_plans: Plans, targets: Targets, outline: Outline, ctx: 
             plan.finish_check(ctx)
     plans = model_plans | _check([target for target in targets.own if target.kind != "model"], outline, ctx)
     _excuse_unsaved(outline.unsaved, ctx)
-    if targets.one_sided:
+    if targets.on_some_ranks:
         # A process that lacks a target cannot know whether the others have anything to write to it. So every process
         # takes the steps of every target, if only to do nothing.
         plans = {target: plans.get(target, CallPlan(lambda: None)) for target in targets.all}

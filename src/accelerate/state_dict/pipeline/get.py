@@ -23,8 +23,8 @@ import torch
 
 from ..errors import NotReshardableError
 from ..files import job
-from ..format.bound import with_advice
 from ..format.layout import HEADER, new_header
+from ..format.non_reshardable import with_advice
 from ..format.placements import as_header, with_header
 from ..format.tree import find
 from ..objects.base import Target

@@ -27,8 +27,8 @@ from typing import NamedTuple
 import torch
 
 from ..engines.gradients import Gradient
-from ..format.bound import reason_of
 from ..format.layout import Path, at
+from ..format.non_reshardable import reason_of
 from ..format.tree import find
 from ..geometry.boxes import Boxes, Shape
 from ..geometry.shard import CPU, Shard

@@ -111,8 +111,8 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
     # a broadcast then settle what it sends to whom.
     with call.step() as allocating:
         if reports:
-            ctx.report.set_keys(*join_reports(reports, options.strict, bool(targets.one_sided)))
-            ctx.report.matched = join_matches(reports, targets.one_sided)
+            ctx.report.set_keys(*join_reports(reports, options.strict, bool(targets.on_some_ranks)))
+            ctx.report.matched = join_matches(reports, targets.on_some_ranks)
         ctx.report.raise_if_any()
         ctx.engine.before_load()
         mover = call.runtime.mover(sends=from_main)

@@ -97,7 +97,7 @@ class SavedState:
     def shared_sections(self, targets: Targets) -> dict[Target, Any]:
         """The saved state of each target that every process has."""
         sections = self.outline.sections
-        shared = [target for target in targets.all if target.path not in targets.one_sided]
+        shared = [target for target in targets.all if target.path not in targets.on_some_ranks]
         return {target: sections[target.path].state for target in shared if target.path in sections}
 
     def per_process_dicts(self, targets: Targets) -> list[dict[Any, Any] | None]:

@@ -56,7 +56,7 @@ def join_calls(everyone: Sequence[CallFacts]) -> tuple[dict[Path, type[Target]],
     """
     kinds = {path: kind for call in everyone for path, kind in call.kinds.items()}
     words = {path: text for call in everyone for path, text in call.words.items()}
-    one_sided = [path for path in kinds if not all(path in call.kinds for call in everyone)]
+    on_some_ranks = [path for path in kinds if not all(path in call.kinds for call in everyone)]
 
     def can_be_absent(path: Path) -> bool:
         # A list has no way to leave out an item, and a per-process target needs an entry from every process.
@@ -66,15 +66,15 @@ def join_calls(everyone: Sequence[CallFacts]) -> tuple[dict[Path, type[Target]],
     are_stages = (
         all(call.may_differ and call.words.items() <= words.items() for call in everyone)
         and len({(call.method, call.options) for call in everyone}) == 1
-        and any(kinds[path] is ModelTarget for path in one_sided)
-        and all(map(can_be_absent, one_sided))
+        and any(kinds[path] is ModelTarget for path in on_some_ranks)
+        and all(map(can_be_absent, on_some_ranks))
     )
     if not are_stages:
         raise ValueError(
             "The processes made different calls. Each must pass the same targets, in the same order, and the same "
             f"options.\n{by_process([f'{call.method}({call.targets}, {call.options})' for call in everyone])}"
         )
-    return kinds, one_sided
+    return kinds, on_some_ranks
 
 
 @dataclass(frozen=True)
@@ -143,13 +143,15 @@ class ReportFacts:
         return key in self.used or key.rpartition("/")[0] in self.used or not key.startswith(self.keyed_by_name)
 
 
-def join_matches(everyone: Sequence[ReportFacts], one_sided: Collection[Path]) -> set[Path]:
+def join_matches(everyone: Sequence[ReportFacts], on_some_ranks: Collection[Path]) -> set[Path]:
     """The models that get a tensor on some process. Those that only some processes pass are the stages of one model."""
     matched = set().union(*(report.matched for report in everyone))
-    return matched if matched.isdisjoint(one_sided) else matched.union(one_sided)
+    return matched if matched.isdisjoint(on_some_ranks) else matched.union(on_some_ranks)
 
 
-def join_reports(everyone: Sequence[ReportFacts], strict: bool, has_one_sided: bool) -> tuple[list[str], list[str]]:
+def join_reports(
+    everyone: Sequence[ReportFacts], strict: bool, has_absent_targets: bool
+) -> tuple[list[str], list[str]]:
     """The missing and the unexpected keys of the whole job. A key is unexpected only if no process uses it."""
     missing = list(dict.fromkeys(key for report in everyone for key in report.missing))
     used = set().union(*(report.used for report in everyone))
@@ -157,7 +159,7 @@ def join_reports(everyone: Sequence[ReportFacts], strict: bool, has_one_sided: b
 
     # If one process skipped what another loads, they would go on with different values.
     disagree = any(report.planned != everyone[0].planned for report in everyone) or (
-        not has_one_sided and any(report.has(key) for report in everyone for key in missing)
+        not has_absent_targets and any(report.has(key) for report in everyone for key in missing)
     )
     fails_anyway = any(report.has_problems for report in everyone) or (strict and bool(missing or unexpected))
     if disagree and not fails_anyway:

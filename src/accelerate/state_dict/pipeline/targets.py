@@ -98,7 +98,7 @@ class Targets:
         # Those of all processes, in one order. Here and in `tree`, an `AbsentTarget` stands for what only others passed.
         self.all = self.own
         # The paths of the targets that some processes have and others do not.
-        self.one_sided: list[Path] = []
+        self.on_some_ranks: list[Path] = []
 
     def in_words(self) -> str:
         words = ", ".join(self._words().values())
@@ -119,11 +119,11 @@ class Targets:
         kinds = {target.path: type(target) for target in self.own}
         return CallFacts(method, options, self.in_words(), may_differ, kinds, self._words())
 
-    def add_absent(self, kinds: Mapping[Path, type[Target]], one_sided: list[Path]) -> None:
+    def add_absent(self, kinds: Mapping[Path, type[Target]], on_some_ranks: list[Path]) -> None:
         """`kinds` are the targets of all processes together."""
         own = {target.path: target for target in self.own}
         self.all = [own.get(path) or AbsentTarget(kind, path) for path, kind in kinds.items()]
-        self.one_sided = one_sided
+        self.on_some_ranks = on_some_ranks
         for target in self.all:
             if target.path not in own:
                 self.tree = _with_target(self.tree, target.path, target)

@@ -98,7 +98,7 @@ class DeepSpeedEngine(Engine):
     def exported_weights(self, model: nn.Module, bare: Callable[[str], str]) -> dict[str, Shard]:
         # DeepSpeed's own gather gives the weights that the model computes with, and not their masters.
         with self.exposed(model):
-            self.tensors.check_placed(model.parameters())
+            self.tensors.check_reshardable(model.parameters())
         module, found = self.accelerator.unwrap_model(model), self._parameters
         hidden = [parameter for parameter in module.parameters() if id(parameter) in found.stand_ins]
         shards = {}

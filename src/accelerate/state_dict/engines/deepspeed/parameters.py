@@ -203,7 +203,7 @@ class DeepSpeedTensors(PlainTensors):
         storages = (parameter.untyped_storage() for parameter in self._parameters.managed)
         return {id(storage): storage for storage in storages}
 
-    def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
+    def check_reshardable(self, parameters: Iterable[torch.Tensor]) -> None:
         reasons = self._parameters.not_reshardable
         if not reasons:
             return

@@ -89,7 +89,7 @@ class DTensors(PlainTensors):
 
     def shard(self, tensor: torch.Tensor) -> Shard:
         if type(tensor) is nn.Parameter or self._tensor_parallel_slices:
-            self.check_placed([tensor])
+            self.check_reshardable([tensor])
             refuse_fsdp1_slices([tensor])
         if type(tensor) is not DTensor:
             return self.own_shard(tensor)
@@ -171,7 +171,7 @@ class DTensors(PlainTensors):
                 slices.update(map(id, model.parameters()))
         return slices
 
-    def check_placed(self, parameters: Iterable[torch.Tensor]) -> None:
+    def check_reshardable(self, parameters: Iterable[torch.Tensor]) -> None:
         if self._tensor_parallel_slices and not self._tensor_parallel_slices.isdisjoint(map(id, parameters)):
             raise NotReshardableError(
                 "This model is split for tensor parallelism into plain tensors, whose places in the whole are not "

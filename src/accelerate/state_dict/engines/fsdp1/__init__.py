@@ -126,9 +126,9 @@ class FSDP1Engine(Engine):
         ]
         refuse_fsdp1_slices(unit.tensor for unit in units if unit.members is None)
         local = LocalOptimizer(optimizer, units)
-        local.keys_differ = any(flat.originals for flat in self._flats)
+        local.has_per_process_keys = any(flat.originals for flat in self._flats)
         # Without `use_orig_params`, the groups list flat parameters, in which the user's order is lost.
-        local.ordered = local.keys_differ or all(unit.members is None for unit in units)
+        local.ordered = local.has_per_process_keys or all(unit.members is None for unit in units)
         return local
 
     def gradients(self, optimizer: LocalOptimizer) -> FSDP1Gradients:

@@ -88,7 +88,7 @@ class LiveModel:
     def weight_of(self) -> dict[int, Weight]:
         """Each of `weights` once, by the `id` of its tensor. Raises `NotReshardableError` if a place is not known."""
         ctx, partitioned, is_distributed = self.ctx, self.engine.partitioned, self.engine.tensors.is_distributed
-        self.engine.tensors.check_placed(self.entries.values())
+        self.engine.tensors.check_reshardable(self.entries.values())
         device = ctx.device if isinstance(ctx, LoadContext) else None
         keeps_masters = device and partitioned and self.engine.keeps_masters(self.module)
         packed = {name for weight, layer in self.quantized.items() for name in (weight, *layer.entries)}

@@ -34,8 +34,8 @@ import torch
 
 from ...engines.gradients import Gradient, Gradients
 from ...errors import StateMismatchError
-from ...format.bound import reason_of
 from ...format.layout import GRADIENTS_VERSION, HEADER, at, process_key
+from ...format.non_reshardable import reason_of
 from ...geometry.boxes import Box
 from ...geometry.shard import Shard
 from ...torch_adapter import gradient_scale, has_spent_gradients

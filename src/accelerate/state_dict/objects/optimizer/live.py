@@ -82,7 +82,7 @@ class LiveOptimizer:
 
     def require_reshardable(self, ctx: Context) -> None:
         """Raise `NotReshardableError` if the state cannot be mapped back to whole parameters, whatever its slots hold."""
-        ctx.engine.tensors.check_placed(self.known[name] for names in self.names for name in names)
+        ctx.engine.tensors.check_reshardable(self.known[name] for names in self.names for name in names)
         is_flat = any(unit.members is not None for unit in self.local.units)
         if is_flat and (self.name in _WHOLE_TENSOR_OPTIMIZERS or self._has_unnamed_tensors()):
             raise self.not_reshardable("its state")

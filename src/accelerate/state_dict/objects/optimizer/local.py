@@ -24,7 +24,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ...engines.optimizer import OptimizerState
-from ...format.bound import refusal
+from ...format.non_reshardable import refusal
 from ...format.tree import find
 from ...transport.deliver import ReadItem
 from ..context import Context, GetContext, LoadContext

@@ -77,7 +77,7 @@ class OptimizerTarget(Target):
             group["params"] = names
         if masters := describe_masters(live, ctx):
             described.state[MASTERS] = masters
-        if live.local.keys_differ:
+        if live.local.has_per_process_keys:
             described.per_process_keys.append((*self.path, "state"))
         ctx.gradients[self.path] = PendingGradients(live, ctx)
         return described

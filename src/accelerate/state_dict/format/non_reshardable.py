@@ -34,7 +34,7 @@ BOUND = f"{HEADER}.bound"
 _PIECE = f"{HEADER}.piece"
 
 
-def bind(own: Any, reason: str, rank: int, size: int) -> dict[str, Any]:
+def per_process_state(own: Any, reason: str, rank: int, size: int) -> dict[str, Any]:
     return {BOUND: reason, "num_processes": size, process_key(rank): own}
 
 
@@ -54,7 +54,7 @@ def refusal(reason: str, path: Path, why: str) -> StateMismatchError:
     )
 
 
-def unless_bound(state: Any, path: Path) -> Any:
+def require_full_form(state: Any, path: Path) -> Any:
     """`state`, if all of it has a full form."""
     for where in dicts_with(state, BOUND):
         raise refusal(find(state, where)[BOUND], (*path, *where), "has no full form.")
