@@ -126,8 +126,9 @@ def _own_copy(state: Any, copy_tensors: bool) -> tuple[Any, list[torch.Tensor]]:
     copies: dict[tuple[object, ...], torch.Tensor] = {}
 
     def leaf(value: Any, path: Path) -> Any:
-        if is_subclass(value):
-            return rebuild(take_apart(value), leaf, path)
+        return rebuild(take_apart(value), keep_or_copy, path) if is_subclass(value) else keep_or_copy(value, path)
+
+    def keep_or_copy(value: Any, path: Path) -> Any:
         is_plain = type(value) in (torch.Tensor, torch.nn.Parameter, MappedTensor) and is_dense(value)
         if not (copy_tensors and is_plain) or value.is_meta or value.is_nested:
             return value
