@@ -239,7 +239,7 @@ def _resume(layout, folder, others):
 
     def load(state):
         result, warned = warnings_of(accelerator.load_from_state_dict, state, run.targets)
-        assert not (warned or result.missing_keys or result.unexpected_keys or result.skipped_keys)
+        assert not (warned or result.missing_keys or result.unexpected_keys or result.skipped_keys), (warned, result)
 
     for state in (rounded, sharded, read_state_dict(folder / "full"), read_state_dict(folder / "sharded")):
         load(state)

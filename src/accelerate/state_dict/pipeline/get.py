@@ -30,6 +30,7 @@ from ..format.tree import find
 from ..objects.base import Target
 from ..objects.context import Described, GetContext
 from ..objects.local import NonReshardableTarget
+from ..objects.optimizer.initial import forget_initial
 from ..objects.scaler import ENGINE_SCALES_LOSS
 from ..objects.scheduler import warn_of_unsaved_schedulers
 from ..transport.call import Call, without_autograd
@@ -169,6 +170,8 @@ def _apply_verdict(
         if target.path in verdict.not_reshardable and not part.not_reshardable:
             parts[target] = _describe_as_it_is(target, verdict.not_reshardable[target.path], form, ctx)
         elif target.path in verdict.groups:
+            if len(part.state["param_groups"]) != len(verdict.groups[target.path]):
+                forget_initial(part.state)
             part.state["param_groups"] = align_groups(part.state["param_groups"], verdict.groups[target.path])
     ctx.warnings += verdict.warnings
     described = _assemble(targets, parts, ctx)

@@ -64,6 +64,7 @@ def check_state(live: LiveOptimizer, saved: Mapping[str, Any], is_noted: bool, c
     rename = rename_saved(groups, state, live)
     listed = [[rename[key] for key in group["params"] if key in rename] for group in groups]
     options, pairs = check_groups(live, groups, listed, ctx)
+    is_noted = is_noted and header.get(INITIAL, {}) is not None
     for i, position in pairs.items():
         check_initial(live, i, options[i], find(header, (INITIAL, str(position))), is_noted, ctx)
     state = _without_dropped(live, {rename.get(key, key): slots for key, slots in state.items()}, "state", ctx)

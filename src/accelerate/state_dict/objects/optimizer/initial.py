@@ -27,7 +27,7 @@ from typing import Any
 
 import torch
 
-from ...format.layout import at
+from ...format.layout import FORMAT_VERSION, HEADER, at
 from ...format.stored import OPTIONAL
 from ...format.tree import find
 from ...format.values import as_number
@@ -47,6 +47,14 @@ def describe_initial(live: LiveOptimizer) -> dict[str, Any]:
         if lost := {key: value for key, value in began.items() if value != shown.get(key)}:
             changed[str(i)] = lost
     return {INITIAL: changed} if changed else {}
+
+
+def forget_initial(state: dict[str, Any]) -> None:
+    """
+    For an optimizer's described `state` that has gained the groups of other pipeline stages. This process has no record of
+    those, and its own have moved, so the header says that the first values are not known.
+    """
+    state[HEADER] = {"version": FORMAT_VERSION, **state.get(HEADER, {}), INITIAL: None}
 
 
 def notes_changes(header: Mapping[str, Any], ctx: LoadContext) -> bool:
