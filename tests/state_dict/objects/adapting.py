@@ -146,9 +146,21 @@ def double_in_place(tensor: torch.Tensor) -> None:
     tensor.mul_(2)
 
 
+def script(function):
+    """torch 2.16 has no TorchScript. There the function is hidden from `__torch_function__`, as a script's calls are."""
+    if hasattr(torch.jit, "script"):
+        return torch.jit.script(function)
+
+    def hidden(*args):
+        with torch._C.DisableTorchFunction():
+            return function(*args)
+
+    return hidden
+
+
 def scripted_hook(engine):
     """TorchScript reads a tensor's memory without any call that Python could intercept."""
-    accelerator, scripted = make_accelerator(engine), torch.jit.script(double)
+    accelerator, scripted = make_accelerator(engine), script(double)
 
     def doubles(module, state, prefix, *args):
         state[f"{prefix}weight"] = scripted(state[f"{prefix}weight"])
@@ -166,7 +178,7 @@ def scripted_hook(engine):
 
 def more_than_renaming(engine):
     """Each hook does something that a run on meta tensors must not take for a mere renaming."""
-    accelerator, scripted = make_accelerator(engine), torch.jit.script(double_in_place)
+    accelerator, scripted = make_accelerator(engine), script(double_in_place)
 
     def swaps(module, state, prefix, *args):
         state[f"{prefix}0.bias"], state[f"{prefix}1.bias"] = state[f"{prefix}1.bias"], state[f"{prefix}0.bias"]
@@ -279,7 +291,7 @@ def large_modules(engine):
 
 
 def hooks_beyond_their_module(engine):
-    accelerator, scripted = make_accelerator(engine), torch.jit.script(double_in_place)
+    accelerator, scripted = make_accelerator(engine), script(double_in_place)
     load, get = accelerator.load_from_state_dict, partial(accelerator.get_state_dict, all_processes=True)
     net, state = seeded(1, Versioned), seeded(0, Versioned).state_dict()
     model = prepared(accelerator, net)
