@@ -49,7 +49,8 @@ def toctree_entries() -> dict[str, str]:
 
 def add_to_toctree(toctree: str) -> str:
     """Accelerate's `_toctree.yml` with our pages in it."""
-    for page, entry in toctree_entries().items():
+    # Each goes right after its neighbour, so the last one has to go in first.
+    for page, entry in reversed(toctree_entries().items()):
         neighbour = NEIGHBOURS.get(page.partition("/")[0])
         match = re.search(rf"^( *)- local: {neighbour}\n.*title: .*\n", toctree, re.MULTILINE)
         if not match:
