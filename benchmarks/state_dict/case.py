@@ -13,6 +13,7 @@
 # limitations under the License.
 """One engine with one model: every operation, ours and its peer's, in the same processes."""
 
+import gc
 import os
 import shutil
 from collections import deque
@@ -45,6 +46,8 @@ def run_case(engine: str, shape: str, repeats: Mapping[str, int], folder: str) -
     case = Case(engine, shape, Path(folder))
     operations = {name: operation for name, operation in case.operations() if name in repeats}
     samples: dict[str, list[Sample]] = {name: [] for name in operations}
+    # The harness freezes all that it has imported. In a training process, the collector has to walk those objects too.
+    gc.unfreeze()
     # In turns, so that a disturbance hits all alike. The first turn warms up and checks the values.
     for turn in range(max(repeats.values()) + 1):
         for name, operation in operations.items():
