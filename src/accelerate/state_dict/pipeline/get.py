@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..collector import collector_paused
 from ..errors import NotReshardableError
 from ..files import job
 from ..format.layout import HEADER, new_header
@@ -78,6 +79,7 @@ class GetOptions:
             )
 
 
+@collector_paused()
 @without_autograd()
 def get(accelerator: Accelerator, obj: Any, options: GetOptions, unwrap: bool, out: Any) -> tuple[Any, list[str]]:
     """The state of `obj`, and the warnings to give."""

@@ -28,6 +28,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..api import LoadResult
+from ..collector import collector_paused
 from ..errors import FILE_ERRORS, ProcessLostError
 from ..files import job
 from ..files.progress import progress_bar
@@ -61,6 +62,7 @@ class LoadOptions:
     trainable_only: bool
 
 
+@collector_paused()
 @without_autograd()
 def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) -> tuple[LoadResult, list[str]]:
     """Load `state` into `into`. Also returns the warnings to give."""

@@ -1,0 +1,56 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+Keeps Python's cycle collector out of a call.
+
+A call makes a few objects for each tensor, and frees them when it returns. The collector takes so many live objects as a
+sign that it should search the whole process, which in a training script takes longer than a call on thousands of tensors.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+_is_paused = False
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Also a decorator. The collector serves all threads, so this is for work that the program waits for."""
+    global _is_paused
+    if not gc.isenabled():
+        yield
+        return
+    _is_paused = True
+    gc.disable()
+    try:
+        yield
+    finally:
+        _resume()
+
+
+def _resume() -> None:
+    global _is_paused
+    if _is_paused:
+        _is_paused = False
+        gc.enable()
+
+
+if hasattr(os, "register_at_fork"):
+    # A `state_dict` method may start a dataloader's workers, which never come to the end of the call.
+    os.register_at_fork(after_in_child=_resume)
