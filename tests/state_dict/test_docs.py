@@ -324,7 +324,7 @@ def other_setup(engine, create, resume):
 # For each heading: the function that takes its blocks, and the engines to run it on beside DDP and FSDP2.
 RECIPES = {
     "Resume in ten lines": (ten_lines, ["zero3"]),
-    "Save with `torch.save`": (save_and_load, []),
+    "Get and load the state": (save_and_load, []),
     OWN_KEYS: (own_keys, []),
     "Use a format of your own": (save_and_load, []),
     "Start from pretrained weights": (pretrained, []),
