@@ -41,6 +41,9 @@ def write_state_dict(state: Any, path: str | os.PathLike[str], *, blocking: bool
     Call it on every process. It makes no collective call, so a sharded save is complete only when the last process has
     written its file. It first waits for this process's previous write to `path`.
 
+    In the full form only the main process writes, while the others wait in their next collective. So a blocking write
+    must fit in the process group's timeout.
+
     Args:
         state (`Any`):
             A state in either form, with the values that [`~utils.flatten_state_dict`] takes. `{}`, which the full form

@@ -14,8 +14,10 @@
 """
 The collectives for several processes in `torch.distributed`'s default group.
 
-Beside running them, this makes their failures bearable. A process that never makes the call is named, a process that dies
-wakes the others at once, and a device that is out of memory can still report that.
+Beside running them, this makes their failures bearable. A process that never makes the call is named, and a device that is
+out of memory can still report that. Over gloo, a process that dies wakes the others at once. NCCL's operations are
+asynchronous, so there a failure usually goes to torch's watchdog thread, which aborts the process before anything here
+can raise.
 """
 
 from __future__ import annotations
