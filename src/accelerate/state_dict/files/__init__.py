@@ -121,4 +121,4 @@ def read_state_dict(path: str | os.PathLike[str], *, form: str | None = None, we
     """
     from .read import read
 
-    return read(path, form, weights_only)
+    return read(path, form, weights_only).state

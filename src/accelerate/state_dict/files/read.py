@@ -19,7 +19,7 @@ import errno
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import StateMismatchError, StorageError
 from ..format.stored import in_memory
@@ -38,25 +38,31 @@ from .storage import Location, locate
 logger = logging.getLogger(__name__)
 
 # Each returns the state in a folder, or `None` if the folder is not of its kind. The first match wins, since a folder
-# may also have the files of another kind, which are then only a part of its state.
-_READERS: list[Callable[[Location], Any]] = [
-    read_own,
-    read_save_state,
-    read_deepspeed,
-    read_dcp,
-    read_hub,
-    read_steps,
-]
+# may also have the files of another kind, which are then only a part of its state. Each comes with the name of its kind.
+_READERS: dict[Callable[[Location], Any], str] = {
+    read_own: "write_state_dict",
+    read_save_state: "save_state",
+    read_deepspeed: "DeepSpeed",
+    read_dcp: "torch.distributed.checkpoint",
+    read_hub: "save_pretrained",
+    read_steps: "write_state_dict",
+}
 
 
-def read(path: str | os.PathLike[str], form: str | None, weights_only: bool) -> Any:
+class Opened(NamedTuple):
+    # What wrote the folder, or "file".
+    kind: str
+    state: Any
+
+
+def read(path: str | os.PathLike[str], form: str | None, weights_only: bool) -> Opened:
     if form not in (None, "full"):
         raise ValueError(f"`form` must be `None` or 'full', not {form!r}.")
     try:
         location = locate(path)
         is_file = location.is_file()
         with pickle_policy(weights_only):
-            state = read_weights(location) if is_file else _read_folder(location)
+            kind, state = ("file", read_weights(location)) if is_file else _read_folder(location)
     except FileNotFoundError as error:
         # Something has vanished during the read, such as the working directory. That is no proof of a fresh start.
         raise StorageError(f"Cannot read {path}: {error}") from error
@@ -69,19 +75,19 @@ def read(path: str | os.PathLike[str], form: str | None, weights_only: bool) -> 
                 if any(stack is None for stack in stacks):
                     raise unreadable(location, "some of its tensors are in other processes' files. Pass its folder.")
                 part["tensors"] = list(map(in_memory, stacks))
-        return state
+        return Opened(kind, state)
     try:
-        return public_layout(state, is_full=form == "full")
+        return Opened(kind, public_layout(state, is_full=form == "full"))
     except StateMismatchError as error:
         raise unreadable(location, error) from None
 
 
-def _read_folder(folder: Location) -> Any:
-    for reader in _READERS:
+def _read_folder(folder: Location) -> Opened:
+    for reader, kind in _READERS.items():
         if (state := reader(folder)) is not None:
-            return state
+            return Opened(kind, state)
     require_nothing_saved(folder, folder)
-    return None
+    return Opened("", None)
 
 
 def _nothing_saved(folder: Location) -> FileNotFoundError:

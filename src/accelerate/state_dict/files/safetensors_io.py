@@ -47,7 +47,7 @@ DTYPE_CODES = {
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
     **{torch.uint8: "U8", torch.bool: "BOOL"},
 }
-# The others, which are only read. Earlier releases of torch lack some.
+# The others, which our own files avoid. Earlier releases of torch lack some.
 _RARE_DTYPES = {
     **{"U64": "uint64", "U32": "uint32", "U16": "uint16", "C64": "complex64", "F4": "float4_e2m1fn_x2"},
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
@@ -55,6 +55,7 @@ _RARE_DTYPES = {
 }
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 _DTYPES |= {code: getattr(torch, name) for code, name in _RARE_DTYPES.items() if hasattr(torch, name)}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _CHUNK_BYTES = 8 << 20
 
 
@@ -66,14 +67,7 @@ class Serialized(NamedTuple):
 
 def serialize(tensors: Mapping[str, torch.Tensor | StoredTensor], metadata: Mapping[str, str]) -> Serialized:
     """The bytes of a safetensors file that has `tensors`, followed by its checksums."""
-    _require_little_endian()
-    # Wide dtypes first keeps every tensor aligned. Small tensors first keeps the step counts, which all processes
-    # read, in the same few blocks.
-    ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, math.prod(item[1].shape) > 1))
-    entries, end = {}, 0
-    for name, tensor in ordered:
-        start, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
-        entries[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+    entries, end = _entries(tensors)
     listing, inner_header = _json(entries), b""
     if len(listing) > _MAX_HEADER_BYTES:
         inner_header = _header(listing, len(listing))
@@ -87,8 +81,35 @@ def serialize(tensors: Mapping[str, torch.Tensor | StoredTensor], metadata: Mapp
     covered = len(_header("", room)) + end
     ours = _json({_METADATA: metadata, CHECKSUMS: _bytes_entry(end, end + table_bytes(covered))})
     header = _header(f"{ours[:-1]},{listing[1:]}", room)
-    chunks = _chunks(header + inner_header, [tensor for _, tensor in ordered])
+    chunks = _chunks(header + inner_header, [tensors[name] for name in entries])
     return Serialized(covered + table_bytes(covered), with_checksums(chunks))
+
+
+def serialize_plain(tensors: Mapping[str, torch.Tensor | StoredTensor]) -> Serialized:
+    """The bytes of a safetensors file for other libraries, which would take the checksums for a weight."""
+    entries, end = _entries(tensors)
+    listing = _json({_METADATA: {"format": "pt"}, **entries})
+    header = _header(listing, len(listing))
+    return Serialized(len(header) + end, _chunks(header, [tensors[name] for name in entries]))
+
+
+def _entries(tensors: Mapping[str, torch.Tensor | StoredTensor]) -> tuple[dict[str, Any], int]:
+    """What the header says of each tensor, in the order of their data, and the size of that data."""
+    _require_little_endian()
+    # Wide dtypes first keeps every tensor aligned. Small tensors first keeps the step counts, which all processes
+    # read, in the same few blocks.
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, math.prod(item[1].shape) > 1))
+    entries, end = {}, 0
+    for name, tensor in ordered:
+        if tensor.dtype not in _CODES:
+            raise TypeError(f"safetensors has no dtype for the {tensor.dtype} of {name!r}.")
+        code, shape = _CODES[tensor.dtype], tensor.shape
+        start, end = end, end + math.prod(shape) * tensor.dtype.itemsize
+        if code == "F4":
+            # torch counts pairs of 4-bit numbers, and the format counts the numbers.
+            shape = (*shape[:-1], shape[-1] * 2)
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+    return entries, end
 
 
 def _json(value: object) -> str:
