@@ -11,7 +11,7 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""The README's code is the guide's, which `tests/state_dict/test_docs.py` runs."""
+"""The README's code is the guide's, which `tests/state_dict/test_docs.py` runs, and what it names exists."""
 
 import re
 
@@ -24,10 +24,23 @@ def python_blocks(text):
     return re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-def test_the_ten_lines_are_those_of_the_guide():
-    (code,) = python_blocks((ROOT / "README.md").read_text(encoding="utf-8"))
-    assert [code] == python_blocks(pages.section("usage_guides/state_dict.md", "Resume in ten lines"))
-    assert len(code.splitlines()) == 10
+def test_the_code_is_that_of_the_guide():
+    blocks = python_blocks((ROOT / "README.md").read_text(encoding="utf-8"))
+    guide = python_blocks((pages.SOURCE / "usage_guides/state_dict.md").read_text(encoding="utf-8"))
+    assert blocks and [code for code in blocks if code not in guide] == []
+
+
+@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"])
+def test_the_links_lead_somewhere(page):
+    def anchors(path):
+        headings = re.findall("^#+ (.*)", path.read_text(encoding="utf-8").lower(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+    links = re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", (ROOT / page).read_text(encoding="utf-8"))
+    assert links
+    for name, anchor in links:
+        path = ROOT / (name or page)
+        assert path.exists() and (not anchor or anchor in anchors(path)), f"{name}#{anchor}"
 
 
 @pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md"])
