@@ -33,6 +33,7 @@ from .pickles import pickle_policy
 from .save_state import read_save_state
 from .single import unreadable
 from .storage import Location, locate
+from .trainer import read_trainer
 
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ logger = logging.getLogger(__name__)
 # may also have the files of another kind, which are then only a part of its state. Each comes with the name of its kind.
 _READERS: dict[Callable[[Location], Any], str] = {
     read_own: "write_state_dict",
+    read_trainer: "Trainer",
     read_save_state: "save_state",
     read_deepspeed: "DeepSpeed",
     read_dcp: "torch.distributed.checkpoint",

@@ -41,7 +41,7 @@ from .training import training_state
 # Names that only `save_state` uses, among the formats that can be read.
 _SIGNS = ("random_states_*.pkl", "optimizer.bin", "scheduler.bin", "optimizer_0*", "pytorch_model_fsdp*")
 # The random states have NumPy arrays. The function that unpickles an array has another name since NumPy 2.
-_NUMPY = [
+NUMPY_GLOBALS = [
     *TORCH_SAFE_GLOBALS,
     *((np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
 ]
@@ -78,7 +78,7 @@ def read_save_state(folder: Location) -> Any:
 
 
 def _read(path: Location) -> Any:
-    return read_file(path, allowed=_NUMPY)
+    return read_file(path, allowed=NUMPY_GLOBALS)
 
 
 def _mixed(folder: Location, one: str, other: str) -> ValueError:
@@ -139,7 +139,7 @@ def _random_states(folder: Location, engines: list[Checkpoint]) -> tuple[int, di
         path = folder / f"random_states_{rank}.pkl"
         with reading(path):
             saved = _read(path)
-            rng[process_key(rank)] = _generators(saved, rank, count)
+            rng[process_key(rank)] = generators_of(saved, rank, count)
             # Earlier releases do not save the accumulation counter.
             steps.append(saved.get("step", 0))
         if steps[-1] != steps[0]:
@@ -147,7 +147,7 @@ def _random_states(folder: Location, engines: list[Checkpoint]) -> tuple[int, di
     return count, {"rng": rng, "step": steps[0]}
 
 
-def _generators(saved: dict[str, Any], rank: int, count: int) -> dict[str, Any]:
+def generators_of(saved: dict[str, Any], rank: int, count: int) -> dict[str, Any]:
     """The contents of one `random_states_<rank>.pkl`, as that process's entry in the state of `RNGState`."""
     numpy = saved["numpy_random_seed"]
     if isinstance(numpy, tuple):

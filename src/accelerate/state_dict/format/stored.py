@@ -43,6 +43,8 @@ LIBRARY = "library"
 TRANSFORMERS, PEFT = "transformers", "peft"
 # In the header of a PEFT adapter: the options that scale its weights, such as `lora_alpha`.
 SCALING = "scaling"
+# Likewise the adapter's name, if its folder tells. Without a name, the weights are for the model's active adapter.
+ADAPTER = "adapter"
 # Bounds the buffer that a download needs beside the tensor that it fills.
 _READ_ELEMENTS = 1 << 22
 

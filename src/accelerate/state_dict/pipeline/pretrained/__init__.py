@@ -30,7 +30,7 @@ from ....utils import compare_versions
 from ...errors import StateMismatchError
 from ...format.layout import HEADER, Path, at
 from ...format.placements import header_of
-from ...format.stored import LIBRARY, PEFT, SCALING
+from ...format.stored import ADAPTER, LIBRARY, PEFT, SCALING
 from ...format.tree import find
 from ...objects.context import LoadContext
 from ...torch_adapter import module_versions, plain_entries, with_module_versions
@@ -61,8 +61,9 @@ def convert(state: Mapping[str, Any], model: nn.Module, path: Path, ctx: LoadCon
         if header[LIBRARY] == PEFT and hasattr(bare, "peft_config"):
             from . import peft_adapter
 
-            peft_adapter.check_scaling(bare, header.get(SCALING, {}))
-            state = state if fits else peft_adapter.renamed(state, bare, index, live)
+            adapter = peft_adapter.adapter_for(bare, header.get(ADAPTER))
+            peft_adapter.check_scaling(bare, adapter, header.get(SCALING, {}))
+            state = state if fits else peft_adapter.renamed(state, bare, adapter, index, live)
             # An adapter's file has none of the base model's buffers.
             return Converted(state, [], [name for name in live if name in index.buffers and name not in state])
         if header[LIBRARY] != PEFT and _is_transformers_model(bare):

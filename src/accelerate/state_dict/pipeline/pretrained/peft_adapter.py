@@ -63,8 +63,13 @@ class _ModelProxy:
         self.loaded = dict(state)
 
 
-def _active_adapter(model: Any) -> str:
+def adapter_for(model: Any, saved_name: str | None) -> str:
+    """The name of the model's adapter that a file is for."""
     names = list(model.peft_config)
+    if saved_name is not None:
+        if saved_name not in names:
+            raise StateMismatchError(f"The adapter was saved as {saved_name!r}, and the model has {names}.")
+        return saved_name
     if len(names) > 1:
         active = getattr(model, "active_adapters", names)
         names = list(active() if callable(active) else active)
@@ -73,9 +78,9 @@ def _active_adapter(model: Any) -> str:
     return names[0]
 
 
-def check_scaling(model: Any, saved: Mapping[str, Any]) -> None:
+def check_scaling(model: Any, adapter: str, saved: Mapping[str, Any]) -> None:
     """The same weights would be another adapter under other options."""
-    config = model.peft_config[_active_adapter(model)]
+    config = model.peft_config[adapter]
     for option, value in saved.items():
         live = getattr(config, option, value)
         if option == "alpha_pattern":
@@ -90,9 +95,8 @@ def check_scaling(model: Any, saved: Mapping[str, Any]) -> None:
 
 
 def renamed(
-    state: Mapping[str, Any], model: Any, index: ModelIndex, live: Mapping[str, torch.Tensor]
+    state: Mapping[str, Any], model: Any, adapter: str, index: ModelIndex, live: Mapping[str, torch.Tensor]
 ) -> dict[str, Any]:
-    adapter = _active_adapter(model)
     config = model.peft_config[adapter]
     # For these two, PEFT would write to the live modules without going through the proxy.
     if config.is_prompt_learning:

@@ -1,0 +1,180 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+Reads a `checkpoint-<step>` folder from the `Trainer` of transformers, into the layout of `get_state_dict()`.
+
+`Trainer` leaves the model and the optimizer to the engine, so the other readers open those. Beside them it writes the
+scheduler, the scaler, the generators and its own counters. The state has two entries that a get does not:
+
+    "trainer"    what `trainer_state.json` has, such as `global_step`
+    "adapters"   if a PEFT model has several adapters: by name, those that are not the one in `"models"`
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import zipfile
+from typing import Any
+
+from ..format.layout import HEADER, process_key
+from ..format.placements import header_of, with_header
+from ..format.stored import ADAPTER, LIBRARY, PEFT
+from .deepspeed import read_deepspeed
+from .hub import read_hub
+from .pickles import PlainUnpickler, Stub
+from .save_state import NUMPY_GLOBALS, generators_of, read_save_state
+from .single import damaged, read_file, reading
+from .storage import Location
+from .training import training_state
+
+
+_COUNTERS = "trainer_state.json"
+GENERATORS = "rng_state*.pth"
+# For each engine, the name that shows that it has written its optimizer into the folder.
+_SIGNS = {
+    "plain": "optimizer.pt",
+    "fsdp": "optimizer.bin",
+    "sharded fsdp": "optimizer_0",
+    "deepspeed": "global_step*",
+}
+# How a `PeftModel`'s keys begin, in its `state_dict` or in its files.
+_PEFT_PREFIXES = ("base_model.", "prompt_")
+
+
+def read_trainer(folder: Location) -> Any:
+    signs = {engine: paths[0].name for engine, pattern in _SIGNS.items() if (paths := folder.glob(pattern))}
+    # A finished model often has the counters beside it, and is only weights. So is a save with `save_only_model`.
+    # `save_state` is the only one to write `random_states`, and a script that calls it may also write such counters.
+    if not (signs and (folder / _COUNTERS).is_file()) or folder.glob("random_states_*.pkl"):
+        return None
+    if len(signs) > 1:
+        raise damaged(
+            folder,
+            f"it has {' and '.join(signs.values())}, so different engines have saved into it. Remove the older one's "
+            "files.",
+        )
+    (engine,) = signs
+
+    adapters = _adapters(folder)
+    saved = _saved_by_engine(folder, engine, has_adapters=bool(adapters))
+    if engine == "deepspeed":
+        # The engine has the fp32 masters of the trained adapters, where PEFT's files have only their rounded copies.
+        weights, others = with_header(saved["models"][0], header_of(adapters[0]) if adapters else {}), []
+    else:
+        weights, *others = adapters or saved["models"]
+    if engine == "sharded fsdp" and all(name.startswith(_PEFT_PREFIXES) for name in weights):
+        # Here no file says that the weights are an adapter, under the names that PEFT gives them in its files.
+        weights = with_header(weights, {LIBRARY: PEFT})
+
+    scheduler, scaler = folder / "scheduler.pt", folder / "scaler.pt"
+    entries = {
+        "models": [weights],
+        "optimizers": saved["optimizers"],
+        # There is no file for a scheduler that DeepSpeed steps.
+        "schedulers": [read_file(scheduler)] if scheduler.exists() else saved.get("schedulers", []),
+        "scaler": read_file(scaler) if scaler.exists() else None,
+        "trainer": _counters(folder / _COUNTERS),
+    }
+    if others:
+        entries["adapters"] = {header_of(adapter)[ADAPTER]: adapter for adapter in others}
+    if rng := _generators(folder):
+        entries["rng"] = rng
+    processes = saved[HEADER]["num_processes"] if engine == "deepspeed" else rng.get("num_processes", 1)
+    optional = ["dataloaders", "custom", "rng", "step", "trainer", "adapters"]
+    if saved.get("schedulers"):
+        optional.append("schedulers")
+    # `Trainer` does not prepare its scheduler, which therefore ticks once a step, like one that DeepSpeed owns.
+    return training_state(entries, processes, optional, engine == "deepspeed", len(entries["schedulers"]))
+
+
+def _saved_by_engine(folder: Location, engine: str, has_adapters: bool) -> dict[str, Any]:
+    if engine == "plain":
+        weights = None if has_adapters else read_hub(folder)
+        saved = {"models": [] if weights is None else [weights], "optimizers": [read_file(folder / "optimizer.pt")]}
+    else:
+        saved = read_deepspeed(folder) if engine == "deepspeed" else read_save_state(folder)
+    if saved is None or "models" not in saved:
+        raise damaged(folder / "latest", "it is missing, or does not name the folder that DeepSpeed has written.")
+    if not (saved["models"] or has_adapters):
+        raise damaged(folder, "it has an optimizer, but the model's weights are missing.")
+    return saved
+
+
+def _adapters(folder: Location) -> list[Any]:
+    """PEFT writes the adapter named "default" into `folder`, and each other one into a folder with its name."""
+    places = [folder, *(folder / name for name in sorted(folder.names()) if (folder / name).is_dir())]
+    found = {place: read_hub(place) for place in places if place.glob("adapter_model.*")}
+    if list(found) == [folder]:
+        return [found[folder]]
+    return [with_header(found[place], {ADAPTER: "default" if place == folder else place.name}) for place in found]
+
+
+def _counters(path: Location) -> dict[str, Any]:
+    with reading(path):
+        counters = json.loads(path.read_bytes())
+        if not isinstance(counters, dict) or type(counters.get("global_step")) is not int:
+            raise ValueError("It is damaged, and has no `global_step`.")
+    return counters
+
+
+def generator_files(processes: int) -> list[str]:
+    return ["rng_state.pth"] if processes == 1 else [f"rng_state_{rank}.pth" for rank in range(processes)]
+
+
+def _generators(folder: Location) -> dict[str, Any]:
+    """The entry `rng`, or `{}` if some of its files are absent, as when each machine has saved to its own disk."""
+    names = {path.name for path in folder.glob(GENERATORS)}
+    if not names or names != set(generator_files(len(names))):
+        return {}
+    rng: dict[str, Any] = {"num_processes": len(names)}
+    for rank, name in enumerate(generator_files(len(names))):
+        with reading(folder / name):
+            saved = read_file(folder / name, allowed=NUMPY_GLOBALS)
+            # These are the same values that `save_state` writes, under other keys.
+            keys = {
+                "python": "random_state",
+                "numpy": "numpy_random_seed",
+                "cpu": "torch_manual_seed",
+                "xla": "xm_seed",
+            }
+            renamed = {keys.get(key, f"torch_{key}_manual_seed"): value for key, value in saved.items()}
+            rng[process_key(rank)] = generators_of(renamed, rank, len(names))
+    return rng
+
+
+def read_arguments(folder: Location) -> Any:
+    """
+    An object with the attributes of the saved `TrainingArguments`, or `None` if there are none, as under FSDP's
+    `SHARDED_STATE_DICT`. The file may name any class, and each becomes a stub, so none of their code runs.
+    """
+    if not (path := folder / "training_args.bin").exists():
+        return None
+    with reading(path), zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        return _StubUnpickler(io.BytesIO(archive.read(f"{root}/data.pkl")), {}).load()
+
+
+class _AnyStub(Stub):
+    """Also stands for a subclass of `dict` or `list`, whose items it drops, and for a method that is then called."""
+
+    def _drop(self, *args: Any) -> None:
+        pass
+
+    __setitem__ = __call__ = append = extend = _drop
+
+
+class _StubUnpickler(PlainUnpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _AnyStub
