@@ -162,9 +162,9 @@ class Engine:
 
     def is_unmanaged(self, model: nn.Module) -> bool:
         """Whether nothing spreads `model` over processes or keeps its copies equal, as with a torch pipeline stage."""
-        if self.partitioned or any(isinstance(module, self.traits.wrappers) for module in model.modules()):
+        if self.partitioned or any(map(self.tensors.is_distributed, model.parameters())):
             return False
-        return not any(map(self.tensors.is_distributed, model.parameters()))
+        return not any(isinstance(module, self.traits.wrappers) for module in modules_of([model]))
 
     def is_model_parallel(self, model: nn.Module) -> bool:
         """Whether the engine has given other layers, experts or slices of `model` to other processes."""
@@ -220,7 +220,20 @@ class Engine:
 
 
 def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
-    return list(dict.fromkeys(module for model in models for module in model.modules()))
+    """Each module once, in the order of `nn.Module.modules`, which is slower since it builds a name for each."""
+    found: dict[nn.Module, None] = {}
+    waiting = list(models)[::-1]
+    while waiting:
+        module = waiting.pop()
+        if module is not None and module not in found:
+            found[module] = None
+            waiting += reversed(children(module).values())
+    return list(found)
+
+
+def parameters_of(modules: Iterable[nn.Module]) -> dict[int, nn.Parameter]:
+    """The parameters that `modules` hold themselves, by their `id`."""
+    return {id(p): p for module in modules for p in own_parameters(module).values() if p is not None}
 
 
 def stand_in(shape: Shape, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:

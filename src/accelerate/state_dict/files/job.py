@@ -30,7 +30,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -76,12 +76,17 @@ def is_snapshot(tensor: torch.Tensor, path: Path) -> bool:
 
 def _tensors_in(state: Any) -> list[tuple[Path, torch.Tensor]]:
     """The ordinary tensors in `state`, and those inside its tensor subclasses."""
-    values: list[tuple[Path, Any]] = []
-    rebuild(state, lambda value, path: values.append((path, value)))
-    for path, value in values:
-        if is_subclass(value):
-            values += [((*path, name), getattr(value, name)) for name in value.__tensor_flatten__()[0]]
-    return [each for each in values if type(each[1]) is torch.Tensor]
+    found: list[tuple[Path, torch.Tensor]] = []
+    rebuild(state, partial(_add_tensors, found))
+    return found
+
+
+def _add_tensors(found: list[tuple[Path, torch.Tensor]], value: Any, path: Path) -> None:
+    if type(value) is torch.Tensor:
+        found.append((path, value))
+    elif is_subclass(value):
+        for name in value.__tensor_flatten__()[0]:
+            _add_tensors(found, getattr(value, name), (*path, name))
 
 
 class BackgroundWrite(Future[None]):

@@ -121,7 +121,8 @@ class SavedTensor(Shard):
         views: Sequence[torch.Tensor] = (),
         placement: Placement | None = None,
     ) -> None:
-        super().__init__(shape, dtype, boxes, views)
+        # A load makes one of these for each tensor, on every process, so this spares the call to `Shard.__init__`.
+        self.shape, self.dtype, self.boxes, self.views, self.write = shape, dtype, boxes, views, None
         # Its place among the tensors of the state, by which other processes ask for it.
         self.index = index
         # Its value, if it has one element. The checks need step counts and learning rates before any data moves.

@@ -113,7 +113,7 @@ def describe_everywhere(
         ctx = GetContext(accelerator, call, targets.models, options.trainable_only, options.dtype)
         ctx.engine.before_get()
         parts = {target: _describe(target, options.form, ctx) for target in targets.own}
-        described = _assemble(targets, parts, ctx)
+        described = _assemble(targets, parts, options.form, ctx)
         if targets.is_everything:
             warn_of_unsaved_schedulers(described.state, ctx)
             if accelerator._save_model_state_pre_hook:
@@ -176,17 +176,18 @@ def _apply_verdict(
                 forget_initial(part.state)
             part.state["param_groups"] = align_groups(part.state["param_groups"], verdict.groups[target.path])
     ctx.warnings += verdict.warnings
-    described = _assemble(targets, parts, ctx)
+    described = _assemble(targets, parts, form, ctx)
     return replace(
         described, per_process_keys=list(dict.fromkeys(described.per_process_keys + verdict.per_process_keys))
     )
 
 
-def _assemble(targets: Targets, parts: Mapping[Target, Described], ctx: GetContext) -> Described:
+def _assemble(targets: Targets, parts: Mapping[Target, Described], form: str, ctx: GetContext) -> Described:
     """Nest the targets' descriptions as the targets were nested, under one header."""
     whole, header = Described(_nested(targets.tree, parts)), new_header(ctx.size)
     for target, part in parts.items():
-        whole.trained += trained_values(target, part, ctx)
+        if form == "sharded":
+            whole.trained += trained_values(target, part, ctx)
         whole.per_process_keys += part.per_process_keys
         whole.placements.update(part.placements)
         for key, entries in part.header.items():

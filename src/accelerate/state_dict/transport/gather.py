@@ -166,8 +166,10 @@ class Transfer:
         self.result, self.mover, self.to_all = result, mover, to_all
         self.rank = mover.comm.rank
         # The tensors of the result that arrive, and those that the main process only has to copy.
-        self.arriving = [shard for shard in result.paths if to_all or not shard.is_whole]
-        self.copied = [shard for shard in result.paths if not to_all and shard.is_whole]
+        self.arriving: list[Shard] = []
+        self.copied: list[Shard] = []
+        for shard in result.paths:
+            (self.arriving if to_all or not shard.is_whole else self.copied).append(shard)
         # What this process holds of each tensor that moves, and the dtype that it travels as.
         self.asked, self.dtypes = self.arriving, [shard.dtype for shard in self.arriving]
         # The positions in `asked` of tensors that are alike, and who sends what of them.

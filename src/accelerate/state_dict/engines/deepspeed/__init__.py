@@ -40,7 +40,7 @@ from torch import nn
 from ....utils.deepspeed import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
 from ...geometry.shard import Shard, whole_shard
 from ...torch_adapter import plain_entries
-from ..base import Engine, Partitioned, Traits, swapped
+from ..base import Engine, Partitioned, Traits, modules_of, parameters_of, swapped
 from ..gradients import Gradients
 from ..optimizer import LocalOptimizer
 from . import adapter, support
@@ -120,14 +120,14 @@ class DeepSpeedEngine(Engine):
         return {name: shard(tensor) for name, tensor in tensors.items()}
 
     def is_model_parallel(self, model: nn.Module) -> bool:
-        return any(module in self._split.containers or adapter.is_split_layer(module) for module in model.modules())
+        return any(each in self._split.containers or adapter.is_split_layer(each) for each in modules_of([model]))
 
     def steps_copies(self, model: nn.Module) -> bool:
         return any(adapter.has_tied_layers(module) or adapter.is_split_layer(module) for module in model.modules())
 
     def _owners(self, model: nn.Module) -> Iterator[Wrapper]:
         """The wrappers that have masters for `model`, in an order that all processes share."""
-        owners = {self._parameters.owners.get(id(parameter)) for parameter in model.parameters()}
+        owners = set(map(self._parameters.owners.get, parameters_of(modules_of([model]))))
         return (wrapper for wrapper in self._wrappers if wrapper in owners)
 
     def before_get(self) -> None:
@@ -138,9 +138,8 @@ class DeepSpeedEngine(Engine):
         for wrapper in self._owners(model):
             wrapper.refresh_weights()
         # ZeRO-3 may also hold gathered copies of the partitions, from before the load.
-        loaded = {
-            id(p): p for p in model.parameters() if adapter.is_partitioned(p) and id(p) in self._parameters.stand_ins
-        }
+        own, stand_ins = parameters_of(modules_of([model])), self._parameters.stand_ins
+        loaded = {key: p for key, p in own.items() if key in stand_ins and adapter.is_partitioned(p)}
         if loaded:
             engines = (wrapper.engine for wrapper in self._wrappers)
             outers = [engine.optimizer for engine in engines if any(id(p) in loaded for p in engine.parameters())]

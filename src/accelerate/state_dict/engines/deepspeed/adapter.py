@@ -44,6 +44,7 @@ from torch import nn
 
 from ...geometry.boxes import Shape
 from ...geometry.zero import end_to_end, span_in_group, span_of_piece
+from ..base import modules_of, parameters_of
 from ..flat import Member
 
 
@@ -215,7 +216,7 @@ def regather(parameters: Iterable[ZeroParameter], outers: Sequence[Outer]) -> No
     """
     offloads = [outer.parameter_offload if isinstance(outer, Stage3) else outer for outer in outers]
     offloads = [offload for offload in offloads if isinstance(offload, DeepSpeedZeRoOffload)]
-    managed = [parameter for offload in offloads for parameter in offload.module.parameters()]
+    managed = parameters_of(modules_of(offload.module for offload in offloads)).values()
     everything = {id(p): p for p in (*managed, *parameters) if is_partitioned(p)}
     persistent = {id(parameter) for offload in offloads for parameter in offload.persistent_parameters}
     # An open `GatheredParameters` block may write its copies back to the partitions when it ends.
@@ -224,8 +225,10 @@ def regather(parameters: Iterable[ZeroParameter], outers: Sequence[Outer]) -> No
         for key, parameter in everything.items()
         if key in persistent or vars(parameter).get("_ds_z3_gathered_param_context_depth")
     ]
-    for offload in offloads:
-        offload.partition_all_parameters()
+    # This walks the model three times, and between steps there is usually nothing to release.
+    if any(p.ds_status != ZeroParamStatus.NOT_AVAILABLE or p.ds_active_sub_modules for p in everything.values()):
+        for offload in offloads:
+            offload.partition_all_parameters()
     for parameter in everything.values():
         if parameter.ds_status != ZeroParamStatus.NOT_AVAILABLE:
             parameter.partition()
