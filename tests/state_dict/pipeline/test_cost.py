@@ -1,0 +1,140 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+What a call costs for each tensor. Real models have thousands of small ones, so this decides how long a call takes.
+
+These tests count, and use no clock, so they give the same result on a busy machine.
+"""
+
+import gc
+import os
+import sys
+import unittest
+from collections import Counter
+
+import torch
+from torch import nn
+
+from accelerate.state_dict.collector import collector_paused
+from accelerate.utils import read_state_dict, write_state_dict
+
+from ..harness import launch, make_accelerator, require_deepspeed, temporary_folder
+
+
+# Python calls for each parameter, which has four tensors with AdamW's slots. Each is about a tenth above today's count
+# on Python 3.11. If a change needs more, measure it with `make benchmark` before you raise one.
+BUDGETS = {
+    "fsdp2": {"get": 85, "sharded get": 70, "load": 120, "write": 30, "read and load": 375},
+    "zero3": {"get": 90, "sharded get": 76, "load": 125, "write": 30, "read and load": 380},
+}
+PARAMETERS = (40, 440)
+
+
+class Layers(nn.Sequential):
+    _no_split_modules = ["Sequential"]
+
+
+def count_calls(operation):
+    """The Python functions that our own code calls. What those go on to call differs between the libraries' releases."""
+    callers = Counter()
+
+    def count(frame, event, argument):
+        if event == "call":
+            callers[frame.f_back.f_globals.get("__name__", "")] += 1
+
+    sys.setprofile(count)
+    try:
+        operation()
+    finally:
+        sys.setprofile(None)
+    return sum(calls for module, calls in callers.items() if module.startswith("accelerate."))
+
+
+def operations_on(accelerator, parameters, folder):
+    accelerator.free_memory()
+    model = Layers(nn.Sequential(*(nn.Linear(4, 4) for _ in range(parameters // 2))))
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    accelerator.backward(model(torch.ones(1, 4, device=accelerator.device)).sum())
+    optimizer.step()
+    optimizer.zero_grad()
+    targets = {"model": model, "optimizer": optimizer}
+    full, sharded = (accelerator.get_state_dict(targets, form=form) for form in ("full", "sharded"))
+    return {
+        "get": lambda: accelerator.get_state_dict(targets),
+        "sharded get": lambda: accelerator.get_state_dict(targets, form="sharded", out=sharded),
+        "load": lambda: accelerator.load_from_state_dict(full, targets),
+        "write": lambda: write_state_dict(sharded, folder),
+        "read and load": lambda: accelerator.load_from_state_dict(read_state_dict(folder), targets),
+    }
+
+
+def calls_for_each_parameter(engine, folder):
+    accelerator, counts = make_accelerator(engine), []
+    for parameters in PARAMETERS:
+        counts.append({})
+        for name, operation in operations_on(accelerator, parameters, folder).items():
+            # The first run imports modules and fills caches.
+            operation()
+            accelerator.wait_for_everyone()
+            counts[-1][name] = count_calls(operation)
+            accelerator.wait_for_everyone()
+    few, many = counts
+    return {name: (many[name] - few[name]) / (PARAMETERS[1] - PARAMETERS[0]) for name in many}
+
+
+def collections_during_calls(folder):
+    operations, collections = operations_on(make_accelerator("fsdp2"), 200, folder), []
+    gc.callbacks.append(lambda phase, _: collections.append(phase))
+    for name in ("get", "sharded get", "load"):
+        operations[name]()
+        gc.collect()
+        collections.clear()
+        operations[name]()
+        # One may start as the call returns.
+        assert collections.count("start") <= 1, (name, collections)
+        assert gc.isenabled()
+        # What the call has made is freed without the collector.
+        gc.disable()
+        operations[name]()
+        assert gc.collect() < 100, name
+        assert not gc.isenabled()
+        gc.enable()
+
+
+def collector_in_a_child():
+    with collector_paused():
+        if not (child := os.fork()):
+            os._exit(0 if gc.isenabled() else 1)
+        assert not gc.isenabled()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+class CostTest(unittest.TestCase):
+    def check(self, engine):
+        for counts in launch(calls_for_each_parameter, 2, engine, temporary_folder(self)):
+            over = {name: count for name, count in counts.items() if count > BUDGETS[engine][name]}
+            self.assertFalse(over, f"These make more calls for each parameter than {BUDGETS[engine]} allows.")
+
+    def test_calls_under_fsdp2(self):
+        self.check("fsdp2")
+
+    @require_deepspeed
+    def test_calls_under_zero3(self):
+        self.check("zero3")
+
+    def test_a_call_leaves_the_collector_nothing_to_do(self):
+        launch(collections_during_calls, 2, temporary_folder(self))
+
+    def test_a_process_that_is_forked_during_a_call_collects(self):
+        launch(collector_in_a_child, 1)
