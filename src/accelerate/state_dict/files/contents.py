@@ -107,11 +107,13 @@ class _Decoder(Decoder):
     pieces: list[tuple[Any, ...]]
 
     def decode(self, node: Node, path: Path) -> Any:
+        if type(node) is str:
+            return node
         if type(node) is not list:
             return super().decode(node, path)
         kind = node[0]
         if kind == "piece":
-            return (*self.pieces[node[1]], node[2])
+            return self.pieces[node[1]] + (node[2],)
         if kind == "dict" and len(path) < MAX_DEPTH and set(map(type, keys := node[1::2])) == {str}:
             # Nearly all of a state, and its keys need no decoding.
             return {key: self.decode(item, (*path, key)) for key, item in zip(keys, node[2::2], strict=True)}

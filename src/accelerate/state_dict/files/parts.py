@@ -22,7 +22,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -34,8 +33,8 @@ from ..format.sharded import WRITERS, is_sharded, parts_of, unpack
 from ..format.stored import TENSOR_TYPES, StoredTensor, in_memory, whole_piece
 from ..format.subclass import with_tensors
 from ..format.tree import find, is_dense, rebuild
-from ..geometry.extents import FileViews
-from ..geometry.shard import Shard
+from ..geometry.boxes import Boxes, Shape
+from ..geometry.extents import FileViews, Piece
 from .progress import progress_bar
 
 
@@ -133,20 +132,19 @@ def _is_list_of_one_get(items: Sequence[Any]) -> bool:
 
 
 def _unpacked(state: Any, path: Path, is_full: bool) -> Any:
-    for part in parts_in(state):
+    parts = parts_in(state)
+    for part in parts:
         if isinstance(stacks := part.get("tensors"), list):
             # As extents, the stacks can be cut into rows without being read.
             part["tensors"] = [stack if (piece := whole_piece(stack)) is None else piece for stack in stacks]
-    state, header = unpack(state, path, None)
-    save_id = str(header["save_id"])
+    # `unpack` refuses dicts that are from different saves, before it makes a tensor.
+    save_id = str(parts[0][HEADER]["save_id"])
 
-    # Cached, so that tied names get one tensor.
-    @cache
-    def tensor(shard: Shard) -> torch.Tensor | StoredTensor:
-        stored = StoredTensor(shard.shape, shard.dtype, shard.boxes, FileViews(shard.views), save_id=save_id)
+    def tensor(shape: Shape, dtype: torch.dtype, boxes: Boxes, pieces: Sequence[Piece]) -> torch.Tensor | StoredTensor:
+        stored = StoredTensor(shape, dtype, boxes, FileViews(pieces), save_id)
         # A whole piece is a row of a stack. The full form copies it, or `torch.save` would store the other rows too.
         return stored if is_full else stored.simplified()
 
+    state, header = unpack(state, path, None, tensor)
     state = require_full_form(state, path) if is_full else state
-    state = rebuild(state, lambda value, _: tensor(value) if type(value) is Shard else value, path)
     return with_header(state, {PLACEMENTS: header[PLACEMENTS]} if PLACEMENTS in header else {})

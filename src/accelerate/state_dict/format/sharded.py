@@ -24,19 +24,21 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import StateMismatchError, name_processes
-from ..geometry.boxes import Boxes, Shape, cached, covers, index_of, unique_parts, whole
-from ..geometry.composite import Composite
-from ..geometry.extents import Extent
+from ..geometry.boxes import Box, Boxes, Shape, cached, covers, index_of, unique_parts, whole
+from ..geometry.extents import Extent, Piece
 from ..geometry.shard import Shard
 from . import subclass
 from .layout import HEADER, Path, at, new_header, process_key, read_header
-from .tree import can_hold, find, is_dense, join, rebuild
+from .tree import ATOMS, can_hold, find, is_dense, is_sequence, join, mapping_like, require_shallow, sequence_like
 
 
 # Of the header directly under `process_<i>`. The state inside has the full form's version.
@@ -50,21 +52,8 @@ _DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstanc
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 _PROCESS_KEY = re.compile(r"process_\d+")
 
-
-class _Rows(Sequence[torch.Tensor]):
-    """Views that are made when they are used. Of all the processes' pieces, a load uses few."""
-
-    __slots__ = ("pairs",)
-
-    def __init__(self, pairs: list[tuple[torch.Tensor, int]]) -> None:
-        self.pairs = pairs
-
-    def __len__(self) -> int:
-        return len(self.pairs)
-
-    def __getitem__(self, i: Any) -> Any:
-        stack, row = self.pairs[i]
-        return stack[row]
+# Makes what stands for a tensor from its shape, its dtype, its boxes and their views.
+NewTensor = Callable[[Shape, torch.dtype, Boxes, Sequence[Any]], Any]
 
 
 def new_reference(shard: Shard, first: int, row: int) -> tuple[object, ...]:
@@ -115,11 +104,13 @@ def refuse_bare_part(state: Mapping[Any, Any], path: Path) -> None:
         )
 
 
-def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> tuple[Any, dict[str, Any]]:
+def unpack(
+    state: Any, path: Path, own: tuple[int, int] | None, new_tensor: NewTensor = Shard
+) -> tuple[Any, dict[str, Any]]:
     """
     Read one sharded dict, a list of them, or several merged into one dict. Returns the state in the full form's layout,
-    with a `Shard` for each tensor, and the header of the save. `own` is this process's index and the number of
-    processes, if each process reads for itself.
+    with what `new_tensor` makes for each tensor, and the header of the save. `own` is this process's index and the
+    number of processes, if each process reads for itself.
     """
     dicts = [state] if isinstance(state, Mapping) else list(state)
     if not all(isinstance(item, Mapping) and parts_of(item) for item in dicts):
@@ -147,13 +138,9 @@ def unpack(state: Any, path: Path, own: tuple[int, int] | None) -> tuple[Any, di
             )
         )
 
-    trees = [_decode(by_rank[rank], path) for rank in sorted(by_rank)]
-    merged, per_process_keys = trees[0]
-    joined: set[tuple[int, int]] = set()
-    for tree, _ in trees[1:]:
-        _merge(merged, tree, (), per_process_keys, joined)
-    if not is_own:
-        merged = rebuild(merged, _complete, path)
+    in_order = [_Part(by_rank[rank], path) for rank in sorted(by_rank)]
+    trees = [part.tree for part in in_order]
+    merged = _Joiner(in_order, path, is_own, new_tensor).join(trees[0], trees, path)
     # What the user stored beside it, such as an epoch.
     added = {key: value for key, value in dicts[0].items() if not parts_of({key: value})}
     if added and isinstance(merged, Mapping):
@@ -165,50 +152,161 @@ def _damaged(path: Path, why: str) -> StateMismatchError:
     return StateMismatchError(at(path, f"The sharded dict is damaged: {why}."))
 
 
-def _decode(part: Mapping[str, Any], path: Path) -> tuple[Any, list[Path]]:
-    """One process's state with a `Shard` for each reference, and its per-process keys. Any of it may be damaged."""
-    tensors, tree = part.get("tensors"), part.get("tree")
-    if not (isinstance(tensors, (list, tuple)) and isinstance(tree, (list, tuple)) and len(tree) == 2):
-        raise _damaged(path, "it needs `tensors` and `tree`")
-    if not (isinstance(tree[1], (list, tuple)) and all(isinstance(where, (list, tuple)) for where in tree[1])):
-        raise _damaged(path, "its `tree` should end in a list of paths")
-    shards: dict[tuple[Any, ...], Shard] = {}
-    # The references into one stack differ only in their row, so each stack is checked once.
-    checked: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+@dataclass(eq=False)
+class _Group:
+    """The tensors of one process that are alike. Each is the same row of all `stacks`, which has one for each box."""
 
-    def check(reference: tuple[Any, ...]) -> tuple[Any, ...]:
+    shape: Shape
+    dtype: torch.dtype
+    boxes: Boxes
+    stacks: Sequence[Piece]
+    rows: float
+
+
+class _Part:
+    """One process's dict. Any of it may be damaged."""
+
+    def __init__(self, part: Mapping[str, Any], path: Path) -> None:
+        tensors, tree = part.get("tensors"), part.get("tree")
+        if not (isinstance(tensors, (list, tuple)) and isinstance(tree, (list, tuple)) and len(tree) == 2):
+            raise _damaged(path, "it needs `tensors` and `tree`")
+        if not (isinstance(tree[1], (list, tuple)) and all(isinstance(where, (list, tuple)) for where in tree[1])):
+            raise _damaged(path, "its `tree` should end in a list of paths")
+        self.tensors, self.tree = tensors, tree[0]
+        self.per_process_keys = [tuple(where) for where in tree[1]]
+        # The references of a group differ only in their row, so the rest is checked once.
+        self._groups: dict[tuple[Any, ...], _Group] = {}
+
+    def locate(self, reference: Any) -> tuple[_Group | None, int]:
+        """The group and the row that `reference` points to. There is no group if this process lacks the entry."""
+        if not is_reference(reference):
+            return None, 0
+        has_row = len(reference) == 6
+        key, row = (reference[1:5], has_row), reference[5] if has_row else 0
+        group = self._groups.get(key) or self._groups.setdefault(key, self._checked_group(reference))
+        if type(row) is not int or not 0 <= row < group.rows:
+            raise ValueError
+        return group, row
+
+    def _checked_group(self, reference: tuple[Any, ...]) -> _Group:
         _, shape, dtype, boxes, first, *row = reference
         shape, boxes = _geometry(shape, boxes)
-        stacks = tensors[first : first + len(boxes)]
+        stacks = self.tensors[first : first + len(boxes)]
         if first < 0 or not all(_has_data(stack, _DTYPES[dtype]) for stack in stacks):
             raise ValueError
         stacks = stacks if row else [piece[None] for piece in stacks]
         if [stack.shape[1:] for stack in stacks] != [size for _, size in boxes]:
             raise ValueError
-        return shape, boxes, stacks, min((len(stack) for stack in stacks), default=math.inf)
+        return _Group(shape, _DTYPES[dtype], boxes, stacks, min(map(len, stacks), default=math.inf))
 
-    def leaf(value: Any, where: Path) -> Any:
-        if subclass.is_stored(value):
-            return subclass.from_stored(value).map(lambda part: shard_for(part, where))
-        return shard_for(value, where)
 
-    def shard_for(value: Any, where: Path) -> Any:
-        if not is_reference(value):
+class _Layout(NamedTuple):
+    """Where the boxes lie of all the tensors that are in the same group on every process."""
+
+    shape: Shape
+    dtype: torch.dtype
+    boxes: Boxes
+    # For each box: which of the joined dicts has it, and the function that gives a row of its stack.
+    sources: list[tuple[int, Callable[[int], Piece]]]
+
+
+class _Rows(Sequence[Any]):
+    """The views of one tensor, which are made when they are used. Of all the processes' pieces, a load uses few."""
+
+    __slots__ = ("layout", "rows")
+
+    def __init__(self, layout: _Layout, rows: tuple[int, ...]) -> None:
+        self.layout, self.rows = layout, rows
+
+    def __len__(self) -> int:
+        return len(self.layout.sources)
+
+    def __getitem__(self, i: Any) -> Any:
+        position, row_of_stack = self.layout.sources[i]
+        return row_of_stack(self.rows[position])
+
+
+class _Joiner:
+    """
+    Walks the trees of all processes side by side, and joins the boxes that they have of each tensor. Any other value is
+    the first process's. A model has many tensors but few groups, so boxes are joined and checked a group at a time.
+    """
+
+    def __init__(self, parts: list[_Part], path: Path, is_own: bool, new_tensor: NewTensor) -> None:
+        self.parts, self.is_own, self.new_tensor = parts, is_own, new_tensor
+        self.per_process_keys = [(*path, *where) for where in parts[0].per_process_keys]
+        self._layouts: dict[tuple[_Group | None, ...], _Layout] = {}
+        # By each process's group and row, so that tied names get one tensor.
+        self._tensors: dict[tuple[tuple[_Group | None, int], ...], Any] = {}
+
+    def join(self, value: Any, by_process: Sequence[Any], path: Path) -> Any:
+        """`by_process` is what each process has at `path`, or `None`. `value` is that of the first that has any."""
+        if type(value) in ATOMS:
             return value
-        try:
-            shard = shards.get(value)
-            # References to no data have no position of their own, and ties among them do not matter.
-            if shard is None or not shard.boxes:
-                key, row = (value[1:5], len(value)), value[5] if len(value) == 6 else 0
-                shape, boxes, stacks, rows = checked.get(key) or checked.setdefault(key, check(value))
-                if type(row) is not int or not 0 <= row < rows:
-                    raise ValueError
-                shard = shards[value] = Shard(shape, _DTYPES[value[2]], boxes, _Rows([(each, row) for each in stacks]))
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError):
-            raise _damaged(where, "this tensor's data is missing, or has another shape or type") from None
-        return shard
+        if is_reference(value):
+            return self._tensor(by_process, path)
+        require_shallow(path)
+        if isinstance(value, Mapping):
+            mappings = [each if isinstance(each, Mapping) else {} for each in by_process]
+            entries = self._union(dict(value), mappings) if path in self.per_process_keys else value
+            columns = zip(*[map(mapping.get, entries) for mapping in mappings])
+            items = {key: self.join(item, each, (*path, key)) for (key, item), each in zip(entries.items(), columns)}
+            return mapping_like(value, items)
+        if is_sequence(value):
+            sequences = [each if is_sequence(each) else () for each in by_process]
+            if type(value) is list and path in self.per_process_keys:
+                return self._union(list(value), sequences)
+            rows = enumerate(zip(value, zip_longest(*sequences)))
+            joined = sequence_like(value, [self.join(item, each, (*path, i)) for i, (item, each) in rows])
+            return subclass.from_stored(joined) if subclass.is_stored(value) else joined
+        return value
 
-    return rebuild(tree[0], leaf, path, stop=_stands_for_tensor), [tuple(where) for where in tree[1]]
+    @staticmethod
+    def _union(ours: Any, by_process: Sequence[Any]) -> Any:
+        for theirs in by_process:
+            join(ours, theirs)
+        return ours
+
+    def _tensor(self, references: Sequence[Any], path: Path) -> Any:
+        try:
+            places = tuple(map(_Part.locate, self.parts, references))
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError):
+            raise _damaged(path, "this tensor's data is missing, or has another shape or type") from None
+        groups, rows = zip(*places)
+        layout = self._layouts.get(groups) or self._layouts.setdefault(groups, self._layout(groups, path))
+        # References to no data have no position of their own, and ties among them do not matter.
+        tensor = self._tensors.get(places) if layout.boxes else None
+        if tensor is None:
+            tensor = self.new_tensor(layout.shape, layout.dtype, layout.boxes, _Rows(layout, rows))
+            self._tensors[places] = tensor
+        return tensor
+
+    def _layout(self, groups: tuple[_Group | None, ...], path: Path) -> _Layout:
+        first = next(filter(None, groups))
+        # Where several processes saved the same box, the first one's copy is kept.
+        held: dict[Box, tuple[int, Piece]] = {}
+        for position, group in enumerate(groups):
+            if group and group.shape == first.shape:
+                for box, stack in zip(group.boxes, group.stacks):
+                    held.setdefault(box, (position, stack))
+        everything = whole(first.shape)[0]
+        if not (self.is_own or covers(tuple(held), everything)):
+            # Replicas may also be cut at different places.
+            held = {
+                part: (position, stack[index_of(_in_stack(part, stack), _in_stack(box, stack))])
+                for (box, (position, stack)), parts in zip(held.items(), unique_parts(tuple(held)))
+                for part in parts
+            }
+            if not covers(tuple(held), everything):
+                raise _damaged(path, "the processes' pieces of this tensor do not add up to the whole")
+        # Cached, since a load asks for a row once to check it and again to copy it.
+        sources: list[Any] = [(position, cache(stack.__getitem__)) for position, stack in held.values()]
+        return _Layout(first.shape, first.dtype, tuple(held), sources)
+
+
+def _in_stack(box: Box, stack: Piece) -> Box:
+    """`box` of every row of `stack`."""
+    return (0, *box[0]), (len(stack), *box[1])
 
 
 @cached
@@ -229,48 +327,3 @@ def _has_data(tensor: Any, dtype: torch.dtype) -> bool:
 
 def is_reference(value: Any) -> bool:
     return type(value) is tuple and len(value) in (5, 6) and type(value[0]) is str and value[0] == TENSOR
-
-
-def _stands_for_tensor(value: Any) -> bool:
-    return is_reference(value) or subclass.is_stored(value)
-
-
-def _merge(ours: Any, theirs: Any, path: Path, per_process_keys: list[Path], joined: set[tuple[int, int]]) -> None:
-    """Add another process's boxes to the first one's state. Where both have a whole value, the first one's stands."""
-    if type(ours) is Shard:
-        if type(theirs) is Shard and not ours.is_whole and theirs.shape == ours.shape:
-            if (id(ours), id(theirs)) not in joined:
-                joined.add((id(ours), id(theirs)))
-                ours.boxes += theirs.boxes
-                ours.views.pairs += theirs.views.pairs  # type: ignore[attr-defined]
-    elif isinstance(ours, Composite) and isinstance(theirs, Composite):
-        _merge(ours.parts, theirs.parts, path, per_process_keys, joined)
-    elif isinstance(ours, dict) and isinstance(theirs, dict):
-        for key, value in theirs.items():
-            if key in ours:
-                _merge(ours[key], value, (*path, key), per_process_keys, joined)
-            elif path in per_process_keys:
-                ours[key] = value
-    elif isinstance(ours, list) and path in per_process_keys:
-        join(ours, theirs)
-    elif isinstance(ours, (list, tuple)) and isinstance(theirs, (list, tuple)):
-        for position, (a, b) in enumerate(zip(ours, theirs)):
-            _merge(a, b, (*path, position), per_process_keys, joined)
-
-
-def _complete(shard: Any, path: Path) -> Any:
-    """Drop the repeated boxes of a shard that has every process's, and make sure that the rest cover the tensor."""
-    if type(shard) is Shard and not shard.is_complete:
-        # Where several processes saved the same box, the first one's copy is kept.
-        pairs = dict(zip(reversed(shard.boxes), reversed(shard.views.pairs)))  # type: ignore[attr-defined]
-        if not covers(tuple(pairs), whole(shard.shape)[0]):
-            # Replicas may also be cut at different places.
-            pairs = {
-                part: (stack[row][index_of(part, box)][None], 0)
-                for (box, (stack, row)), parts in zip(pairs.items(), unique_parts(tuple(pairs)))
-                for part in parts
-            }
-        shard.boxes, shard.views = tuple(pairs), _Rows(list(pairs.values()))
-        if not shard.is_complete:
-            raise _damaged(path, "the processes' pieces of this tensor do not add up to the whole")
-    return shard

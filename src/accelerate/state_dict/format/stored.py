@@ -28,7 +28,7 @@ from typing import Any
 
 import torch
 
-from ..geometry.boxes import index_of, split, whole
+from ..geometry.boxes import Boxes, Shape, index_of, split, whole
 from ..geometry.extents import Extent, FileViews, Piece, read
 from ..geometry.shard import CPU, Shard, prepare_reads
 from ..torch_adapter import swap_data
@@ -55,8 +55,10 @@ class StoredTensor(Shard):
     # `save_id` names the sharded save that it is from, by which processes can tell that they read the same save.
     __slots__ = ("save_id",)
 
-    def __init__(self, *args: Any, save_id: str | None = None) -> None:
-        super().__init__(*args)
+    def __init__(
+        self, shape: Shape, dtype: torch.dtype, boxes: Boxes, views: Sequence[torch.Tensor], save_id: str | None = None
+    ) -> None:
+        super().__init__(shape, dtype, boxes, views)
         self.save_id = save_id
 
     @classmethod
@@ -75,19 +77,20 @@ class StoredTensor(Shard):
 
     def simplified(self) -> torch.Tensor | StoredTensor:
         """A `torch.Tensor` in its place, if that costs no download and no copy, or if it is a single number."""
-        if not math.prod(self.shape):
+        count = math.prod(self.shape)
+        if not count:
             return torch.empty(self.shape, dtype=self.dtype, device=CPU)
         piece = whole_piece(self)
         if not isinstance(piece, Extent):
             return self if piece is None else piece
+        if count == 1:
+            return read(piece)
         if piece.layout.is_meta:
-            return read(piece) if math.prod(self.shape) == 1 else self
+            return self
         if not piece.file.has_checksums:
             return piece.layout
-        # A row of a stack would otherwise be sliced again for each use.
-        self.views = FileViews((piece,))
         tensor = piece.layout.as_subclass(MappedTensor)
-        tensor.stored, tensor.unchecked = self, piece.layout
+        tensor.stored = self
         return tensor
 
     def __reduce__(self) -> Any:
@@ -114,13 +117,12 @@ class MappedTensor(torch.Tensor):
     """
 
     stored: StoredTensor
-    # An ordinary tensor on the same memory.
-    unchecked: torch.Tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _DESCRIPTIONS:
-            return func(args[0].unchecked, *args[1:], **kwargs or {})
+            # The layout of the piece is an ordinary tensor on the same memory.
+            return func(args[0].stored.views.pieces[0].layout, *args[1:], **kwargs or {})
         rebuild((args, kwargs), lambda value, _: value.check() if type(value) is cls else None)
         return func(*args, **kwargs or {})
 
@@ -148,7 +150,7 @@ def in_memory(value: Any) -> Any:
 def whole_piece(value: object) -> Piece | None:
     """If `value` is a tensor that lies in one piece in a file: that piece, still unread."""
     stored = value.stored if type(value) is MappedTensor else value
-    if not (isinstance(stored, StoredTensor) and stored.is_whole and isinstance(stored.views, FileViews)):
+    if not (isinstance(stored, StoredTensor) and stored.is_whole and type(stored.views) is FileViews):
         return None
     piece = stored.views.pieces[0]
     return piece if piece.dtype == stored.dtype else None

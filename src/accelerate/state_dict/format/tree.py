@@ -51,8 +51,7 @@ def rebuild(
         return leaf(value, path)
     if kind in ATOMS:
         return value
-    if len(path) > MAX_DEPTH:
-        raise StateMismatchError(f"{show(path[:6])}/...: is nested more than {MAX_DEPTH} deep, or contains itself.")
+    require_shallow(path)
     if kind is dict or isinstance(value, Mapping):
         items = {}
         for key, item in value.items():
@@ -60,19 +59,38 @@ def rebuild(
                 items[key] = leaf(item, path + (key,))
             else:
                 items[key] = item if type(item) in ATOMS else rebuild(item, leaf, path + (key,), stop)
-        if kind is dict or kind not in (OrderedDict, Counter, defaultdict):
-            return items
-        # A copy keeps the default factory, and the `_metadata` of a module's dict.
-        same_kind = copy.copy(value)
-        for key, item in items.items():
-            same_kind[key] = item
-        return same_kind
-    if kind in (list, tuple, deque) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return items if kind is dict else mapping_like(value, items)
+    if is_sequence(value):
         members = [v if type(v) in ATOMS else rebuild(v, leaf, (*path, i), stop) for i, v in enumerate(value)]
-        return deque(members, value.maxlen) if kind is deque else getattr(kind, "_make", kind)(members)
+        return sequence_like(value, members)
     if kind is Composite:
         return dataclasses.replace(value, parts=rebuild(value.parts, leaf, path, stop))
     return leaf(value, path)
+
+
+def require_shallow(path: Path) -> None:
+    if len(path) > MAX_DEPTH:
+        raise StateMismatchError(f"{show(path[:6])}/...: is nested more than {MAX_DEPTH} deep, or contains itself.")
+
+
+def mapping_like(model: Any, items: dict[Any, Any]) -> Any:
+    """`items`, which has at least the keys of `model`, in the same kind of dict. Any other mapping becomes a `dict`."""
+    if type(model) not in (OrderedDict, Counter, defaultdict):
+        return items
+    # A copy keeps the default factory, and the `_metadata` of a module's dict.
+    same_kind = copy.copy(model)
+    for key, item in items.items():
+        same_kind[key] = item
+    return same_kind
+
+
+def is_sequence(value: object) -> bool:
+    return type(value) in (list, tuple, deque) or (isinstance(value, tuple) and hasattr(value, "_make"))
+
+
+def sequence_like(model: Any, members: list[Any]) -> Any:
+    kind = type(model)
+    return deque(members, model.maxlen) if kind is deque else getattr(kind, "_make", kind)(members)
 
 
 def is_composite(value: object) -> TypeGuard[Composite[Any]]:

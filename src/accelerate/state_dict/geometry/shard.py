@@ -20,6 +20,7 @@ to know which engine that was.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
@@ -78,17 +79,18 @@ class Shard:
 
     def view(self, box: Box) -> torch.Tensor:
         """The data in `box`: a view if one of `boxes` contains it, and otherwise a copy put together from several."""
+        if box in self.boxes:
+            return self.views[self.boxes.index(box)]
         if type(self.views) is FileViews:
             boxes, pieces = self.unread_parts(box)
             views = list(map(read, pieces))
             return views[0] if len(views) == 1 else Shard(self.shape, self.dtype, boxes, views).view(box)
         if len(self.boxes) == 1:
-            held = self.boxes[0]
-            return self.views[0] if held is box or held == box else self.views[0][index_of(box, held)]
+            return self.views[0][index_of(box, self.boxes[0])]
         parts = overlaps(self.boxes, box)
         if len(parts) == 1:
             ((i, _),) = parts
-            return self.views[i] if self.boxes[i] == box else self.views[i][index_of(box, self.boxes[i])]
+            return self.views[i][index_of(box, self.boxes[i])]
         joined = torch.empty(box[1], dtype=self.dtype, device=CPU)
         for i, part in parts:
             joined[index_of(part, box)].copy_(self.views[i][index_of(part, self.boxes[i])])
@@ -139,11 +141,14 @@ def prepare_reads(reads: Iterable[tuple[Shard, Boxes]]) -> Iterator[None]:
     Tell the files that shards lie in which boxes are about to be read, in that order. A local file checks them now, and
     a remote file plans its downloads. This yields now and then, so that a caller can let other processes know of it.
     """
-    extents: dict[type[TensorFile], list[Extent]] = {}
+    extents: dict[type[TensorFile], list[Extent]] = defaultdict(list)
     for shard, boxes in reads:
-        if type(shard.views) is FileViews:
-            for piece in (piece for box in boxes for piece in shard.unread_parts(box)[1] if type(piece) is Extent):
-                extents.setdefault(type(piece.file), []).append(piece)
+        if type(shard.views) is not FileViews:
+            continue
+        for box in boxes:
+            for piece in shard.unread_parts(box)[1]:
+                if type(piece) is Extent:
+                    extents[type(piece.file)].append(piece)
     for kind, in_order in extents.items():
         yield from kind.prepare(in_order)
 
