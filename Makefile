@@ -101,7 +101,7 @@ test-series: $(call needs,test deepspeed) series
 	$(RUN) -m tools test-series -- $(IN_WORKERS) $(ARGS)
 
 benchmark: $(call needs,test deepspeed benchmark)
-	$(RUN) benchmarks/state_dict/run.py $(ARGS)
+	$(RUN) benchmarks/state_dict/run.py --stock "$$($(TOOLS) download | head -n 1)" $(ARGS)
 
 quality: $(call needs,quality)
 	$(RUN) -m ruff check $(OURS) $(PATCHED)

@@ -11,36 +11,38 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""What a program pays that never calls either method. Each function gives seconds in all, and our share."""
+"""What a program pays that never calls either method. Each function gives seconds with the fork, and without."""
 
+import gc
 import inspect
 import random
-import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import timeit
-from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, RandomSampler, Sampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+import accelerate
 from accelerate.data_loader import prepare_data_loader
 
 
-def import_share() -> tuple[float, float]:
-    # The first run fills the bytecode cache, as installing does.
-    with tempfile.TemporaryDirectory() as cache:
-        code = "import sys; sys.dont_write_bytecode = False; import accelerate"
-        command = [sys.executable, "-X", "importtime", "-X", f"pycache_prefix={cache}", "-c", code]
-        log = [subprocess.run(command, capture_output=True, text=True, check=True).stderr for _ in range(2)][-1]
-    modules = re.findall(r"(\d+) \|\s+(\d+) \|\s+(\S+)", log)
-    total = next(int(cumulative) for _, cumulative, name in modules if name == "accelerate")
-    ours = ("accelerate.state_dict", "accelerate.data_loader_state")
-    return total / 1e6, sum(int(own) for own, _, name in modules if name.startswith(ours)) / 1e6
+def import_costs(stock: Path, repeats: int) -> tuple[float, float]:
+    """`stock` is a wheel of Accelerate's release."""
+    with tempfile.TemporaryDirectory() as folder:
+        # From inside a wheel, Python would compile the source each time.
+        shutil.unpack_archive(stock, f"{folder}/stock", "zip")
+        fork = Path(accelerate.__file__).parents[1]
+        script = Path(__file__).with_name("importing.py")
+        command = [sys.executable, str(script), f"{folder}/bytecode", str(repeats), f"{folder}/stock", str(fork)]
+        theirs, ours = map(float, subprocess.check_output(command, text=True).split()[-2:])
+    return ours, theirs
 
 
 class Rows(Dataset):
@@ -63,35 +65,23 @@ class NoisyRows(Rows):
         return (self.rows[index] + torch.rand(()) + np.random.rand() + random.random(),)
 
 
-class Mixture(Sampler):
-    def __init__(self, parts: int) -> None:
-        self.parts = [RandomSampler(range(4), generator=torch.Generator()) for _ in range(parts)]
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.parts[0])
-
-
-def tracking_costs() -> dict[str, tuple[float, float]]:
+def batch_costs(repeats: int) -> dict[str, tuple[float, float]]:
     rows = torch.zeros(2000, 4)
-    costs = {}
-    for name, loader in (
-        ("a `TensorDataset`", DataLoader(TensorDataset(rows), batch_size=4)),
-        ("your own `Dataset`", DataLoader(Rows(rows), batch_size=4)),
-        ("a `Dataset` that draws, with 2 workers", DataLoader(NoisyRows(rows), batch_size=4, num_workers=2)),
-    ):
-        total, ours = _epoch_cost(loader)
-        costs[f"A batch of {name}"] = total / len(loader), ours / len(loader)
-    costs["An epoch of one batch, with 20,000 sub-samplers"] = _epoch_cost(
-        DataLoader(Rows(rows), 4, sampler=Mixture(20_000))
-    )
-    return costs
+    loaders = {
+        "a `TensorDataset`": DataLoader(TensorDataset(rows), batch_size=4),
+        "your own `Dataset`": DataLoader(Rows(rows), batch_size=4),
+        "a `Dataset` that draws, with 2 workers": DataLoader(NoisyRows(rows), batch_size=4, num_workers=2),
+    }
+    return {name: _batch_cost(loader, repeats) for name, loader in loaders.items()}
 
 
-def _epoch_cost(loader: DataLoader) -> tuple[float, float]:
-    """Our share is the difference to Accelerate's own loop, which is run in turns with it and no tracking."""
+def _batch_cost(loader: DataLoader, repeats: int) -> tuple[float, float]:
+    """The best epoch, in turns with Accelerate's own loop, which does not track the position."""
     prepared: Any = prepare_data_loader(loader, torch.device("cpu"))
     untracked = SimpleNamespace(resumes=False, open=lambda loader: iter(loader.base_dataloader))
     own_loop = inspect.unwrap(type(prepared).__iter__)
     loops = (lambda: sum(1 for _ in prepared), lambda: sum(1 for _ in own_loop(prepared, untracked)))
-    total, without = map(min, zip(*([timeit.timeit(loop, number=1) for loop in loops] for _ in range(20))))
-    return total, total - without
+    # `timeit` turns the garbage collector off, unless its set-up turns it on again.
+    turns = [[timeit.timeit(loop, gc.enable, number=1) / len(loader) for loop in loops] for _ in range(repeats)]
+    ours, theirs = map(min, zip(*turns))
+    return ours, theirs

@@ -11,12 +11,11 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Times an operation that all processes run together, and finds how far it raises their memory. For Linux."""
+"""Times operations that all processes run together, and finds how far they raise the processes' memory. For Linux."""
 
 import ctypes
-import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -24,17 +23,20 @@ import torch.distributed as dist
 from state_dict.harness import HostPeak
 
 
+# An operation is not repeated once its samples add up to this. Some peers take seconds on many tensors.
+ENOUGH_SECONDS = 5
+
+
 class Operation(NamedTuple):
     run: Callable[..., Any]
     # Not measured. It returns the arguments for `run`.
     prepare: Callable[[], tuple[Any, ...]] = tuple
-    # Not measured either. It gets what `run` returned, and raises if any value is wrong.
-    check: Callable[[Any], None] | None = None
+    # In the first turn, `spoil` runs before `prepare`. `check` then gets the result, and raises if a value is wrong.
+    check: Callable[[Any], object] = lambda _: None
+    spoil: Callable[[], object] = tuple
     # What the result takes on this process, and so is left out of its peak.
     host_bytes: int = 0
     device_bytes: int = 0
-    # Whether `run` returns a future. The wait for it is not measured.
-    in_background: bool = False
 
 
 class Sample(NamedTuple):
@@ -45,10 +47,25 @@ class Sample(NamedTuple):
     device_peak: float
 
 
-def measure(operation: Operation, device: torch.device, check: bool) -> Sample:
+def in_turns(operations: Mapping[str, Operation], device: torch.device, repeats: int) -> dict[str, list[Sample]]:
+    """
+    The operations take turns, so that a disturbance hits all alike. The first turn warms up and checks the values, and
+    counts only if there are no `repeats`.
+    """
+    first = {name: [_measure(operation, device, is_checked=True)] for name, operation in operations.items()}
+    samples: dict[str, list[Sample]] = {name: [] for name in operations}
+    for _ in range(repeats):
+        for name, operation in operations.items():
+            # All processes have the same samples, so they agree on this.
+            if sum(sample.seconds for sample in samples[name]) < ENOUGH_SECONDS:
+                samples[name].append(_measure(operation, device, is_checked=False))
+    return samples if repeats else first
+
+
+def _measure(operation: Operation, device: torch.device, is_checked: bool) -> Sample:
+    if is_checked:
+        operation.spoil()
     arguments = operation.prepare()
-    # No operation pays for another's garbage.
-    gc.collect()
     # Checkpoints are far apart, so each starts with memory that it has yet to touch. A loop would reuse the last one's.
     ctypes.CDLL(None).malloc_trim(0)
     host, device_before, on_gpu = HostPeak(), 0, device.type == "cuda"
@@ -61,14 +78,12 @@ def measure(operation: Operation, device: torch.device, check: bool) -> Sample:
     result = operation.run(*arguments)
     _synchronize(device)
     seconds = time.perf_counter() - start
-    if operation.in_background:
-        result.result()
 
     host_peak = host.rise() - operation.host_bytes
     device_peak = torch.cuda.max_memory_allocated(device) - device_before - operation.device_bytes if on_gpu else 0
     worst = torch.tensor([seconds, max(host_peak, 0), max(device_peak, 0)], dtype=torch.float64, device=device)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
-    if check and operation.check:
+    if is_checked:
         operation.check(result)
     return Sample(*worst.tolist())
 

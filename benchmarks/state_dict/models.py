@@ -17,15 +17,16 @@ import torch
 from torch import nn
 
 
-# Blocks, linear layers in each, and their width.
+# Blocks, linear layers in each, and their width. A tenth has fewer tensors or narrower ones.
 SHAPES = {
     "large": (25, 6, 448),
     "many": (50, 20, 48),
     "few": (4, 2, 2048),
     "many / 10": (5, 20, 48),
     "few / 10": (4, 2, 648),
-    "1 GiB tensor": (1, 1, 16384),
-    "tiny": (2, 2, 8),
+    "one": (1, 1, 6144),
+    "tiny": (10, 1, 8),
+    "tiny / 10": (1, 1, 8),
 }
 
 
@@ -49,16 +50,8 @@ class Stack(nn.Module):
 
 def build(shape: str) -> nn.Module:
     torch.manual_seed(0)
-    if shape != "gpt2":
-        return Stack(*SHAPES[shape])
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    # The default configuration is gpt2's. Its pretrained values would not move any faster.
-    return GPT2LMHeadModel(GPT2Config())
+    return Stack(*SHAPES[shape])
 
 
 def loss(shape: str, model: nn.Module, device: torch.device) -> torch.Tensor:
-    if shape != "gpt2":
-        return model(torch.randn(2, SHAPES[shape][2], device=device))
-    tokens = torch.randint(50_000, (1, 8), device=device)
-    return model(tokens, labels=tokens).loss
+    return model(torch.randn(2, SHAPES[shape][2], device=device))

@@ -11,18 +11,15 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Each engine's own tools for whole tensors and for files, and the bare movement of bytes. States are in our layout."""
+"""Each engine's own tools for whole tensors and for files. States are in our layout."""
 
 import os
-from argparse import Namespace
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import checkpoint
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.fsdp import FullOptimStateDictConfig, FullStateDictConfig, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -65,13 +62,33 @@ def get_zero(model: Any, optimizer: Any) -> State:
 
 
 def load_zero(state: State, model: Any, optimizer: Any) -> None:
-    """Every process needs the whole state."""
+    """DeepSpeed's setters need each tensor on every process, so the main process broadcasts it first."""
+
+    def broadcast(name: str, moment: str | None, parameter: Any) -> torch.Tensor:
+        shape = getattr(parameter, "ds_shape", parameter.shape)
+        tensor = _find(state, name, moment).to(model.device) if state else torch.empty(shape, device=model.device)
+        dist.broadcast(tensor, 0)
+        return tensor
+
+    _set_each(model, broadcast)
+
+
+def set_zero(state: State, model: Any, optimizer: Any) -> None:
+    """The setters alone, for a `state` that every process has."""
+    _set_each(model, lambda name, moment, _: _find(state, name, moment))
+
+
+def _find(state: State, name: str, moment: str | None) -> torch.Tensor:
+    return state["optimizer"]["state"][name][moment] if moment else state["model"][name]
+
+
+def _set_each(model: Any, value_of: Callable[[str, str | None, Any], torch.Tensor]) -> None:
     from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
 
     for name, parameter in model.module.named_parameters():
-        safe_set_full_fp32_param(parameter, state["model"][name])
+        safe_set_full_fp32_param(parameter, value_of(name, None, parameter))
         for moment in MOMENTS:
-            safe_set_full_optimizer_state(parameter, state["optimizer"]["state"][name][moment], moment)
+            safe_set_full_optimizer_state(parameter, value_of(name, moment, parameter), moment)
 
 
 def save_state(accelerator: Any, folder: Path) -> None:
@@ -83,62 +100,3 @@ def save_state(accelerator: Any, folder: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
-
-
-def convert_and_load(engine: Any, folder: Path) -> None:
-    """`ds_to_universal.py` on the checkpoint with the tag `zero`, without its start-up, and the load of its result."""
-    from deepspeed.checkpoint import ds_to_universal
-
-    if dist.get_rank() == 0:
-        # With more than one worker it would fork this process.
-        workers = {"num_extract_workers": 1, "num_merge_workers": 1}
-        flags = {"keep_temp_folder": False, "strict": True, "inject_missing_state": True}
-        paths = {"input_folder": str(folder / "zero"), "output_folder": str(folder / "universal")}
-        ds_to_universal.main(Namespace(**paths, **workers, **flags))
-    dist.barrier()
-    engine._config.load_universal_checkpoint = True
-    engine.load_checkpoint(folder, "universal")
-    engine._config.load_universal_checkpoint = False
-
-
-@cache
-def _background_group() -> Any:
-    return dist.new_group(backend="gloo")
-
-
-def async_save(model: Any, optimizer: Any, folder: Path) -> Any:
-    state = dict(zip(("model", "optimizer"), dcp.get_state_dict(model, optimizer.optimizer)))
-    return checkpoint.async_save(state, checkpoint_id=folder, process_group=_background_group())
-
-
-def stream_fsdp2(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, parameter in model.named_parameters():
-        yield name, parameter.detach().full_tensor()
-
-
-def stream_zero3(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    import deepspeed
-
-    for name, parameter in model.module.named_parameters():
-        with deepspeed.zero.GatheredParameters([parameter]):
-            yield name, parameter.data
-
-
-def floor(share: torch.Tensor) -> torch.Tensor | None:
-    """
-    Bring each process's flat `share` into new memory on the main one, which copies its own meanwhile.
-
-    From a GPU these are plain blocking copies, which pinned memory can beat.
-    """
-    if dist.get_rank():
-        dist.send(share, 0)
-        return None
-    whole = torch.empty(dist.get_world_size(), len(share), dtype=share.dtype)
-    landing = whole[1:] if share.is_cpu else torch.empty_like(whole[1:], device=share.device)
-    receipts = [dist.irecv(row, rank) for rank, row in enumerate(landing, 1)]
-    whole[0].copy_(share)
-    for receipt, row, landed in zip(receipts, whole[1:], landing):
-        receipt.wait()  # type: ignore[union-attr]
-        if not share.is_cpu:
-            row.copy_(landed)
-    return whole

@@ -11,203 +11,181 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Turns samples into Markdown tables and a chart."""
+"""Turns samples into the tables and the chart of the page on performance, and compares them with their bars."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
 from meter import Sample
-from scale import Plan
 
 
-# By engine and shape, then by operation.
-Results = dict[tuple[str, str], dict[str, list[Sample]]]
+Samples = dict[str, list[Sample]]
+# By engine and model, then by operation.
+Results = dict[tuple[str, str], Samples]
+# By what is measured: the seconds with the fork, and without.
+Costs = dict[str, tuple[float, float]]
 
 ENGINES = {"fsdp2": "FSDP2", "fsdp1": "FSDP1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
-MAIN_SHAPES = ("large", "many", "few")
-# The peer's time over ours that 2 CPU processes should reach.
-_GET_BARS = {"large": 4, "many": 20, "few": 1.3}
-BARS = {
-    **{(engine, shape, "get"): bar for engine in ("fsdp2", "zero2", "zero3") for shape, bar in _GET_BARS.items()},
-    **{("fsdp2", shape, "load"): bar for shape, bar in {"large": 2.5, "many": 12, "few": 1}.items()},
-    **{
-        (engine, shape, name): 1
-        for engine in ("fsdp2", "zero3")
-        for shape in MAIN_SHAPES
-        for name in ("save", "restore")
-    },
-    **{(engine, "large", "stream"): 2 for engine in ("fsdp2", "zero3")},
-    **{(engine, shape, "convert"): 3 for engine in ("zero2", "zero3") for shape in MAIN_SHAPES},
-    **{(engine, "many", "stream"): 10 for engine in ("fsdp2", "zero3")},
-}
-# For a save in the background: each peer's operation, its name, and the bar.
-BLOCKING_BARS = [("peer background save", "`dcp.async_save`", 2), ("peer save", "`save_state`", 3)]
-# The most that a sharded snapshot may take, over bare copies.
-SHARDED_BARS = {"large": 1.5}
-# The most that a save, or a load from a cold disk, may take over the same without checksums.
-CHECKSUM_BAR = 1.15
-# The operations whose peaks are shown, with their headings.
-_WHOLE_PEAKS = {
-    "get": "Get",
-    "peer get": "Peer's get",
-    "load": "Load",
-    "fresh load": "Load, no slots yet",
-    "peer load": "Peer's load",
-}
-_STREAM_PEAKS = {"stream": "Stream", "export": "`save_model`", "peer export": "Stock `save_model`"}
+IMPORT = "`import accelerate`, without its libraries"
+_CHARTED = ("large", "many", "few")
+# What a model has ten times as much of as its tenth.
+_GROWN = {"many": "tensors", "few": "bytes", "tiny": "blocks"}
+
+# For 2 CPU processes: how many times as long as an operation of ours another one should take at least.
+_LEAST_GAINS = [
+    ("fsdp2", "many", "get", "peer get", 45),
+    ("fsdp2", "many", "load", "peer load", 20),
+    ("zero3", "many", "get", "peer get", 30),
+    # DeepSpeed has no load from the main process, so its getters are the yardstick. An earlier version of ours took
+    # 306 ms where they took 4.5 s.
+    ("zero3", "many", "load", "peer get", 14.7),
+    *((engine, shape, "save", "peer save", 1) for engine in ("zero2", "zero3") for shape in ("large", "many")),
+    *((engine, "many", "restore", "peer restore", 1) for engine in ("zero2", "zero3")),
+]
+_MOST_OVER_BARE_COPIES = {"large": 1.25, "many": 2}
+_MOST_GROWTH = 10
+_MOST_MIB = 32
+_MOST_IMPORT_MS = 30
+
+
+def _ratio(samples: Samples, name: str, other: str) -> float:
+    return _seconds(samples[name]) / _seconds(samples[other])
 
 
 def _seconds(samples: Sequence[Sample]) -> float:
     return median(sample.seconds for sample in samples)
 
 
-def _spread(samples: Sequence[Sample]) -> str:
+def _times(samples: Sequence[Sample]) -> str:
     times = [sample.seconds * 1000 for sample in samples]
-    return f"{median(times):,.0f} ({min(times):,.0f}–{max(times):,.0f})"
+    return f"{median(times):,.0f} ({min(times):,.0f}–{max(times):,.0f})" if times[1:] else f"{times[0]:,.0f}"
+
+
+def _peak_mib(results: Results, engine: str, names: Sequence[str], field: str = "host_peak") -> float | None:
+    """The most that any of the operations `names` has taken beyond its result, on any model."""
+    cases = [samples for (other, _), samples in results.items() if other == engine]
+    peaks = [getattr(sample, field) for samples in cases for name in names for sample in samples.get(name, ())]
+    return max(peaks) / 2**20 if peaks else None
 
 
 def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([f"### {title}\n", f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines, ""]) * bool(
-        lines
+    if not lines:
+        return ""
+    return "\n".join([f"### {title}\n", f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines, ""])
+
+
+def _beside_peers(results: Results, title: str, columns: dict[str, tuple[str, str]]) -> str:
+    """`columns` has the headings of each operation and its peer."""
+
+    def cells(samples: Samples, name: str) -> list[str]:
+        peer = f"peer {name}"
+        if peer not in samples:
+            return [_times(samples[name]) if name in samples else "–", "–", "–"]
+        return [_times(samples[name]), _times(samples[peer]), f"{_ratio(samples, peer, name):.1f}x"]
+
+    rows = [
+        [ENGINES[engine], shape, *(cell for name in columns for cell in cells(samples, name))]
+        for (engine, shape), samples in results.items()
+        if next(iter(columns)) in samples and shape != "one"
+    ]
+    header = [cell for ours, theirs in columns.values() for cell in (f"{ours}, ms", f"{theirs}, ms", "Gain")]
+    return _table(title, ["Engine", "Model", *header], rows)
+
+
+def _local_loads(results: Results) -> str:
+    ratios = [_ratio(each, "peer local load", "local load") for each in results.values() if "local load" in each]
+    if not ratios:
+        return ""
+    return (
+        f"Where every process has the whole state, DeepSpeed's setters alone take {min(ratios):.1f} to {max(ratios):.1f} "
+        "times as long as our load.\n"
     )
 
 
-def _against_peer(results: Results, name: str, title: str, with_bars: bool) -> str:
-    variant, name = name, name.removeprefix("fresh ")
-    with_bars = with_bars and any(operation == name for _, _, operation in BARS)
-    rows = []
-    for (engine, shape), samples in results.items():
-        if variant in samples and f"peer {name}" in samples and shape != "1 GiB tensor":
-            ours, theirs = samples[variant], samples[f"peer {name}"]
-            ratio, bar = _seconds(theirs) / _seconds(ours), BARS.get((engine, shape, name))
-            verdict = "" if bar is None else _verdict(bar, ratio >= bar)
-            rows.append(
-                [ENGINES[engine], shape, _spread(ours), _spread(theirs), f"{ratio:.1f}x", *[verdict] * with_bars]
-            )
-    return _table(title, ["Engine", "Model", "Ours, ms", "Peer, ms", "Peer / ours", *["Bar"] * with_bars], rows)
-
-
-def _blocking(results: Results, with_bars: bool) -> str:
-    rows = []
-    for (engine, shape), samples in results.items():
-        for name, peer, bar in BLOCKING_BARS:
-            if "background save" in samples and name in samples:
-                ours, theirs = samples["background save"], samples[name]
-                ratio = _seconds(theirs) / _seconds(ours)
-                cells = [_spread(ours), _spread(theirs), f"{ratio:.1f}x", *[_verdict(bar, ratio >= bar)] * with_bars]
-                rows.append([ENGINES[engine], shape, peer, *cells])
-    header = ["Engine", "Model", "Peer", "Ours, ms", "Peer, ms", "Peer / ours", *["Bar"] * with_bars]
-    return _table("How long a save in the background blocks training", header, rows)
-
-
-def _against_floor(results: Results) -> str:
+def _snapshots(results: Results) -> str:
     rows = [
-        [ENGINES[engine], shape, *_beside(samples["get"], samples["floor"]), _spread(samples["get out"])]
+        [ENGINES[engine], shape, _times(samples["snapshot"]), _times(samples["peer snapshot"])]
+        + [f"{_ratio(samples, 'snapshot', 'peer snapshot'):.2f}x"]
         for (engine, shape), samples in results.items()
-        if "floor" in samples and "get out" in samples
+        if "snapshot" in samples
     ]
-    header = ["Engine", "Model", "Ours, ms", "Floor, ms", "Ours / floor", "Ours with `out=`, ms"]
-    return _table("A get against the floor", header, rows)
+    header = ["Engine", "Model", "Sharded get with `out=`, ms", "Bare copies, ms", "Ours / copies"]
+    return _table("How long a snapshot blocks training", header, rows)
 
 
-def _against_copies(results: Results, with_bars: bool) -> str:
-    rows = []
-    for (engine, shape), samples in results.items():
-        if "sharded out" in samples and "copy" in samples:
-            ours, copy, bar = samples["sharded out"], samples["copy"], SHARDED_BARS.get(shape)
-            verdict = "" if bar is None else _verdict(bar, _seconds(ours) <= bar * _seconds(copy))
-            rows.append([ENGINES[engine], shape, *_beside(ours, copy), *[verdict] * with_bars])
-    header = ["Engine", "Model", "Ours, ms", "Copy, ms", "Ours / copy", *["Bar"] * with_bars]
-    return _table("A sharded snapshot with `out=` against bare copies", header, rows)
+def _growths(results: Results, engine: str) -> dict[str, float]:
+    return {
+        f"{name.capitalize()}, 10x the {_GROWN[shape]}": _ratio(samples, name, f"{name} / 10")
+        for (other, shape), samples in results.items()
+        for name in ("get", "load")
+        if other == engine and f"{name} / 10" in samples
+    }
 
 
-def _checksums(results: Results, with_bars: bool) -> str:
-    rows = []
-    for (engine, shape), samples in results.items():
-        for name in ("save", "cold restore"):
-            if name in samples and f"unchecked {name}" in samples:
-                ours, unchecked = samples[name], samples[f"unchecked {name}"]
-                verdict = _verdict(CHECKSUM_BAR, _seconds(ours) <= CHECKSUM_BAR * _seconds(unchecked))
-                rows.append([ENGINES[engine], shape, name, *_beside(ours, unchecked), *[verdict] * with_bars])
-    header = ["Engine", "Model", "Operation", "With, ms", "Without, ms", "With / without", *["Bar"] * with_bars]
-    return _table("What checksums cost", header, rows)
+def _memory_and_growth(results: Results, on_gpu: bool) -> str:
+    columns = {"Get": ["get"], "Peer's get": ["peer get"], "Load": ["load", "fresh load"]}
+    columns["Peer's load"] = ["peer load"]
+    units = {"host_peak": "MiB", "device_peak": "GPU MiB"} if on_gpu else {"host_peak": "MiB"}
+    rows: dict[str, dict[str, str]] = {}
+    for engine in dict.fromkeys(engine for engine, _ in results):
+        row = rows[ENGINES[engine]] = {}
+        for field, unit in units.items():
+            for heading, names in columns.items():
+                if (peak := _peak_mib(results, engine, names, field)) is not None:
+                    row[f"{heading}, {unit}"] = f"{peak:,.0f}"
+        row.update({heading: f"{growth:.1f}x" for heading, growth in _growths(results, engine).items()})
+    header = list(dict.fromkeys(heading for row in rows.values() for heading in row))
+    cells = [[engine, *(row.get(heading, "–") for heading in header)] for engine, row in rows.items()]
+    return _table("Memory beyond the result, and growth in time", ["Engine", *header], cells)
 
 
-def _beside(ours: Sequence[Sample], floor: Sequence[Sample]) -> list[str]:
-    return [_spread(ours), _spread(floor), f"{_seconds(ours) / _seconds(floor):.2f}x"]
+def _bystanders(costs: Costs) -> str:
+    def cells(name: str) -> list[str]:
+        scale, unit = (1e3, "ms") if name == IMPORT else (1e6, "µs")
+        return [name, *(f"{seconds * scale:,.0f} {unit}" for seconds in costs[name])]
+
+    return _table("Programs that never save", ["", "With the fork", "Without"], map(cells, costs))
 
 
-def _verdict(bar: float, met: bool) -> str:
-    return f"{bar}x, {'met' if met else 'MISSED'}"
-
-
-def _memory(results: Results, field: str, title: str, columns: dict[str, str]) -> str:
-    def peak(samples: Sequence[Sample]) -> str:
-        return f"{max(getattr(sample, field) for sample in samples) / 2**20:,.0f}"
-
-    rows = [
-        [ENGINES[engine], shape, *(peak(samples[name]) if name in samples else "–" for name in columns)]
-        for (engine, shape), samples in results.items()
-        if ("stream" if "stream" in columns else "peer get") in samples
-    ]
-    return _table(title, ["Engine", "Model", *columns.values()], rows)
-
-
-def _growth(results: Results) -> str:
-    rows = [
-        [
-            ENGINES[engine],
-            what,
-            *(f"{_seconds(big[name]) / _seconds(small[name]):.1f}x" for name in ("get", "load")),
-        ]
-        for engine in ENGINES
-        for shape, what in (("few", "bytes"), ("many", "tensors"))
-        if (big := results.get((engine, shape))) and (small := results.get((engine, f"{shape} / 10")))
-    ]
-    return _table("Growth", ["Engine", "10 times the", "Get", "Load"], rows)
-
-
-def tables(results: Results, on_gpu: bool, with_bars: bool) -> str:
+def tables(results: Results, costs: Costs, on_gpu: bool) -> str:
+    whole = {"get": ("Get", "Peer"), "load": ("Load from the main process", "Peer")}
+    files = {"save": ("Sharded get and write", "`save_state`"), "restore": ("Read and load", "`load_state`")}
     parts = [
-        _against_peer(results, "get", "Getting whole tensors", with_bars),
-        _against_peer(results, "load", "Loading whole tensors", with_bars),
-        _against_peer(results, "save", "Saving to files with `out=`, against `save_state`", with_bars),
-        _against_peer(results, "fresh save", "Saving to files without `out=`, against `save_state`", with_bars),
-        _against_peer(results, "restore", "Loading from files, against `load_state`", with_bars),
-        _against_peer(results, "convert", "Loading DeepSpeed's files, against `ds_to_universal.py`", with_bars),
-        _blocking(results, with_bars),
-        _checksums(results, with_bars),
-        _against_floor(results),
-        _against_copies(results, with_bars),
-        _against_peer(results, "stream", "Streaming the weights to all processes", with_bars),
-        _memory(results, "host_peak", "Peak host memory beyond the result, in MiB", _WHOLE_PEAKS),
-        _memory(results, "device_peak", "Peak device memory beyond the result, in MiB", _WHOLE_PEAKS) * on_gpu,
-        _memory(results, "host_peak", "Peak host memory of streaming, in MiB", _STREAM_PEAKS),
-        _memory(results, "device_peak", "Peak device memory of streaming, in MiB", _STREAM_PEAKS) * on_gpu,
-        _growth(results),
+        _beside_peers(results, "Whole tensors", whole),
+        _local_loads(results),
+        _beside_peers(results, "Files", files),
+        _snapshots(results),
+        _memory_and_growth(results, on_gpu),
+        _bystanders(costs),
     ]
     return "\n".join(filter(None, parts))
 
 
-def plan_table(plans: dict[tuple[str, int], Plan]) -> str:
-    header = ["Engine", "Processes", "Main, s", "Main, KiB", "Sender, ms", "Sender, KiB", "Messages"]
-    header += ["Longest round, MiB", "Most pairs"]
-    rows = [
-        [ENGINES[engine], f"{size:,}", f"{plan.main_seconds:.2f}", f"{plan.main_bytes >> 10:,}"]
-        + [f"{plan.sender_seconds * 1000:.0f}", f"{plan.sender_bytes >> 10:,}", f"{plan.messages:,}"]
-        + [f"{plan.round_bytes >> 20:,}", f"{plan.pairs:,}"]
-        for (engine, size), plan in plans.items()
-    ]
-    return _table("Planning for a 70B Llama", header, rows)
+def bars(results: Results, costs: Costs) -> str:
+    return _table("Bars", ["What", "Measured", "Bar", "Met"], _bars(results, costs))
 
 
-def bystander_table(imports: tuple[float, float], tracking: dict[str, tuple[float, float]]) -> str:
-    rows = [
-        ["`import accelerate`, ms", *(f"{seconds * 1e3:,.0f}" for seconds in imports)],
-        *([f"{name}, µs", *(f"{seconds * 1e6:,.0f}" for seconds in costs)] for name, costs in tracking.items()),
-    ]
-    return _table("Programs that never save", ["", "In all", "Of which the fork adds"], rows)
+def _bars(results: Results, costs: Costs) -> Iterator[list[str]]:
+    def at_most(what: str, value: float, bar: float, unit: str) -> list[str]:
+        return [what, f"{value:.2f}{unit}", f"at most {bar}{unit}", "yes" if value <= bar else "NO"]
+
+    for engine, shape, name, peer, bar in _LEAST_GAINS:
+        if {name, peer} <= (samples := results.get((engine, shape), {})).keys():
+            what, gain = f"{ENGINES[engine]}, {shape}: {peer} / {name}", _ratio(samples, peer, name)
+            yield [what, f"{gain:.2f}x", f"at least {bar}x", "yes" if gain >= bar else "NO"]
+    for (engine, shape), samples in results.items():
+        if "snapshot" in samples and shape in _MOST_OVER_BARE_COPIES:
+            what, cost = f"{ENGINES[engine]}, {shape}: snapshot / copies", _ratio(samples, "snapshot", "peer snapshot")
+            yield at_most(what, cost, _MOST_OVER_BARE_COPIES[shape], "x")
+    for engine, label in ENGINES.items():
+        if (peak := _peak_mib(results, engine, ["get", "load", "fresh load", "local load"])) is not None:
+            yield at_most(f"{label}: memory beyond the result", peak, _MOST_MIB, " MiB")
+        if growths := _growths(results, engine):
+            yield at_most(f"{label}: the largest growth", max(growths.values()), _MOST_GROWTH, "x")
+    if IMPORT in costs:
+        ours, theirs = costs[IMPORT]
+        yield at_most("`import accelerate`, beyond the release", (ours - theirs) * 1000, _MOST_IMPORT_MS, " ms")
 
 
 def chart(results: Results, path: str) -> None:
@@ -215,12 +193,12 @@ def chart(results: Results, path: str) -> None:
 
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     series = {"peer get": ("The engine's own tool", "#8a8f98"), "get": ("get_state_dict", "#2563eb")}
-    for axes, shape in zip(figure.subplots(1, len(MAIN_SHAPES), sharey=True), MAIN_SHAPES):
+    for axes, shape in zip(figure.subplots(1, len(_CHARTED), sharey=True), _CHARTED):
         engines = [engine for engine in ENGINES if (engine, shape) in results]
         for offset, (name, (label, colour)) in zip((-0.2, 0.2), series.items()):
             times = [_seconds(results[engine, shape][name]) for engine in engines]
-            bars = axes.barh([row + offset for row in range(len(engines))], times, 0.38, label=label, color=colour)
-            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+            drawn = axes.barh([row + offset for row in range(len(engines))], times, 0.38, label=label, color=colour)
+            axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=8)
         axes.set_yticks(range(len(engines)), [ENGINES[engine] for engine in engines])
         axes.set(title=shape, xlabel="seconds, less is better", ylim=(len(engines) - 0.5, -0.5))
         axes.margins(x=0.15)

@@ -24,8 +24,12 @@ from accelerate.utils import is_deepspeed_available
 @slow
 def test_benchmark_runs_on_a_tiny_model():
     script = Path(__file__).parents[2] / "benchmarks" / "state_dict" / "run.py"
-    engines = ["fsdp2", "fsdp1", *["zero3"] * is_deepspeed_available()]
-    options = ["--engines", *engines, "--models", "tiny", "--repeats", "1", "--simulate", "8"]
+    engines = {"fsdp2": "FSDP2", "zero3": "ZeRO-3"} if is_deepspeed_available() else {"fsdp2": "FSDP2"}
+    options = ["--engines", *engines, "--models", "tiny", "--repeats", "1"]
     result = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr
-    assert "| FSDP2 | tiny |" in result.stdout and "Planning for a 70B Llama" in result.stdout
+    # Whole tensors, files and snapshots each have a row for each engine, with no empty cell.
+    for label in engines.values():
+        rows = [line for line in result.stdout.splitlines() if line.startswith(f"| {label} | tiny |")]
+        assert len(rows) == 3 and not any("| – |" in row for row in rows), result.stdout
+    assert "Load, 10x the blocks" in result.stdout and "Programs that never save" in result.stdout
