@@ -19,11 +19,9 @@ Makes the sharded form of a described state. Each process copies its own pieces,
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from ..format import sharded
@@ -31,19 +29,15 @@ from ..format.layout import Path
 from ..format.placements import as_header
 from ..format.subclass import to_stored
 from ..format.tree import is_composite, is_reusable, rebuild
-from ..geometry.boxes import Boxes, Shape, strides_of, volume
+from ..geometry.boxes import Boxes, volume
 from ..geometry.composite import Composite
-from ..geometry.shard import CPU, Shard, new_tensor
+from ..geometry.shard import Shard, new_tensor
 from ..objects.context import Described
 from ..transport.call import Call
 from ..transport.comm import BUCKET_BYTES
 from ..transport.mover import Mover
 from ..transport.stacks import fill_on_host
 from .writers import Content
-
-
-# The size from which NumPy asks for huge pages.
-_HUGE_BYTES = 4 << 20
 
 
 class _Stack(NamedTuple):
@@ -75,25 +69,13 @@ def pack(described: Described, call: Call, out: Any) -> tuple[dict[str, Any], li
         for _, box_size in stack.boxes:
             shape = (len(stack.views), *box_size)
             spare: Any = next(spares, None)
-            tensors.append(spare if is_reusable(spare, shape, stack.dtype) else _new_stack(shape, stack.dtype))
+            tensors.append(spare if is_reusable(spare, shape, stack.dtype) else new_tensor(shape, stack.dtype))
     _fill(tensors, stacks, call.runtime.mover(sends=False))
     header = {"save_id": call.id, **as_header(described.placements)}
     places = [(stack, box) for stack in stacks for box in stack.boxes]
     contents = [Content(tensor, stack.paths, box, stack.is_trained) for tensor, (stack, box) in zip(tensors, places)]
     own = sharded.new_dict(state, tensors, described.per_process_keys, call.comm.rank, call.comm.size, header)
     return own, contents
-
-
-def _new_stack(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-    """
-    Filling new memory takes several times as long as the copy itself, since each page faults. NumPy asks Linux for huge
-    pages for a large array, and torch does not.
-    """
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _HUGE_BYTES:
-        return new_tensor(shape, dtype)
-    memory = torch.from_numpy(np.empty(nbytes, np.uint8)).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=CPU).set_(memory, 0, shape, strides_of(shape))
 
 
 def _with_references(described: Any, trained: set[int]) -> tuple[Any, list[_Stack]]:
