@@ -24,12 +24,14 @@ computes with and not their masters, that engine's names, and both names of a ti
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
 from torch import nn
 
 from ...logging import get_logger
+from ...utils.constants import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
+from ..files.hub_layout import HubLayout, hub_layout
 from ..geometry.shard import CPU, Shard
 from ..objects.context import Context
 from ..transport.call import Call, without_autograd
@@ -94,23 +96,25 @@ def _write_files(
     max_shard_size: int | str,
     safe: bool,
 ) -> None:
-    # 1. Split the names into files. A tied weight counts once, and all its names go into one file.
+    # 1. Split the names into files. Only the main process does, and only it gets their tensors.
     with call.step():
-        first: dict[Shard, str] = {}
-        aliases = {name: first[shard] for name, shard in shards.items() if first.setdefault(shard, name) != name}
-        if aliases and safe:
-            logger.warning(f"{list(aliases)} are tied to other weights, which safetensors stores under one name only.")
-        metadata = {name: torch.empty(s.shape, dtype=s.dtype, device="meta") for s, name in first.items()}
-        split = accelerator._split_model(folder, max_shard_size, safe, {} if call.comm.rank else metadata)
-        batches = []
-        for filename, names in split.filename_to_tensors.items():
-            names = names + [name for name, twin in aliases.items() if not safe and twin in names]
-            split.tensor_to_filename.update(dict.fromkeys(names, filename))
-            # Of processes that each have the whole model, only those that may write it need a copy.
-            batches.append({name: shards[name] for name in names if accelerator.is_local_main_process})
+        filename = SAFE_WEIGHTS_NAME if safe else WEIGHTS_NAME
+        layout = hub_layout({} if call.comm.rank else shards, filename, max_shard_size)
+        if layout.aliases and safe:
+            logger.warning(
+                f"{list(layout.aliases)} are tied to other weights, which safetensors stores under one name only."
+            )
+        os.makedirs(folder, exist_ok=True)
+        if accelerator.is_main_process and not safe:
+            _remove_earlier_pickles(folder, layout)
+        # Of processes that each have the whole model, only those that may write it need a copy.
+        batches = [
+            {name: shards[name] for name in names if accelerator.is_local_main_process}
+            for names in layout.files.values()
+        ]
 
-    # 2. Gather and write each file. Only the main process has the files' names, and gets their tensors.
-    transfers, filenames = plan_transfers(shards, batches, call, False, None, CPU), list(split.filename_to_tensors)
+    # 2. Gather and write each file.
+    transfers, filenames = plan_transfers(shards, batches, call, False, None, CPU), list(layout.files)
     while transfers:
         with call.step():
             transfer = transfers.pop(0)
@@ -125,7 +129,16 @@ def _write_files(
 
     # 3. Write the index.
     with call.step():
-        accelerator._write_model_index(folder, max_shard_size, safe, split)
+        if layout.index_file:
+            filename, contents = layout.index_file
+            Path(folder, filename).write_bytes(contents)
+
+
+def _remove_earlier_pickles(folder: str | os.PathLike[str], layout: HubLayout) -> None:
+    """As `save_model` does for any other model, remove the numbered pickles that this save will not overwrite."""
+    for path in Path(folder).glob("pytorch_model*-?????-of-?????.bin"):
+        if path.name not in layout.files and path.is_file():
+            path.unlink()
 
 
 def _describe(model: nn.Module, ctx: Context, is_split: bool) -> tuple[dict[str, Shard], bool]:
