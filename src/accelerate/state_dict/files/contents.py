@@ -37,6 +37,7 @@ from ..format.layout import MAX_DEPTH, Path
 from ..format.nodes import Decoder, Encoder, Node
 from ..format.sharded import TENSOR, is_reference
 from ..format.stored import StoredTensor, in_memory, whole_piece
+from ..format.subclass import SUBCLASS, from_stored, is_imported
 from ..geometry.extents import Extent
 from ..torch_adapter import module_versions, with_module_versions
 from .safetensors_io import CHECKSUMS, DTYPE_CODES
@@ -105,6 +106,11 @@ class _Encoder(Encoder):
 
 class _Decoder(Decoder):
     pieces: list[tuple[Any, ...]]
+
+    def decode_subclass(self, settings: list[Any], parts: dict[str, Any], path: Path) -> Any:
+        # A program that lacks a quantization library can still use the other entries, and look at this one's parts.
+        composite = from_stored((SUBCLASS, *settings, parts))
+        return super().decode_subclass(settings, parts, path) if is_imported(composite.kind) else composite
 
     def decode(self, node: Node, path: Path) -> Any:
         if type(node) is str:

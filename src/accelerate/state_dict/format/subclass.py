@@ -192,6 +192,11 @@ def _name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
+def is_imported(kind: str) -> bool:
+    """Whether the program has imported the module of the class that a composite names as its `kind`."""
+    return kind.partition(":")[0] in sys.modules
+
+
 def _tensor_class(name: str) -> type:
     """Looks only among the classes that the program has imported, since no code may run from a checkpoint."""
     kinds: list[type] = [torch.Tensor]
