@@ -52,7 +52,6 @@ GUIDE = Path(__file__).parents[2] / "docs" / "source" / "usage_guides" / "state_
 OWN_KEYS = "Choose what is saved"
 LORA = "Save only LoRA or QLoRA adapters"
 TRAINER = "Use the `Trainer` of transformers"
-TO_HUB = "Turn a sharded checkpoint into a Hub folder"
 OTHER_SETUP = "Change the engine or the number of processes"
 
 
@@ -281,19 +280,6 @@ def tiny_llama():
     return LlamaForCausalLM(LlamaConfig(**sizes, tie_word_embeddings=True))
 
 
-def save_llama(engine):
-    model, accelerator = tiny_llama(), make_accelerator(engine)
-    accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-    accelerator.save_state("old_checkpoint")
-
-
-def to_hub_folder(code):
-    model = tiny_llama()
-    exec(code, {"read_state_dict": read_state_dict, "config": model.config})
-    assert not torch.distributed.is_initialized()
-    assert_same(type(model).from_pretrained("exported").state_dict(), model.state_dict())
-
-
 def from_hand_written_code(engine, load):
     old = PlainJob()
     old.optimizer = torch.optim.AdamW([parameter for parameter in old.model.parameters() if parameter.requires_grad])
@@ -348,7 +334,7 @@ class GuideTest(unittest.TestCase):
         self.folder = temporary_folder(self)
 
     def test_every_section_with_code_is_run(self):
-        assert set(BLOCKS) == {*RECIPES, LORA, TRAINER, OTHER_SETUP, TO_HUB}
+        assert set(BLOCKS) == {*RECIPES, LORA, TRAINER, OTHER_SETUP}
 
     @tiered(
         [(title, engine) for title, (_, more) in RECIPES.items() for engine in ("ddp", "fsdp2", *more)],
@@ -372,12 +358,6 @@ class GuideTest(unittest.TestCase):
     @require_transformers
     def test_trainer(self):
         launch(in_folder, 2, self.folder, with_trainer, *BLOCKS[TRAINER])
-
-    @tiered(["fsdp2", "zero3"], quick=[])
-    @require_transformers
-    def test_hub_folder(self, engine):
-        launch(in_folder, 2, self.folder, save_llama, engine)
-        launch(in_folder, 1, self.folder, to_hub_folder, *BLOCKS[TO_HUB])
 
     @slow
     def test_fsdp2_on_two_processes_goes_on_alone(self):

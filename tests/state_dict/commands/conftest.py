@@ -1,0 +1,34 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+import uuid
+
+import fsspec
+import pytest
+
+from accelerate.state_dict.files import job
+
+
+@pytest.fixture(autouse=True)
+def new_job(monkeypatch):
+    """Each test is a job that has neither saved nor resumed."""
+    monkeypatch.setattr(job, "has_progress", False)
+
+
+@pytest.fixture
+def url():
+    """A folder in fsspec's file system in memory, which is read as a bucket is."""
+    folder = f"memory://{uuid.uuid4().hex}"
+    fsspec.filesystem("memory").makedirs(folder)
+    yield folder
+    fsspec.filesystem("memory").rm(folder, recursive=True)

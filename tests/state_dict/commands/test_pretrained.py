@@ -1,0 +1,199 @@
+# Copyright 2026 The Accelerate state-dict fork authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""Exports what real engines have saved, with the library that opens the result as the oracle."""
+
+import json
+import unittest
+
+import torch
+from safetensors.torch import load_file
+
+from accelerate.test_utils.testing import slow
+from accelerate.utils import write_state_dict
+
+from ..harness import (
+    AnonymousPeak,
+    assert_same,
+    configure_process,
+    launch,
+    make_accelerator,
+    require_deepspeed,
+    require_peak_memory,
+    require_peft,
+    require_transformers,
+    temporary_folder,
+    tiered,
+)
+from .running import checkpoint, error_of
+
+
+TOKENS = torch.arange(16).view(2, 8)
+
+
+def tiny_llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2)
+    return LlamaForCausalLM(LlamaConfig(**sizes, tie_word_embeddings=True))
+
+
+def logits_of(model):
+    model.eval()
+    with torch.no_grad():
+        return model(TOKENS.to(next(model.parameters()).device)).logits.cpu()
+
+
+def train_distilgpt2(original, folder):
+    """Saves `checkpoint-1` under ZeRO-3, and returns the logits of the model at that step."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+    configure_process("zero3")
+    model = AutoModelForCausalLM.from_pretrained(original)
+    zero = {"stage": 3, "reduce_bucket_size": 1_000_000, "stage3_prefetch_bucket_size": 1_000_000}
+    arguments = TrainingArguments(
+        folder,
+        deepspeed={
+            "train_micro_batch_size_per_gpu": "auto",
+            "zero_optimization": zero,
+            "zero_allow_untested_optimizer": True,
+        },
+        accelerator_config={"use_configured_state": True},
+        **dict(max_steps=1, per_device_train_batch_size=1, optim="sgd", learning_rate=0.01),
+        **dict(report_to="none", disable_tqdm=True),
+    )
+    dataset = [{"input_ids": row, "labels": row} for row in TOKENS]
+    tokenizer = AutoTokenizer.from_pretrained(original, pad_token="<|endoftext|>")
+    trainer = Trainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
+    trainer.train()
+    return logits_of(trainer.model_wrapped)
+
+
+def open_distilgpt2(original, saved, out, expected):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    checkpoint("export", saved, out, "--max-shard-size=100MB")
+    model, info = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(info.values()), info
+    torch.testing.assert_close(logits_of(model), expected, rtol=1e-4, atol=1e-3)
+    assert (logits_of(AutoModelForCausalLM.from_pretrained(original)) - expected).abs().max() > 0.1
+    assert "lm_head.weight" not in json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert AutoTokenizer.from_pretrained(out)("Hello world").input_ids == [15496, 995]
+    assert "Every checksum matches" in checkpoint("verify", saved).out
+    checkpoint("diff", saved, out)
+
+
+def save_state_of_llama(engine, folder):
+    """In bf16, where ZeRO has masters of all but the frozen norm. FSDP's sharded files have the tied weight twice."""
+    model = tiny_llama()
+    accelerator = make_accelerator(engine, mixed_precision="bf16", fsdp={"state_dict_type": "SHARDED_STATE_DICT"})
+    if accelerator.is_main_process:
+        model.config.dtype = torch.bfloat16
+        model.config.save_pretrained(folder)
+    model.model.norm.requires_grad_(False)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(p for p in model.parameters() if p.requires_grad))
+    accelerator.backward(model(TOKENS.to(accelerator.device), labels=TOKENS.to(accelerator.device)).loss)
+    optimizer.step()
+    accelerator.save_state(folder)
+    return accelerator.get_state_dict(model, dtype=torch.float32)
+
+
+def open_llama(saved, out, expected):
+    from transformers import AutoModelForCausalLM
+
+    checkpoint("export", saved, out)
+    assert not torch.distributed.is_initialized()
+    assert_same(dict(AutoModelForCausalLM.from_pretrained(out).state_dict()), dict(expected))
+    assert load_file(out / "model.safetensors").keys() == expected.keys() - {"lm_head.weight"}
+
+
+def export_adapters(folder):
+    from peft import IA3Config, LoHaConfig, LoraConfig, PeftModel, get_peft_model
+
+    accelerator = make_accelerator("single")
+    configs = [
+        LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"]),
+        LoraConfig(target_modules=["q_proj", "down_proj"], use_dora=True),
+        LoraConfig(target_modules=["q_proj"], trainable_token_indices=[1, 2]),
+        IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
+    ]
+    for i, config in enumerate(configs):
+        model = get_peft_model(tiny_llama(), config)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data += torch.rand_like(parameter) / 4
+        model.save_pretrained(theirs := folder / f"peft{i}")
+        sources = [theirs]
+        for trainable_only in (False, True):
+            sources.append(folder / f"run{i}{trainable_only}")
+            write_state_dict(accelerator.get_state_dict({"model": model}, trainable_only=trainable_only), sources[-1])
+            config.save_pretrained(sources[-1])
+        for source in sources:
+            checkpoint("export", source, out := source.with_suffix(".out"), "--max-shard-size=100")
+            assert_same(load_file(out / "adapter_model.safetensors"), load_file(theirs / "adapter_model.safetensors"))
+            assert_same(logits_of(PeftModel.from_pretrained(tiny_llama(), out).to(model.device)), logits_of(model))
+
+    write_state_dict(get_peft_model(tiny_llama(), LoHaConfig(target_modules=["q_proj"])).state_dict(), folder / "loha")
+    assert "only PEFT can write" in error_of("export", folder / "loha", folder / "out")
+
+
+def save_large(engine, folder):
+    accelerator = make_accelerator(engine)
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(40)))
+    model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    if engine == "zero3":
+        accelerator.save_state(folder)
+    else:
+        write_state_dict(accelerator.get_state_dict(form="sharded"), folder)
+
+
+def peak_of_export(saved, out):
+    meter = AnonymousPeak()
+    checkpoint("export", saved, out, "--max-shard-size=16MiB")
+    return meter.rise()
+
+
+class PretrainedTest(unittest.TestCase):
+    def setUp(self):
+        self.folder = temporary_folder(self)
+        self.saved, self.out = self.folder / "saved", self.folder / "out"
+
+    @slow
+    @require_deepspeed
+    @require_transformers
+    def test_distilgpt2_from_a_trainer_under_zero3(self):
+        from huggingface_hub import snapshot_download
+
+        names = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
+        original = snapshot_download("distilbert/distilgpt2", allow_patterns=names)
+        logits = launch(train_distilgpt2, 2, original, self.saved, timeout=120)[0]
+        launch(open_distilgpt2, 1, original, self.saved / "checkpoint-1", self.out, logits, timeout=120)
+
+    @tiered(["fsdp2", "zero2", "zero3"], quick=[])
+    @require_transformers
+    def test_save_state_opens_with_from_pretrained(self, engine):
+        launch(open_llama, 1, self.saved, self.out, launch(save_state_of_llama, 2, engine, self.saved)[0])
+
+    @slow
+    @require_peft
+    def test_adapters_are_as_peft_saves_them(self):
+        launch(export_adapters, 1, self.folder)
+
+    @tiered(["fsdp2", "zero3"], quick=[])
+    @require_peak_memory
+    def test_memory_is_at_most_a_file_and_a_tensor(self, engine):
+        launch(save_large, 2, engine, self.saved)
+        (rise,) = launch(peak_of_export, 1, self.saved, self.out)
+        assert len(list(self.out.glob("*.safetensors"))) == 10
+        assert rise <= (16 + 4) << 20
