@@ -38,8 +38,8 @@ class Offloaded:
         self._from_safetensors: list[tuple[nn.Module, OffloadedWeightsLoader, str, torch.Tensor]] = []
         # Offloading unties the meta tensors. Weights on the same memory are still tied.
         shown: dict[object, torch.Tensor] = {}
-        for module in (module for module in modules if "_hf_hook" in vars(module)):
-            for hook in _offloading_hooks(module._hf_hook):
+        for module in modules:
+            for hook in _offloading_hooks(vars(module).get("_hf_hook")):
                 for name, meta in named_module_tensors(module, hook.offload_buffers, hook.place_submodules, True):
                     path, _, attribute = name.rpartition(".")
                     holder, table = module.get_submodule(path), own_buffers
