@@ -27,7 +27,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 # Accelerate's own, a named tuple's, NumPy's global generator, and `os._exit`.
 NOT_AN_ENGINES = {
     *("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects", "_set_sync_gradients"),
-    *("_save_model_state_pre_hook", "_gradients_pending", "_initial_options"),
+    *("_save_model_state_pre_hook", "_gradients_pending", "_initial_options", "_steps_taken"),
     *("_replace", "_rand", "_exit"),
 }
 

@@ -150,10 +150,10 @@ class ExampleTest(unittest.TestCase):
             compare({1: "0.9", 2: "0.5"}, {1: "0.9"}, resumed)
 
     @slow
-    def test_background_save(self):
-        self.check_resumes("background_save.py", "fsdp2", "--steps=6", "--save-every=2", stop=["--steps=3"])
+    def test_preemptible(self):
+        self.check_resumes("preemptible.py", "fsdp2", "--steps=6", "--save-every=2", stop=["--steps=3"])
         assert list(self.folder.iterdir()) == [self.checkpoint]
-        assert read_state_dict(self.checkpoint, form="full")["model"]["head.weight"].shape == (256, 64)
+        assert read_state_dict(self.checkpoint, form="full")["models"][0]["head.weight"].shape == (256, 64)
 
     @slow
     @require_peft

@@ -158,6 +158,11 @@ def record_backward() -> None:
         loop.partners, loop.outlived = tuple(other for other in loop.partners if not other.finished), None
 
 
+def is_on_last_batch() -> bool:
+    """Whether the script is in a loop that has no batch left. `end_of_dataloader` is set too early for this on XLA."""
+    return any(loop.batches == loop.length for loop in list(_open_loops))
+
+
 @untraced
 def _has_batches_left(loader: PreparedDataLoader, entry: Entry, loop: EpochLoop | None) -> bool:
     """Whether the script's loop gets batches from the loaded `entry`. If not, this ends the epoch.

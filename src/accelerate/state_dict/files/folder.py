@@ -41,6 +41,8 @@ from .storage import Location
 
 # An empty file that says that the folder has had a complete save. It outlasts the loss of every other file.
 MARKER = "state-was-saved"
+# `Checkpointer` leaves this file in a step folder whose save did not load. That folder is passed over from then on.
+DAMAGED = "damaged.txt"
 RECORD_SUFFIX = ".done"
 _STEM = r"state-(\d{8,})-([0-9a-f]{16})-(\d{5,})-of-(\d{5,})"
 _NAME = re.compile(_STEM + r"-(first|later)-by-(\d+)\.safetensors", re.ASCII)

@@ -29,7 +29,7 @@ from typing import Any
 
 from ..errors import DamagedCheckpointError
 from . import job
-from .folder import Listing, Part, Save, parse
+from .folder import DAMAGED, Listing, Part, Save, parse
 from .parts import merge
 from .safetensors_io import find_tensors, read_header
 from .single import damaged, read_safetensors, reading, unreadable
@@ -108,13 +108,21 @@ def unrecorded_save(listing: Listing) -> Save | None:
 
 
 def _newest_step(folder: Location, is_strict: bool) -> Save | None:
+    marked = []
     for step in Listing(folder).step_folders():
-        if save := newest_save(step):
+        if (step / DAMAGED).exists():
+            marked.append(step.name)
+            if is_strict:
+                logger.warning("Passing over %s: it is marked as damaged.", step)
+        elif save := newest_save(step):
             return save
-        if is_strict:
+        elif is_strict:
             # Only an unfinished save may be passed over, and not a checkpoint of another kind.
-            _refuse_other_files(folder, listing := Listing(step))
+            refuse_other_files(folder, listing := Listing(step))
             logger.warning("Passing over %s: %s.", step, listing.what_is_missing() or "it is empty")
+    if marked and is_strict:
+        why = f"all its saves are damaged, and {DAMAGED} in {', '.join(marked)} says how."
+        raise damaged(folder, f"{why} To start afresh, use another folder.")
     return None
 
 
@@ -168,10 +176,11 @@ def require_nothing_saved(root: Location, folder: Location, only_ours: bool = Fa
             "so an earlier save should exist. Was a copy cut short, or do the processes not share this folder? To start "
             "afresh, use another folder.",
         )
-    _refuse_other_files(root, listing, only_ours)
+    refuse_other_files(root, listing, only_ours)
 
 
-def _refuse_other_files(root: Location, listing: Listing, only_ours: bool = False) -> None:
+def refuse_other_files(root: Location, listing: Listing, only_ours: bool = False) -> None:
+    """Raise if the listed folder has anything that may be a checkpoint of another kind."""
     listing.folder.require_reachable()
     for name in listing.names:
         if parse(name) or name == "lost+found":

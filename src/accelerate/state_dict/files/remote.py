@@ -154,6 +154,12 @@ class RemotePath(Location):
         with _storage_errors("remove", self), suppress(FileNotFoundError):
             self.fs.rm_file(self.path)
 
+    def remove_if_empty(self) -> None:
+        # A folder in a bucket ends with its last object.
+        if self.fs.root_marker and not self.names():
+            with _storage_errors("remove", self), suppress(FileNotFoundError):
+                self.fs.rmdir(self.path)
+
 
 @cache
 def _pool_for(loop: object) -> ThreadPool:

@@ -91,6 +91,10 @@ class Location(ABC):
     def remove(self) -> None:
         """Remove this file, if it is there."""
 
+    @abstractmethod
+    def remove_if_empty(self) -> None:
+        """Remove this folder, unless it has entries."""
+
     def exists(self) -> bool:
         return self.kind() is not None
 
@@ -197,6 +201,10 @@ class LocalPath(Location):
         # Another process may be first. Windows refuses while a reader has the file mapped.
         with suppress(FileNotFoundError, PermissionError):
             self.path.unlink()
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            self.path.rmdir()
 
 
 def locate(path: str | os.PathLike[str]) -> Location:

@@ -15,7 +15,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -174,24 +174,31 @@ def warn_of_unsaved_schedulers(described: dict[str, Any], ctx: GetContext) -> No
     holders = zip(
         [*accelerator._schedulers, *accelerator._custom_objects], described["schedulers"] + described["custom"]
     )
+    prepared = zip(ctx.engine.prepared_optimizers(accelerator), described["optimizers"])
+    for path in unsaved_schedules({("optimizers", i): pair for i, pair in enumerate(prepared)}, holders):
+        why = (
+            "This optimizer has a scheduler that is neither prepared nor registered, so the state lacks it, and a "
+            "resumed run would start its schedule again. Pass the scheduler to `accelerator.register_for_checkpointing`, "
+            "or name the targets in a dict."
+        )
+        ctx.warnings.append(at(path, why))
+
+
+def unsaved_schedules(optimizers: Mapping[Path, tuple[Any, Any]], holders: Iterable[tuple[Any, Any]]) -> list[Path]:
+    """The optimizers with a scheduler that none of `holders` saves. Each object comes with its described state."""
     driven: list[Any] = []
     for holder, state in holders:
         if _has_schedule(state):
             inner = getattr(holder, "scheduler", holder)
             # An object that saves a scheduler may not tell which optimizer that drives.
             driven += getattr(getattr(inner, "optimizer", None), "param_groups", [None])[:1]
-    for i, optimizer in enumerate(ctx.engine.prepared_optimizers(accelerator)):
+    unsaved = []
+    for path, (optimizer, state) in optimizers.items():
         is_saved = any(group is None or any(group is own for own in optimizer.param_groups) for group in driven)
         # DeepSpeed's own scheduler is in the optimizer's header.
-        if not is_saved and _is_scheduled(optimizer) and not _has_schedule(described["optimizers"][i].get(HEADER)):
-            ctx.warnings.append(
-                at(
-                    ("optimizers", i),
-                    "This optimizer has a scheduler that is neither prepared nor registered, so the state lacks it, "
-                    "and a resumed run would start its schedule again. Pass the scheduler to "
-                    "`accelerator.register_for_checkpointing`, or name the targets in a dict.",
-                )
-            )
+        if not is_saved and _is_scheduled(optimizer) and not _has_schedule(state.get(HEADER)):
+            unsaved.append(path)
+    return unsaved
 
 
 def _has_schedule(state: Any) -> bool:

@@ -135,11 +135,17 @@ class Rendezvous:
         return self._is_first(duty) or not self._wait(is_counted, timeout)
 
     def _absence(self) -> str:
-        return (
+        message = (
             f"`{self.method}` has not been called on {name_processes(self._absent('arrived'))}. Every process must "
             "make this call: move it out of any `if accelerator.is_main_process:` block, and keep only the reading "
             "or writing of the file inside."
         )
+        if self.method == "load_from_state_dict":
+            message += (
+                " If the script loads only when it finds a checkpoint, the likely cause is that the machines have no "
+                "shared disk. `Checkpointer` needs none."
+            )
+        return message
 
     def tidy(self) -> None:
         """Remove this call's keys. Call it after a collective, when nobody reads them any more."""
