@@ -40,6 +40,7 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
 
 import bystanders  # noqa: E402
+import checkpointer  # noqa: E402
 import report  # noqa: E402
 from case import run_case  # noqa: E402
 from state_dict.harness import NUM_GPUS, launch  # noqa: E402
@@ -68,7 +69,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engines", nargs="+", choices=report.ENGINES, default=list(report.ENGINES))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=[name for name in MODELS if name != "tiny"])
-    parser.add_argument("--work", nargs="+", choices=[*WORK, "bystanders"], default=[*WORK, "bystanders"])
+    work = [*WORK, "bystanders", "checkpointer"]
+    parser.add_argument("--work", nargs="+", choices=work, default=work)
     parser.add_argument("--processes", type=int, default=NUM_GPUS or 2)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--stock", type=Path, help="a wheel of Accelerate's release, to compare the import with")
@@ -133,6 +135,12 @@ def main() -> None:
     print(f"{args.processes} processes on {hardware} ({platform.machine()}), torch {torch.__version__}.")
     print("Times are medians, with the least and the most in brackets. The values agreed.\n")
     print(report.tables(results, costs, on_gpu=bool(NUM_GPUS)))
+    if "checkpointer" in args.work:
+        engines = {engine: report.ENGINES[engine] for engine in args.engines if engine != "fsdp1"}
+        shapes = [shape for shape in args.models if "snapshot" in MODELS[shape]]
+        with output_on_failure():
+            table = checkpointer.table(engines, shapes, args.processes, args.repeats)
+        print(table)
     if not NUM_GPUS and args.processes == 2:
         print(report.bars(results, costs))
     if args.chart:

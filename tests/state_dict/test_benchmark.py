@@ -28,8 +28,8 @@ def test_benchmark_runs_on_a_tiny_model():
     options = ["--engines", *engines, "--models", "tiny", "--repeats", "1"]
     result = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr
-    # Whole tensors, files and snapshots each have a row for each engine, with no empty cell.
+    # Whole tensors, files, snapshots and the `Checkpointer` each have a row for each engine, with no empty cell.
     for label in engines.values():
         rows = [line for line in result.stdout.splitlines() if line.startswith(f"| {label} | tiny |")]
-        assert len(rows) == 3 and not any("| – |" in row for row in rows), result.stdout
+        assert len(rows) == 4 and not any("| – |" in row for row in rows), result.stdout
     assert "Load, 10x the blocks" in result.stdout and "Programs that never save" in result.stdout

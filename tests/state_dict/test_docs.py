@@ -136,6 +136,23 @@ def ten_lines(engine, code):
     # Its last save is one batch before the end of the epoch.
     assert losses(seed=0, num_epochs=1, save_every=3) == expected[:4]
     assert losses(seed=1, num_epochs=2, save_every=100) == expected[3:]
+    # The count goes on across epochs.
+    assert losses(seed=1, num_epochs=2, save_every=6) == expected[3:]
+    assert losses(seed=2, num_epochs=2, save_every=100) == expected[6:]
+
+
+def checkpointer(engine, code):
+    whole = Script(engine, 0)
+    expected = whole.finish_epoch() + whole.finish_epoch()
+
+    def fail_in_the_eighth(batch):
+        script.step(batch)
+        assert len(script.losses) < 8, "Pre-empted"
+
+    script = Script(engine, 0, prepare=False)
+    with pytest.raises(AssertionError, match="Pre-empted"):
+        script.run(code, num_epochs=2, save_every=3, train_step=fail_in_the_eighth)
+    assert Script(engine, 1, prepare=False).run(code, num_epochs=2, save_every=3).losses == expected[6:]
 
 
 def own_keys(engine, _targets, save, load):
@@ -309,6 +326,7 @@ def other_setup(engine, create, resume):
 
 # For each heading: the function that takes its blocks, and the engines to run it on beside DDP and FSDP2.
 RECIPES = {
+    "Survive pre-emption": (checkpointer, []),
     "Resume in ten lines": (ten_lines, ["zero3"]),
     "Get and load the state": (save_and_load, []),
     OWN_KEYS: (own_keys, []),
