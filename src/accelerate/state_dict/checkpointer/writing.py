@@ -21,6 +21,7 @@ older saves. It goes by the folder and not by word from the others, so it needs 
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 import time
 from typing import Any
@@ -59,6 +60,8 @@ class BackgroundSave:
         return not self.thread.is_alive() and self.written.error is None
 
     def _save(self, state: Any) -> None:
+        # `Thread.start` needs the GIL to return, and the write would keep it for a whole switch interval.
+        time.sleep(sys.getswitchinterval())
         earlier = None
         try:
             if self.is_main:
