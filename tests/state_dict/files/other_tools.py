@@ -52,19 +52,23 @@ class Case(NamedTuple):
         return Job(make_accelerator(engine, self.precision, fsdp={"state_dict_type": kind}), seed, dropout=dropout)
 
 
-def save_state(job, folder):
+def without_offloading():
     """FSDP1's offloading assumes that `.cpu()` copies, so on CPU processes it crashes or writes wrong values."""
     original = FullyShardedDataParallel.state_dict_type
 
-    def without_offloading(model, kind, *configs):
+    def state_dict_type(model, kind, *configs):
         for config in configs:
             config.offload_to_cpu = False
             if hasattr(config, "rank0_only"):
                 config.rank0_only = False
         return original(model, kind, *configs)
 
-    patch = mock.patch.object(FullyShardedDataParallel, "state_dict_type", without_offloading)
-    with contextlib.nullcontext() if NUM_GPUS else patch:
+    patch = mock.patch.object(FullyShardedDataParallel, "state_dict_type", state_dict_type)
+    return contextlib.nullcontext() if NUM_GPUS else patch
+
+
+def save_state(job, folder):
+    with without_offloading():
         job.accelerator.save_state(folder)
     job.accelerator.wait_for_everyone()
 

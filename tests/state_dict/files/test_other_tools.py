@@ -13,7 +13,7 @@
 # limitations under the License.
 """The folders of `save_state`, DeepSpeed and `torch.distributed.checkpoint`."""
 
-import contextlib
+import copy
 import os
 import pickle
 import re
@@ -201,12 +201,14 @@ def save_with_muon(folder):
         run.train(0)
         run.model.save_checkpoint(folder / engine)
         expected = run.accelerator.get_state_dict(run.targets, all_processes=True)
-        # Below stage 3, a process has the whole momentum of each matrix that touches its partition.
-        with pytest.warns(UserWarning, match="was left out") if engine == "zero2" else contextlib.nullcontext():
-            state = read_state_dict(folder / engine, form="full")
+        state = read_state_dict(folder / engine, form="full")
         assert_same(state["models"], [expected["model"]])
-        slots = [optimizer["state"] for optimizer in state["optimizers"]]
-        assert_same(slots, [expected["optimizer"]["state"]] if engine == "zero3" else [])
+        if engine == "zero3":
+            assert_same(state["optimizers"][0]["state"], expected["optimizer"]["state"])
+        else:
+            # Below stage 3, a process has the whole momentum of each matrix that touches its partition.
+            with pytest.raises(ValueError, match="optim_states.pt: its 'momentum_buffer'"):
+                state["optimizers"][0]["state"]
 
 
 def test_a_plain_job_in_dcp(tmp_path):
@@ -250,10 +252,13 @@ def test_no_code_runs_from_a_value(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         dcp.save({"value": MakesAFolder(str(tmp_path / "made"))}, checkpoint_id=tmp_path / "dcp", no_dist=True)
-    refused(tmp_path / "dcp", ".distcp", "mkdir")
-    for name in ("mp_rank_00_model_states.pt", "optimizer.bin"):
-        torch.save(MakesAFolder(str(tmp_path / "made")), tmp_path / name)
-        refused(tmp_path, name, "mkdir")
+    with pytest.raises(ValueError, match="(?s).distcp.*mkdir"):
+        copy.deepcopy(read_state_dict(tmp_path / "dcp"))
+    torch.save(MakesAFolder(str(tmp_path / "made")), tmp_path / "mp_rank_00_model_states.pt")
+    refused(tmp_path, "mp_rank_00_model_states.pt", "mkdir")
+    torch.save(MakesAFolder(str(tmp_path / "made")), tmp_path / "optimizer.bin")
+    with pytest.raises(ValueError, match="(?s)optimizer.bin.*mkdir"):
+        copy.deepcopy(read_state_dict(tmp_path))
     assert not (tmp_path / "made").exists()
 
 

@@ -84,7 +84,8 @@ def logits(model, device="cpu"):
 def prepare(engine, model):
     accelerator = make_accelerator(engine)
     model, _ = accelerator.prepare(model, torch.optim.SGD([p for p in model.parameters() if p.requires_grad]))
-    assert_sharded(engine, model)
+    if engine != "ddp":
+        assert_sharded(engine, model)
     return accelerator, model
 
 

@@ -294,6 +294,28 @@ def test_hub_folders(tmp_path, hub):
     refused(cache, "1.safetensors", "missing")
 
 
+def test_variants(hub):
+    index = (hub / INDEX).read_text()
+    (hub / INDEX).unlink()
+    # As transformers and diffusers name it now, and as diffusers did.
+    for name in ("model.safetensors.index.fp16.json", "diffusion_pytorch_model.safetensors.fp16.index.json"):
+        (hub / name).write_text(index)
+        for path in (hub, hub / name):
+            assert_same(read_state_dict(path), WEIGHTS)
+        save_file({"z": torch.ones(1)}, hub / "model.ema.safetensors")
+        refused(hub, "several variants", "model.ema.safetensors")
+        refused(hub, name)
+        for file in (name, "model.ema.safetensors"):
+            (hub / file).unlink()
+    # The usual weights go first, and need no index.
+    save_file(WEIGHTS, hub / "model.fp16.safetensors")
+    torch.save({"z": torch.ones(1)}, hub / "diffusion_pytorch_model.bin")
+    (hub / "diffusion_pytorch_model.bin.index.json").write_text("{")
+    assert list(read_state_dict(hub)) == ["z"]
+    (hub / "diffusion_pytorch_model.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    refused(hub, "diffusion_pytorch_model.bin", "git lfs pull")
+
+
 def test_damaged_hub_folders(tmp_path, hub):
     save_file(WEIGHTS, tmp_path / "outside.safetensors")
     for name in ("../outside.safetensors", str(tmp_path / "outside.safetensors")):
@@ -302,7 +324,7 @@ def test_damaged_hub_folders(tmp_path, hub):
     os.mkfifo(hub / "pipe")
     for name in ("3.safetensors", "pipe", ""):
         write_index(hub, {"a": name})
-        refused(hub, hub / name, "missing, or is not a file")
+        refused(hub, hub / INDEX, f"lists {name!r}", "missing, or is not a file")
     for files in ({"a": "2.safetensors"}, {"a": "1.safetensors", "b": "2.safetensors"}):
         write_index(hub, files)
         refused(hub, "2.safetensors", "mixed from different saves")

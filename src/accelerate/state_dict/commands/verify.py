@@ -28,7 +28,7 @@ from collections.abc import Callable
 
 from ..errors import DamagedCheckpointError
 from ..files.blocks import BlockFile, blocks_of
-from ..files.hub import INDEX_SUFFIX
+from ..files.hub import is_index
 from ..files.progress import progress_bar
 from ..files.read import read
 from ..files.single import read_safetensors, reading
@@ -73,7 +73,7 @@ def _open(path: Location, trust_pickles: bool) -> None:
 
 def _files_of(path: Location) -> list[Location]:
     """The files of another tool's checkpoint. No format has them deeper than in a folder inside its own."""
-    if path.name.endswith(INDEX_SUFFIX):
+    if is_index(path):
         path = path.parent
     if path.is_file():
         return [path]

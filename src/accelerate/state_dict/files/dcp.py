@@ -15,174 +15,174 @@
 Reads a folder from `torch.distributed.checkpoint`.
 
 `.metadata` lists each tensor's chunks, and where in which `.distcp` file each lies. A chunk, like each value that is
-not a tensor, is the output of a `torch.save` of its own.
+not a tensor, is the output of a `torch.save` of its own. With `use_collectives=False` there is no `.metadata`: each
+process writes a list of its own, and saves its replicas too.
 """
 
 from __future__ import annotations
 
-import io
 import json
 import math
-import struct
+import re
 import warnings
-import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import torch
 
 from ..format.stored import LazyViews, StoredTensor
+from ..geometry.boxes import Box, Shape, volume
 from ..geometry.extents import Extent, FileViews
 from ..geometry.shard import CPU
+from .archive import Archive
 from .blocks import BlockFile
-from .pickles import ENUM_MEMBER, PlainUnpickler, Stub, load_pickle
-from .single import damaged, inside, reading, require_file
+from .pickles import PlainUnpickler, Stub
+from .single import damaged, deferred, inside, reading, require_file, unreadable
 from .storage import Location
 
 
 METADATA = ".metadata"
+# A process's own list, and its files of data.
+_OF_PROCESS = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")
 # A parameter that was frozen for a while has a lower step count than the others. If a file has only this few counts, they
 # may all belong to such parameters, so a difference from the other files does not prove that it is from another save.
 _FEW_COUNTS = 3
-# By module, the names that the pickles of this format use.
-_CLASSES = {
-    "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorStorageMetadata "
-    "BytesStorageMetadata ChunkStorageMetadata TensorProperties _MEM_FORMAT_ENCODING",
-    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
-    # Earlier releases took these from here.
-    "torch.distributed._shard.sharded_tensor.metadata": "TensorProperties MEM_FORMAT_ENCODING",
-    "torch.serialization": "_get_layout",
-    "pathlib": "PosixPath WindowsPath",
-    "pathlib._local": "PosixPath WindowsPath",
-    # The rest is for the chunks.
-    "torch._utils": "_rebuild_tensor_v2 _rebuild_tensor_v3",
-    "collections": "OrderedDict",
-    "torch.storage": "UntypedStorage",
-    "torch": " ".join(name for name in vars(torch) if name.endswith("Storage")),
+_PATHS = {
+    f"{module}.{name}": Stub for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")
 }
-_ALLOWED = {
-    **{f"{module}.{name}": Stub for module, names in _CLASSES.items() for name in names.split()},
-    **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},
-    "torch.Size": tuple,
-    ENUM_MEMBER: Stub,
-}
+# The arguments of an `Archive`.
+_Place = tuple[Location, BlockFile, int, int]
+
+
+@dataclass
+class _Entry:
+    """One tensor or other value of the saved dict."""
+
+    # The keys that lead to it.
+    keys: tuple[Any, ...]
+    # `None` for a value that is not a tensor.
+    layout: tuple[Shape, torch.dtype] | None
+    # Where each chunk lies, once for each process that has saved it. Any other value lies under `None`.
+    places: dict[Box | None, list[_Place]] = field(default_factory=dict)
+    # Whether the processes have listed it with different shapes or dtypes.
+    differs: bool = False
 
 
 def read_dcp(folder: Location) -> Any:
-    if not (folder / METADATA).is_file() and not folder.glob("*.distcp"):
+    listings = _listings(folder)
+    if not listings:
         return None
-    require_file(folder / METADATA)
-    with reading(folder / METADATA):
-        metadata = PlainUnpickler(io.BytesIO((folder / METADATA).read_bytes()), _ALLOWED).load()
-        version = getattr(metadata, "version", None) or "1"
-        if version.partition(".")[0] != "1":
-            raise NotImplementedError(
-                f"It has format version {version}, and this release reads version 1. Upgrade Accelerate."
-            )
-        items = _items(folder, metadata.storage_data)
-        flat = {name: _value(name, entry, items[name]) for name, entry in metadata.state_dict_metadata.items()}
-        # The default planner keeps the keys that lead to each value.
-        paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
-        _check_steps(flat, items)
+    entries: dict[str, _Entry] = {}
+    for listing in listings:
+        require_file(listing)
+        with reading(listing):
+            _add_entries(listing, entries)
+    with reading(listings[0] if len(listings) == 1 else folder):
+        flat = {name: deferred(_value, name, entry, folder) for name, entry in entries.items()}
+        _check_steps(flat, entries)
         state: dict[Any, Any] = {}
         for name, value in flat.items():
-            _put(state, paths.get(name, (name,)), value)
+            _put(state, entries[name].keys, value)
         return _restore_keys(state)
 
 
-class _Item(io.RawIOBase):
-    """The bytes of one chunk or value, as a file."""
-
-    def __init__(self, path: Location, file: BlockFile, start: int, length: int) -> None:
-        self.path, self.file, self.start, self.length, self.position = path, file, start, length, 0
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.file.read(self.start + self.position, self.start + min(self.position + len(buffer), self.length))
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = max((0, self.position, self.length)[whence] + offset, 0)
-        return self.position
-
-    def seekable(self) -> bool:
-        return True
-
-    def value(self) -> Any:
-        with reading(self.path):
-            return load_pickle(io.BytesIO(self.read(self.length)))
-
-    def extent(self, shape: tuple[int, ...], dtype: torch.dtype) -> Extent:
-        """Where in the file the chunk's values are. `torch.load` would read all of them into memory."""
-        with reading(self.path), zipfile.ZipFile(self) as archive:
-            root = archive.namelist()[0].partition("/")[0]
-            rebuilt = PlainUnpickler(io.BytesIO(archive.read(f"{root}/data.pkl")), _ALLOWED).load()
-            (_, _, key, *_), offset, size, strides = rebuilt.args[:4]
-            if size != shape:
-                raise ValueError(
-                    f"It and {METADATA} disagree on a shape, so the folder is mixed from different saves."
-                )
-            record = archive.getinfo(f"{root}/data/{key}")
-            # A zip record's header has 30 bytes, which end in the lengths of two more fields.
-            self.seek(record.header_offset + 26)
-            start = self.start + record.header_offset + 30 + sum(struct.unpack("<HH", self.read(4)))
-            stop = start + record.file_size
-            extent = self.file.extent(start + offset * dtype.itemsize, stop, dtype, size, strides)
-            if extent.byte_range()[1] > min(stop, self.start + self.length):
-                raise ValueError("It is damaged: a chunk has fewer values than its shape needs.")
-            return extent
+def _listings(folder: Location) -> list[Location]:
+    """The metadata files that the folder should have. Like `dcp.load`, this prefers the common one."""
+    names = folder.names()
+    matches = list(filter(None, map(_OF_PROCESS.fullmatch, names)))
+    if METADATA not in names and any(match[2] == METADATA for match in matches):
+        return [folder / f"__{rank}{METADATA}" for rank in sorted({int(match[1]) for match in matches})]
+    return [folder / METADATA] if (folder / METADATA).is_file() or folder.glob("*.distcp") else []
 
 
-# The arguments of an `_Item`. They are listed by name, and then by a chunk's offset, or `None` for any other value.
-_Place = tuple[Location, BlockFile, int, int]
-_Items = Mapping[str, dict[tuple[int, ...] | None, _Place]]
-
-
-def _open(path: Location, size: int) -> tuple[Location, BlockFile]:
-    require_file(path)
-    if (file := path.open()).size != size:
-        raise damaged(
-            path,
-            f"it has {file.size} bytes where {METADATA} says {size}, so it is damaged, or the folder is mixed from "
-            "different saves.",
+def _add_entries(listing: Location, entries: dict[str, _Entry]) -> None:
+    metadata = PlainUnpickler(listing.read_bytes(), _PATHS).load()
+    version = getattr(metadata, "version", None) or "1"
+    if version.partition(".")[0] != "1":
+        raise NotImplementedError(
+            f"It has format version {version}, and this release reads version 1. Upgrade Accelerate."
         )
-    return path, file
+    # The default planner keeps the keys that lead to each value.
+    keys = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
+    stored = {(index.fqn, getattr(index, "offset", None)): info for index, info in metadata.storage_data.items()}
+    # For each chunk or other value: the list that its place goes into, and where it is stored.
+    found = []
+    for name, item in metadata.state_dict_metadata.items():
+        layout = None
+        if hasattr(item, "chunks"):
+            layout = item.size, item.properties.state[0] if item.properties.state else item.properties.dtype
+        entry = entries.setdefault(name, _Entry(keys.get(name, (name,)), layout))
+        entry.differs |= entry.layout != layout
+        if layout is None:
+            found.append((entry.places.setdefault(None, []), stored[name, None]))
+            continue
+        # Replicas list the same chunk again.
+        for box in filter(volume, dict.fromkeys((chunk.offsets, chunk.sizes) for chunk in item.chunks)):
+            info = stored[name, box[0]]
+            if info.length == volume(box) * layout[1].itemsize and not hasattr(info, "transform_descriptors"):
+                raise NotImplementedError(
+                    "It was saved with `SerializationFormat.SAFETENSORS`, whose chunks it does not locate, so "
+                    "`FileSystemReader` cannot load it either."
+                )
+            found.append((entry.places.setdefault(box, []), info))
+    files = _open_files(listing, list(stored.values()))
+    for places, info in found:
+        places.append((*files[info.relative_path], info.offset, info.length))
 
 
-def _items(folder: Location, storage: Mapping[Any, Any]) -> _Items:
+def _open_files(listing: Location, stored: list[Any]) -> dict[str, tuple[Location, BlockFile]]:
     sizes: dict[str, int] = defaultdict(int)
-    for place in storage.values():
-        if transforms := getattr(place, "transform_descriptors", None):
+    for info in stored:
+        if transforms := getattr(info, "transform_descriptors", None):
             raise NotImplementedError(f"Its data is encoded with {transforms}, and cannot be mapped. Use `dcp.load`.")
-        sizes[place.relative_path] = max(sizes[place.relative_path], place.offset + place.length)
-    files = {name: _open(inside(folder / METADATA, name), size) for name, size in sorted(sizes.items())}
-    items: _Items = defaultdict(dict)
-    for index, place in storage.items():
-        items[index.fqn][getattr(index, "offset", None)] = *files[place.relative_path], place.offset, place.length
-    return items
+        sizes[info.relative_path] = max(sizes[info.relative_path], info.offset + info.length)
+    files = {}
+    for name, size in sorted(sizes.items()):
+        require_file(path := inside(listing, name))
+        if (file := path.open()).size != size:
+            raise damaged(
+                path,
+                f"it has {file.size} bytes where {listing.name} says {size}, so it is damaged, or the folder is mixed "
+                "from different saves.",
+            )
+        files[name] = path, file
+    return files
 
 
-def _value(name: str, entry: Any, items: Mapping[Any, _Place]) -> Any:
-    if not hasattr(entry, "chunks"):
-        return _Item(*items[None]).value()
-    shape, properties = entry.size, entry.properties
-    dtype = properties.state[0] if properties.state else properties.dtype
+def _value(name: str, entry: _Entry, folder: Location) -> Any:
+    # Taking the first process's copy would give every process that one's generator, or its place in the data.
+    replicated = [places for places in entry.places.values() if len(places) > 1]
+    if entry.differs or any(len({Archive(*place).checksums() for place in places}) > 1 for places in replicated):
+        raise unreadable(
+            folder,
+            f"its processes have each saved a different {name!r}. Only `dcp.load` gives each process its own again.",
+        )
+    if entry.layout is None:
+        return Archive(*entry.places[None][0]).value()
+    shape, dtype = entry.layout
     if not math.prod(shape):
         return torch.empty(shape, dtype=dtype, device=CPU)
-    # Replicas list the same chunk again.
-    boxes = tuple(dict.fromkeys((chunk.offsets, chunk.sizes) for chunk in entry.chunks if math.prod(chunk.sizes)))
-    places = [items[offset] for offset, _ in boxes]
-    extents = LazyViews(len(boxes), cache(lambda i: _Item(*places[i]).extent(boxes[i][1], dtype)))
+    boxes = tuple(filter(None, entry.places))
+    extents = LazyViews(len(boxes), cache(lambda i: _chunk(entry.places[boxes[i]][0], boxes[i][1], dtype)))
     tensor = StoredTensor(shape, dtype, boxes, FileViews(extents))
     if not tensor.is_complete:
-        raise ValueError(f"The chunks of {name!r} do not add up to the whole.")
+        raise ValueError(f"The chunks of {name!r} do not add up to the whole. Is a process's file missing?")
     return tensor.simplified()
 
 
-def _check_steps(flat: Mapping[str, Any], items: _Items) -> None:
+def _chunk(place: _Place, shape: Shape, dtype: torch.dtype) -> Extent:
+    extent = Archive(*place).outline()
+    if not isinstance(extent, Extent):
+        raise unreadable(place[0], "a chunk in it is not a plain tensor. Use `dcp.load`.")
+    if (extent.shape, extent.dtype) != (shape, dtype):
+        raise damaged(place[0], f"it and {METADATA} disagree on a chunk, so the folder is mixed from different saves.")
+    return extent
+
+
+def _check_steps(flat: Mapping[str, Any], entries: Mapping[str, _Entry]) -> None:
     """
     Raise if the files are from different saves, as after a kill while one save overwrote another. The format does not
     say which save a file belongs to. But it spreads an optimizer's step counts over the files, and those must agree.
@@ -191,7 +191,7 @@ def _check_steps(flat: Mapping[str, Any], items: _Items) -> None:
     for name, value in flat.items():
         if name.endswith(".step") and "state." in name and isinstance(value, torch.Tensor) and value.shape == ():
             # Each optimizer has counts of its own.
-            counts[name.partition("state.")[0], items[name][()][0]].append(value.item())
+            counts[name.partition("state.")[0], entries[name].places[(), ()][0][0]].append(value.item())
     for optimizer in dict.fromkeys(optimizer for optimizer, _ in counts):
         files = {path: steps for (owner, path), steps in counts.items() if owner == optimizer}
         if any(len(set(steps)) > 1 for steps in files.values()):

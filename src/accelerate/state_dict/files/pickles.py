@@ -15,22 +15,27 @@
 Opens other tools' pickles without running code from them.
 
 A pickle names the classes and functions that rebuild its objects, and unpickling calls them. Here each name that a
-format is known to use gives a `Stub`, which only keeps the data, and any other name is refused. So a DeepSpeed checkpoint
-also opens where DeepSpeed is not installed.
+format is known to use gives a `Stub`, which only keeps the data. So a DeepSpeed checkpoint also opens where DeepSpeed
+is not installed. An object of any other class becomes an `UnreadableEntry`, or else the whole file is refused.
 """
 
 from __future__ import annotations
 
+import io
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import IO, Any
 
+import numpy as np
 import torch
 
+from ...utils.other import TORCH_SAFE_GLOBALS
 from ...utils.versions import is_torch_version
+from ..format.stored import UnreadableEntry
+from ..format.tree import rebuild
 
 
 # Set for the whole of one `read_state_dict`, whose readers open pickles in many places.
@@ -38,6 +43,20 @@ _weights_only: ContextVar[bool] = ContextVar("weights_only", default=True)
 _TRUST = "If you trust whoever made this checkpoint, pass `weights_only=False`."
 # Python 3.11.0 to 3.11.4 pickle an enum's member as a call of this.
 ENUM_MEMBER = "builtins.getattr"
+
+
+def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
+    # Unlike NumPy's own function, `frombuffer` refuses a dtype that holds objects.
+    return np.frombuffer(data, dtype)[0]
+
+
+# NumPy's arrays and scalars of numbers, as in a generator's state or a best score. NumPy 2 has renamed `core`.
+_NUMPY = [
+    *TORCH_SAFE_GLOBALS,
+    *{type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]},
+    *((np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+    *((_numpy_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+]
 
 
 class Stub:
@@ -54,6 +73,13 @@ class Stub:
         vars(self).update(state if isinstance(state, dict) else {"state": state})
 
 
+_PLAIN_NAMES = {
+    **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},
+    **dict.fromkeys(["torch.device", "torch.serialization._get_layout", ENUM_MEMBER], Stub),
+    "torch.Size": tuple,
+}
+
+
 @contextmanager
 def pickle_policy(weights_only: bool) -> Iterator[None]:
     token = _weights_only.set(weights_only)
@@ -63,10 +89,11 @@ def pickle_policy(weights_only: bool) -> Iterator[None]:
         _weights_only.reset(token)
 
 
-def load_pickle(file: str | IO[bytes], allowed: Iterable[Any] = (), mmap: bool = False) -> Any:
+def load_pickle(file: str | bytes, label: str, allowed: Iterable[Any] = (), mmap: bool = False) -> Any:
     """
     `torch.load`, which also takes the names in `allowed`. An item is a class, or `(replacement, the name in the file)`.
-    Raises `NotImplementedError` for a file that may be intact, but is not safe to open.
+    `file` is a path or the file's bytes, and `label` is what messages call it. Raises `NotImplementedError` for a file
+    that may be intact, but is not safe to open.
     """
     if not _weights_only.get():
         replacements = {item[1]: item[0] for item in allowed if isinstance(item, tuple)}
@@ -77,7 +104,7 @@ def load_pickle(file: str | IO[bytes], allowed: Iterable[Any] = (), mmap: bool =
 
         module = SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
         try:
-            return torch.load(file, map_location="cpu", weights_only=False, mmap=mmap, pickle_module=module)
+            return torch.load(_opened(file), map_location="cpu", weights_only=False, mmap=mmap, pickle_module=module)
         except (ImportError, AttributeError) as error:
             raise NotImplementedError(f"It names a class that this program does not have: {error}") from error
     if is_torch_version("<", "2.10.0"):
@@ -85,23 +112,74 @@ def load_pickle(file: str | IO[bytes], allowed: Iterable[Any] = (), mmap: bool =
             "It is a pickle, and before torch 2.10 a crafted pickle can run code even with `weights_only=True` "
             f"(CVE-2026-24747). Upgrade torch. {_TRUST}"
         )
+    allowed = [*_NUMPY, *allowed]
+    try:
+        with _allowing(allowed):
+            return torch.load(_opened(file), map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        refusal = NotImplementedError(f"It holds more than tensors and plain values. {_TRUST}\n{error}")
+    try:
+        with _allowing(allowed):
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(_opened(file))
+        with _allowing([*allowed, *((_stand_in(name, label), name) for name in names)]):
+            state = torch.load(_opened(file), map_location="cpu", weights_only=True, mmap=mmap)
+        state = rebuild(state, _as_entry)
+    except (pickle.UnpicklingError, ValueError, TypeError, AttributeError, RuntimeError):
+        # No stand-in can take the place of a dict's subclass, a key or a part of a tensor.
+        raise refusal from None
+    if isinstance(state, UnreadableEntry):
+        raise refusal
+    return state
+
+
+def _opened(file: str | bytes) -> str | IO[bytes]:
+    return io.BytesIO(file) if isinstance(file, bytes) else file
+
+
+def _allowing(items: Iterable[Any]) -> AbstractContextManager[None]:
     # On leaving the block, torch removes every item that it was given, even an item that the user had allowed before.
     before = torch.serialization.get_safe_globals()
-    try:
-        with torch.serialization.safe_globals([item for item in allowed if item not in before]):
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        raise NotImplementedError(f"It holds more than tensors and plain values. {_TRUST}\n{error}") from error
+    return torch.serialization.safe_globals([item for item in items if item not in before])
+
+
+def _stand_in(name: str, label: str) -> type[UnreadableEntry]:
+    """What the pickle gets for a class or function that is not allowed. Whatever it is given is dropped."""
+
+    class StandIn(UnreadableEntry):
+        __slots__ = ()
+        reason = (
+            f"Cannot read {label}: it holds a `{name}`, which is neither a tensor nor a plain value. Allow that with "
+            f"`torch.serialization.add_safe_globals`. {_TRUST}"
+        )
+
+        def __init__(self, *args: Any) -> None:
+            pass
+
+        def __setstate__(self, state: Any) -> None:
+            pass
+
+    return StandIn
+
+
+def _as_entry(value: Any, _: object) -> Any:
+    # A pickle may also hold the class or function itself, without calling it.
+    is_stand_in = issubclass(value if isinstance(value, type) else type(value), UnreadableEntry)
+    return UnreadableEntry(value.reason) if is_stand_in else value
 
 
 class PlainUnpickler(pickle.Unpickler):
-    """For the pickles that `torch.load` cannot open. `allowed` has what to give for each name that may occur."""
+    """
+    For the pickles of `torch.distributed`, which `torch.load` cannot open. Each class of that package gives a `Stub`,
+    and `allowed` has what to give for the other names that may occur.
+    """
 
-    def __init__(self, file: IO[bytes], allowed: Mapping[str, Any]) -> None:
-        super().__init__(file)
-        self.allowed = allowed
+    def __init__(self, data: bytes | memoryview, allowed: Mapping[str, Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self.allowed = {**_PLAIN_NAMES, **allowed}
 
     def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("torch.distributed."):
+            return Stub
         if (found := self.allowed.get(f"{module}.{name}")) is None:
             if _weights_only.get():
                 raise NotImplementedError(f"It names `{module}.{name}`, which its format does not need. {_TRUST}")

@@ -27,7 +27,7 @@ from ..format.stored import in_memory
 from .dcp import read_dcp
 from .deepspeed import read_deepspeed
 from .folder import Listing
-from .hub import read_hub, read_weights
+from .hub import read_hub, read_pipeline, read_weights
 from .own import read_own, read_steps, require_nothing_saved
 from .parts import parts_in, public_layout
 from .pickles import pickle_policy
@@ -48,6 +48,7 @@ _READERS: dict[Callable[[Location], Any], str] = {
     read_deepspeed: "DeepSpeed",
     read_dcp: "torch.distributed.checkpoint",
     read_hub: "save_pretrained",
+    read_pipeline: "diffusers pipeline",
     read_steps: "write_state_dict",
 }
 

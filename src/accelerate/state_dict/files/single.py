@@ -22,14 +22,14 @@ Reads one file, of whichever kind its first bytes say, and sorts what can go wro
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import PureWindowsPath
 from typing import Any
 
 from ..errors import DamagedCheckpointError, StateMismatchError
 from ..format.flatten import METADATA_KEY, unflatten_state_dict
-from ..format.stored import StoredTensor
+from ..format.stored import StoredTensor, UnreadableEntry
 from .blocks import BlockFile
 from .contents import FILE_KEY, decode
 from .pickles import load_pickle
@@ -66,6 +66,14 @@ def reading(path: Location) -> Iterator[None]:
         raise damaged(path, error if type(error) is ValueError else f"{type(error).__name__}: {error}") from error
 
 
+def deferred(read: Callable[..., Any], *args: Any) -> Any:
+    """`read(*args)`, or an `UnreadableEntry` if the files cannot be read here. Damage is still raised at once."""
+    try:
+        return read(*args)
+    except _Unreadable as error:
+        return UnreadableEntry(str(error))
+
+
 def require_file(path: Location) -> None:
     if not path.is_file():
         raise damaged(path, "it is missing, or is not a file.")
@@ -90,7 +98,9 @@ def read_file(path: Location, allowed: Iterable[Any] = ()) -> Any:
         if start.startswith((b"PK", b"\x80")):
             with path.on_disk() as name:
                 # torch's format from before 1.6 is a bare pickle, which cannot be mapped.
-                return load_pickle(name, allowed, mmap=start.startswith(b"PK"))
+                return load_pickle(name, str(path), allowed, mmap=start.startswith(b"PK"))
+        if start == b"version h":
+            raise ValueError("It is a pointer of Git LFS, and not the file itself. Run `git lfs pull`.")
         raise ValueError("It is damaged, or is neither safetensors nor from `torch.save`.")
 
 

@@ -30,12 +30,12 @@ from typing import Any
 
 from ..format.layout import HEADER, process_key
 from ..format.placements import header_of, with_header
-from ..format.stored import ADAPTER, LIBRARY, PEFT
+from ..format.stored import ADAPTER
 from .deepspeed import read_deepspeed
 from .hub import read_hub
 from .pickles import PlainUnpickler, Stub
-from .save_state import NUMPY_GLOBALS, generators_of, read_save_state
-from .single import damaged, read_file, reading
+from .save_state import generators_of, read_save_state
+from .single import damaged, deferred, read_file, reading
 from .storage import Location
 from .training import training_state
 
@@ -49,8 +49,6 @@ _SIGNS = {
     "sharded fsdp": "optimizer_0",
     "deepspeed": "global_step*",
 }
-# How a `PeftModel`'s keys begin, in its `state_dict` or in its files.
-_PEFT_PREFIXES = ("base_model.", "prompt_")
 
 
 def read_trainer(folder: Location) -> Any:
@@ -74,16 +72,13 @@ def read_trainer(folder: Location) -> Any:
         weights, others = with_header(saved["models"][0], header_of(adapters[0]) if adapters else {}), []
     else:
         weights, *others = adapters or saved["models"]
-    if engine == "sharded fsdp" and all(name.startswith(_PEFT_PREFIXES) for name in weights):
-        # Here no file says that the weights are an adapter, under the names that PEFT gives them in its files.
-        weights = with_header(weights, {LIBRARY: PEFT})
 
     scheduler, scaler = folder / "scheduler.pt", folder / "scaler.pt"
     entries = {
         "models": [weights],
         "optimizers": saved["optimizers"],
         # There is no file for a scheduler that DeepSpeed steps.
-        "schedulers": [read_file(scheduler)] if scheduler.exists() else saved.get("schedulers", []),
+        "schedulers": [deferred(read_file, scheduler)] if scheduler.exists() else saved.get("schedulers", []),
         "scaler": read_file(scaler) if scaler.exists() else None,
         "trainer": _counters(folder / _COUNTERS),
     }
@@ -102,7 +97,10 @@ def read_trainer(folder: Location) -> Any:
 def _saved_by_engine(folder: Location, engine: str, has_adapters: bool) -> dict[str, Any]:
     if engine == "plain":
         weights = None if has_adapters else read_hub(folder)
-        saved = {"models": [] if weights is None else [weights], "optimizers": [read_file(folder / "optimizer.pt")]}
+        saved = {
+            "models": [] if weights is None else [weights],
+            "optimizers": [deferred(read_file, folder / "optimizer.pt")],
+        }
     else:
         saved = read_deepspeed(folder) if engine == "deepspeed" else read_save_state(folder)
     if saved is None or "models" not in saved:
@@ -141,7 +139,7 @@ def _generators(folder: Location) -> dict[str, Any]:
     rng: dict[str, Any] = {"num_processes": len(names)}
     for rank, name in enumerate(generator_files(len(names))):
         with reading(folder / name):
-            saved = read_file(folder / name, allowed=NUMPY_GLOBALS)
+            saved = read_file(folder / name)
             # These are the same values that `save_state` writes, under other keys.
             keys = {
                 "python": "random_state",
@@ -163,7 +161,7 @@ def read_arguments(folder: Location) -> Any:
         return None
     with reading(path), zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
         root = archive.namelist()[0].partition("/")[0]
-        return _StubUnpickler(io.BytesIO(archive.read(f"{root}/data.pkl")), {}).load()
+        return _StubUnpickler(archive.read(f"{root}/data.pkl"), {}).load()
 
 
 class _AnyStub(Stub):

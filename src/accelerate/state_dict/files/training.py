@@ -24,7 +24,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..format.layout import HEADER, new_header, show
-from ..format.stored import OPTIONAL
+from ..format.placements import header_of, with_header
+from ..format.stored import FROM_TRAINING, LIBRARY, OPTIONAL
 from ..format.tree import find
 from ..objects.scaler import ENGINE_SCALES_LOSS
 from ..objects.scheduler import TICKS
@@ -39,8 +40,15 @@ def training_state(
         show(("schedulers", i)): 1 if i < own_schedulers else _ticks(state, steps, processes)
         for i, state in enumerate(entries["schedulers"])
     }
+    if isinstance(entries["models"], list):
+        entries = {**entries, "models": list(map(_from_training, entries["models"]))}
     header = {**new_header(processes), OPTIONAL: tuple(optional), TICKS: ticks}
     return {**entries, HEADER: {**header, ENGINE_SCALES_LOSS: True} if from_deepspeed else header}
+
+
+def _from_training(weights: Any) -> Any:
+    header = header_of(weights)
+    return with_header(weights, {**header, FROM_TRAINING: True}) if find(header, (LIBRARY,)) else weights
 
 
 def steps_in(optimizer: Any) -> int | None:
@@ -55,4 +63,7 @@ def _ticks(scheduler: Any, steps: int | None, processes: int) -> int:
     scheduler once for each process. That is assumed here, unless the scheduler's position rules it out.
     """
     position = find(scheduler, ("last_epoch",))
-    return 1 if type(position) is not int or position == steps or position % processes else processes
+    if type(position) is not int or position == steps or position % processes:
+        return 1
+    # The folder of one node shows only that node's processes.
+    return position // steps if steps and position and position % (steps * processes) == 0 else processes

@@ -39,7 +39,7 @@ import torch
 
 from ..errors import DamagedCheckpointError, StateMismatchError
 from .layout import MAX_DEPTH, Path, show
-from .stored import MappedTensor, StoredTensor, in_memory
+from .stored import MappedTensor, StoredTensor, UnreadableEntry, in_memory
 from .subclass import SUBCLASS, UNSUPPORTED, from_stored, put_together, take_apart, to_stored
 from .tree import is_composite, is_subclass
 
@@ -114,6 +114,8 @@ class Encoder:
         if (is_subclass(value) or is_composite(value)) and not hashed:
             _, *settings, parts = to_stored(value if is_composite(value) else take_apart(value))
             return ["subclass", self.encode(settings, path), self.encode(parts, path)]
+        if kind is UnreadableEntry:
+            value.refuse()
         what = "a key or set member" if hashed else "a value"
         raise TypeError(
             f"Cannot flatten {_named(path)}: it has {what} of type `{kind.__module__}.{kind.__qualname__}`, and "

@@ -24,10 +24,11 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from ..errors import StateMismatchError
 from ..geometry.boxes import Boxes, Shape, index_of, split, whole
 from ..geometry.extents import Extent, FileViews, Piece, read
 from ..geometry.shard import CPU, Shard, prepare_reads
@@ -45,8 +46,32 @@ TRANSFORMERS, PEFT = "transformers", "peft"
 SCALING = "scaling"
 # Likewise the adapter's name, if its folder tells. Without a name, the weights are for the model's active adapter.
 ADAPTER = "adapter"
+# In the header of a model's weights: they are part of a training checkpoint, so loading them resumes a run.
+FROM_TRAINING = "from_training"
+# In a header: this is the folder of a node other than the first, and has the generators of only that node's processes.
+LATER_NODE = "later_node"
 # Bounds the buffer that a download needs beside the tensor that it fills.
 _READ_ELEMENTS = 1 << 22
+
+
+class UnreadableEntry:
+    """
+    Stands for an entry of another tool's checkpoint that cannot be read here, such as an object of a foreign class. The
+    other entries stay usable. Loading, indexing, copying or saving this one raises `reason`, which names the file.
+    """
+
+    __slots__ = ("reason",)
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise StateMismatchError(self.reason)
+
+    __getitem__ = __iter__ = __reduce_ex__ = __hash__ = refuse
+
+    def __repr__(self) -> str:
+        return f"UnreadableEntry({self.reason!r})"
 
 
 class StoredTensor(Shard):

@@ -43,6 +43,11 @@ def without_wrappers(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in WRAPPED)
 
 
+def without_peft_layers(name: str) -> str:
+    """The name that an entry had before PEFT wrapped its module in a layer of its own."""
+    return ".".join(part for part in name.split(".") if part not in ("base_layer", "original_module"))
+
+
 class ModelIndex:
     """A model's modules, parameters and buffers by bare name, as the engine exposes them."""
 

@@ -43,7 +43,8 @@ class Report:
         self.strict = strict
         self.result = LoadResult()
         self.problems: list[str] = []
-        self.hints: list[str] = []
+        # Each with the path that a problem must lie under for the hint to be shown.
+        self.hints: dict[str, Path] = {}
         # For each dict that is keyed by parameter name: the names that the state has. Pipeline stages share them out.
         self.names: dict[Path, Collection[Any]] = {}
         # The models that get at least one tensor from the state, and for each other model what to tell the user.
@@ -77,10 +78,9 @@ class Report:
             )
             self.unmatched[path] = at(path, f"No tensor of the model matches the state. {keys}")
 
-    def hint(self, text: str) -> None:
-        """A likely cause, shown if the load fails."""
-        if text not in self.hints:
-            self.hints.append(text)
+    def hint(self, text: str, under: Path = ()) -> None:
+        """A likely cause, shown if the load fails on something `under` that path."""
+        self.hints[text] = under if self.hints.get(text, under) == under else ()
 
     def fits(self, saved: Any, shape: Shape, dtype: torch.dtype, path: Path) -> bool:
         """Whether `saved` can be copied into a tensor of `shape` and `dtype`. If not, says why."""
@@ -108,7 +108,7 @@ class Report:
             lines += _shortened(unmatched)
         if not lines:
             return
-        advice = list(self.hints)
+        advice = [text for text, path in self.hints.items() if any(f"- {show(path)}" in line for line in lines)]
         if not (self.problems or unmatched):
             advice.append("Pass `strict=False` to load the rest without these.")
         raise StateMismatchError("\n".join(["The state does not fit, and nothing was loaded:", *lines, *advice]))

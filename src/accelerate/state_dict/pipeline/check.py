@@ -108,6 +108,13 @@ def _report_unmatched(targets: Targets, outline: Outline, ctx: LoadContext) -> N
             ctx.skip(path, warning)
         else:
             ctx.report.skipped(path)
+    for path, contents in outline.found_instead.items():
+        if any(show(key) in ctx.report.result.missing_keys for key in outline.absent if key[:-1] == path):
+            ctx.report.hint(
+                f"Under {show(path)!r}, the state has {contents}." if path else f"The state is {contents}."
+            )
+    for hint in outline.hints:
+        ctx.report.hint(hint)
     if outline.absent and not outline.sections:
         ctx.report.hint("If this is the state of one object, pass that object as the second argument.")
 
@@ -120,5 +127,5 @@ def _excuse_unsaved(unsaved: list[Path], ctx: LoadContext) -> None:
         result.skipped_keys += skipped
         ctx.warnings.append(
             f"{len(skipped)} entries, such as {skipped[0]}, were skipped and stay as they are, since the model's "
-            "library does not save them."
+            "library does not save them in such a file."
         )

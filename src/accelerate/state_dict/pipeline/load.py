@@ -38,7 +38,7 @@ from ..geometry.shard import CPU, SavedTensor, Shard, whole_shard
 from ..objects.base import LoadPlan, Target
 from ..objects.context import LoadContext
 from ..objects.report import Report, check_own_pieces
-from ..transport.call import without_autograd
+from ..transport.call import Call, without_autograd
 from ..transport.deliver import ReadItem, plan_deliveries
 from ..transport.gather import gather, merge_keys
 from .agree import main_is_source, require_same_save
@@ -83,6 +83,9 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
         pickled_outline = pickle.dumps(saved.outline) if from_main else b""
         if not from_main and ctx.size > 1:
             step.compare = repr(saved_facts(saved, targets, ctx, thorough=False))
+            step.flag = saved.is_from_later_node()
+    if step.any_flag:
+        _count_processes_of_all_nodes(saved.random_states(targets), call)
     if step.differs:
         everyone = call.exchange(lambda: saved_facts(saved, targets, ctx, thorough=True))
         with call.step():
@@ -139,6 +142,13 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
     call.comm.leave()
     ctx.report.result.values = targets.values(ctx.values)
     return ctx.report.result, ctx.warnings
+
+
+def _count_processes_of_all_nodes(random_states: list[dict[str, Any]], call: Call) -> None:
+    """After `save_on_each_node`, each node has read its own folder. Only the last one shows the number of processes."""
+    counts = call.exchange(lambda: max((state["num_processes"] for state in random_states), default=0))
+    for state in random_states:
+        state["num_processes"] = max(counts)
 
 
 def _write(

@@ -31,7 +31,7 @@ from ..errors import StateMismatchError
 from ..format.layout import HEADER, Path, at, read_header, show
 from ..format.placements import header_of, read_placements
 from ..format.sharded import is_sharded, refuse_bare_part, unpack
-from ..format.stored import OPTIONAL, MappedTensor, StoredTensor
+from ..format.stored import LATER_NODE, OPTIONAL, MappedTensor, StoredTensor, UnreadableEntry
 from ..format.subclass import leaves
 from ..format.tree import copy_to_cpu, find, is_dense, rebuild
 from ..geometry.boxes import Boxes, Shape, whole
@@ -40,14 +40,17 @@ from ..objects.base import Section, Target
 from ..objects.context import LoadContext
 from ..objects.custom import as_plain, is_plain
 from ..objects.model import ModelTarget
+from ..objects.model.ties import UNTIE, differing_ties
 from ..objects.report import RETAKE, describe, wrong_slice
-from . import pretrained
+from ..objects.rng import RNGTarget
+from .pretrained import convert, is_pretrained
 from .replicas import PER_PROCESS, OwnValues, differences, section_of, take_own_values
 from .targets import Node, Targets, has_only_values, targets_in
 
 
 _NOT_IN_FILES = "was skipped and stays as it is, since this kind of checkpoint has no state that it can take."
-_NO_TARGET = "was skipped, since this job has no such target. DeepSpeed takes the scheduler of its config by itself."
+_NO_TARGET = "was skipped, since this job has no such target."
+_OWN_SCHEDULER = f"{_NO_TARGET} DeepSpeed takes the scheduler of its config by itself."
 
 
 class OtherCount(NamedTuple):
@@ -65,12 +68,16 @@ class Outline:
     sections: dict[Path, Section] = field(default_factory=dict)
     # The targets, or dicts of targets, that the state has nothing for. Each comes with the nearest header above it.
     absent: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    # For the dict or list that lacks any of those: what it does have, in words.
+    found_instead: dict[Path, str] = field(default_factory=dict)
     # The entries of the state that no target is for.
     unexpected: list[Path] = field(default_factory=list)
     # What only one side has, where that is no fault. Each comes with its warning, if it needs one.
     skipped: dict[Path, str | None] = field(default_factory=dict)
     # The keys of pretrained models that their library leaves out of its files.
     unsaved: list[Path] = field(default_factory=list)
+    # Likely causes, in case the load fails.
+    hints: list[str] = field(default_factory=list)
     # The sections with plain values that have no target, since the job has `None` or nothing in their place so far.
     new_values: list[Path] = field(default_factory=list)
     # The values that differed between the processes, if there are as many now.
@@ -100,6 +107,13 @@ class SavedState:
         shared = [target for target in targets.all if target.path not in targets.on_some_ranks]
         return {target: sections[target.path].state for target in shared if target.path in sections}
 
+    def is_from_later_node(self) -> bool:
+        return any(section.header.get(LATER_NODE) for section in self.outline.sections.values())
+
+    def random_states(self, targets: Targets) -> list[dict[str, Any]]:
+        found = [state for target, state in self.shared_sections(targets).items() if isinstance(target, RNGTarget)]
+        return [state for state in found if type(find(state, ("num_processes",))) is int]
+
     def per_process_dicts(self, targets: Targets) -> list[dict[Any, Any] | None]:
         """The dicts of which each process's sharded dict has only some keys, while the checks need them all."""
         found = [target.per_process_dict(state) for target, state in self.shared_sections(targets).items()]
@@ -111,7 +125,7 @@ def is_empty(state: Any) -> bool:
 
 
 def read_sections(state: Any, targets: Targets, ctx: LoadContext) -> SavedState:
-    reader = _Reader(targets.is_everything, ctx)
+    reader = _Reader(targets, ctx)
     reader.read(targets.tree, Section(state, {}, ()), (), is_unpacked=False)
     reader.read_own_values(targets)
     reader.apply_placements()
@@ -119,8 +133,9 @@ def read_sections(state: Any, targets: Targets, ctx: LoadContext) -> SavedState:
 
 
 class _Reader:
-    def __init__(self, is_everything: bool, ctx: LoadContext) -> None:
-        self.is_everything, self.ctx = is_everything, ctx
+    def __init__(self, targets: Targets, ctx: LoadContext) -> None:
+        self.is_everything, self.ctx = targets.is_everything, ctx
+        self.only_models = all(target.kind == "model" for target in targets.all)
         self.saved = SavedState()
         # How the state's headers say that its tensors were sharded.
         self.placements: list[tuple[object, Placement]] = []
@@ -133,6 +148,9 @@ class _Reader:
     def read(self, node: Node, section: Section, path: Path, is_unpacked: bool) -> None:
         """Walk the targets at `node` and their part of the state together."""
         state, header, saved_path = section
+        if isinstance(state, UnreadableEntry):
+            self._skip_unreadable(node, state, path)
+            return
         # A list of sharded dicts usually has one from each process. Against a list of targets it has one for each target.
         if (isinstance(state, Mapping) or not isinstance(node, list)) and is_sharded(state):
             state, is_unpacked = self._unpack(state, path), True
@@ -148,7 +166,10 @@ class _Reader:
             # In a sharded dict, `{}` is what the process really had, and not what a gather left it with.
             if is_empty(state) and not is_unpacked:
                 self.saved.empty_targets.append(path)
-            self.saved.outline.sections[path] = Section(self._read_target(node, state), header, saved_path)
+            read = (
+                self._read_pretrained if isinstance(node, ModelTarget) and is_pretrained(state) else self._read_target
+            )
+            self.saved.outline.sections[path] = read(node, Section(state, header, saved_path))
         elif node is not None:
             self._read_children(node, Section(state, header, saved_path), path, is_unpacked)
         self.placements += read_placements(header_of(state), state, path)
@@ -178,6 +199,13 @@ class _Reader:
             saved, _ = self.seen.get(id(tensor.stored if type(tensor) is MappedTensor else tensor), (None, None))
             if isinstance(saved, SavedTensor):
                 saved.placement = placement
+
+    def _skip_unreadable(self, node: Node, entry: UnreadableEntry, path: Path) -> None:
+        """`strict=False` goes on without such an entry, as without a missing one. No job goes on without its weights."""
+        for target in targets_in(node):
+            if self.ctx.report.strict or not path or target.kind == "model":
+                raise StateMismatchError(at(path, f"{entry.reason} Nothing was loaded."))
+            self.saved.outline.skipped[target.path] = f"was skipped and stays as it is. {entry.reason}"
 
     def _unpack(self, sharded: Any, path: Path) -> Any:
         state, header = unpack(sharded, path, None if self.ctx.from_main else (self.ctx.rank, self.ctx.size))
@@ -210,11 +238,12 @@ class _Reader:
                 outline.skipped.update({target.path: _NOT_IN_FILES for target in targets_in(child)})
             else:
                 outline.absent[(*path, key)] = header
+                outline.found_instead[path] = _contents(state)
         # A dict of targets may be part of a larger checkpoint, so other entries at the top are left alone.
         if path or self.is_everything:
             for key in [key for key in entries if key not in children and key != HEADER]:
                 if is_optional(key):
-                    outline.skipped[(*path, key)] = _NO_TARGET
+                    outline.skipped[(*path, key)] = _OWN_SCHEDULER if "schedulers" in (*path, key) else _NO_TARGET
                 elif path and has_only_values(node) and is_plain(entries[key]):
                     self._add_new_value(entries[key], header, (*path, key))
                 else:
@@ -225,13 +254,20 @@ class _Reader:
         self.saved.outline.sections[path] = Section(as_plain(state), header, path)
         self.saved.outline.new_values.append(path)
 
-    def _read_target(self, target: Target, state: Any) -> Any:
-        if isinstance(target, ModelTarget) and pretrained.is_pretrained(state):
-            state, unused, unsaved = pretrained.convert(state, target.obj, target.path, self.ctx)
-            self.saved.outline.skipped.update({(*target.path, key): None for key in unused})
-            self.saved.outline.unsaved += [(*target.path, key) for key in unsaved]
-        target.check_raw(state)
-        return rebuild(state, _copy_of if target.needs_values else self._read_value, target.path)
+    def _read_target(self, target: Target, section: Section) -> Section:
+        target.check_raw(section.state)
+        state = rebuild(section.state, _copy_of if target.needs_values else self._read_value, target.path)
+        return section._replace(state=state)
+
+    def _read_pretrained(self, target: Target, section: Section) -> Section:
+        outline = self.saved.outline
+        converted = convert(section.state, target.obj, target.path, self.only_models, self.ctx)
+        outline.skipped.update({(*target.path, key): None for key in converted.unused})
+        outline.unsaved += [(*target.path, key) for key in converted.unsaved]
+        outline.hints += converted.hints
+        section = self._read_target(target, section._replace(state=converted.state))
+        # Only a process that has the tensors' data can compare them.
+        return section._replace(header={**section.header, UNTIE: differing_ties(section.state, converted.ties)})
 
     def _read_value(self, value: Any, path: Path) -> Any:
         """A `SavedTensor` for a tensor, a `Composite` of them for a tensor subclass, and a copy of anything else."""
@@ -272,6 +308,13 @@ class _Reader:
             saved.number = views[0].item()
         self.saved.tensors.append(saved)
         return saved
+
+
+def _contents(state: Any) -> str:
+    """What the state has where something was not found, for a message."""
+    if isinstance(state, Mapping):
+        return describe({key: None for key in state if key != HEADER})
+    return f"a list of {len(state)}"
 
 
 def _copy_of(value: Any, path: Path) -> Any:

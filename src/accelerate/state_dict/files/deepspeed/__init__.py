@@ -20,16 +20,16 @@ files, and `zero.py` and `stage0.py` find each parameter's master and optimizer 
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 
 from ...format.layout import FORMAT_VERSION, HEADER, LOSS_SCALER
+from ...format.stored import UnreadableEntry
 from ...format.tree import find
 from ...objects.names import without_wrappers
 from ..hub import read_hub
-from ..single import damaged, inside, reading, unreadable
+from ..single import damaged, deferred, inside, reading, unreadable
 from ..storage import Location
 from ..training import training_state
 from .ranks import STATE_FILES, RankFiles
@@ -41,9 +41,11 @@ class Checkpoint(NamedTuple):
     """The state of one DeepSpeed engine, in the public layout."""
 
     model: dict[str, Any]
-    optimizer: dict[str, Any] | None
+    optimizer: dict[str, Any] | UnreadableEntry | None
     scheduler: Any
     processes: int
+    # The entry `client_state`, if the program has passed one to `save_checkpoint`.
+    extras: dict[str, Any]
 
 
 def read_deepspeed(folder: Location) -> Any:
@@ -59,11 +61,11 @@ def read_deepspeed(folder: Location) -> Any:
                 return weights
             raise damaged(latest, f"it names the folder {tag!r}, and it is missing.")
         folder /= tag
-    model, optimizer, scheduler, processes = read_checkpoint(folder)
+    model, optimizer, scheduler, processes, extras = read_checkpoint(folder)
     schedulers = [] if scheduler is None else [scheduler]
     entries = {"models": [model], "optimizers": [optimizer] if optimizer else [], "schedulers": schedulers}
-    optional = ("schedulers", "dataloaders", "custom", "rng", "step")
-    return training_state({**entries, "scaler": None}, processes, optional, True, len(schedulers))
+    optional = ("schedulers", "dataloaders", "custom", "rng", "step", *extras)
+    return training_state({**entries, "scaler": None, **extras}, processes, optional, True, len(schedulers))
 
 
 def read_checkpoint(folder: Location) -> Checkpoint:
@@ -79,15 +81,32 @@ def read_checkpoint(folder: Location) -> Checkpoint:
             weights = {name: value for name, value in weights.items() if name in buffers or not _is_empty(value)}
             weights.update(frozen_weights(files))
         partitions = ZeroPartitions(files) if files.optimizers else None
-        masters, optimizer = (partitions.masters(), None) if partitions else read_stage0(saved["optimizer"], weights)
-        try:
-            optimizer = partitions.optimizer() if partitions else optimizer
-        except Unsplittable as error:
-            warnings.warn(f"The optimizer in {folder} was left out: {error}. Only DeepSpeed can load it.")
-        if optimizer is not None:
+        if partitions:
+            masters, optimizer = partitions.masters(), deferred(_zero_optimizer, partitions)
+        elif files.lacks_optimizer:
+            why = f"Cannot read the optimizer in {folder}: its `*_optim_states.pt` files are gone, or were never written."
+            masters, optimizer = {}, UnreadableEntry(why)
+        else:
+            masters, optimizer = read_stage0(saved["optimizer"], weights)
+        if isinstance(optimizer, dict):
             wrapper = files.optimizers[0] if partitions else saved["optimizer"]
             optimizer = {**_as_in_torch(optimizer), HEADER: _header(saved, wrapper)}
-        return Checkpoint(_model(saved, weights, masters), optimizer, saved["lr_scheduler"], files.processes)
+        model = _model(saved, weights, masters)
+        return Checkpoint(model, optimizer, saved["lr_scheduler"], files.processes, _client_state(saved))
+
+
+def _zero_optimizer(partitions: ZeroPartitions) -> dict[str, Any]:
+    try:
+        return partitions.optimizer()
+    except Unsplittable as error:
+        raise unreadable(partitions.files.optimizer_paths[0], f"{error}. Only DeepSpeed can load it.") from None
+
+
+def _client_state(saved: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed adds the program's entries to its own, of which these two are the last."""
+    keys = list(saved)[list(saved).index("ds_version") + 1 :]
+    entries = {key: saved[key] for key in keys if key != "universal_checkpoint_info"}
+    return {"client_state": entries} if entries else {}
 
 
 def _is_empty(value: Any) -> bool:

@@ -72,7 +72,10 @@ class RankFiles:
         self.optimizer_paths: list[Location] = []
         # For each process: the state of the class that DeepSpeed wraps the optimizer in.
         self.optimizers: list[dict[str, Any]] = []
-        if first.get("param_shapes"):
+        # Below stage 3 the weights do not need these files. People delete them to save room, and releases such as 0.18.4
+        # write none at stage 0 in bf16.
+        self.lacks_optimizer = bool(first.get("param_shapes")) and names == [whole.name]
+        if first.get("param_shapes") and not self.lacks_optimizer:
             self._open_optimizers(folder, names)
 
     def _open_optimizers(self, folder: Location, names: Sequence[str]) -> None:

@@ -47,6 +47,7 @@ from .dry_run import dry_run
 from .hooks import Hooks, Inputs, Outcome, Versions, load_with_hooks, make_inputs, tensors_under
 from .live import LiveModel
 from .quantized import ScalesPlan
+from .ties import UntiePlan
 from .weights import PackedWeight, Saved, SubclassWeight, Weight, unwrapped, with_ties
 
 
@@ -57,9 +58,11 @@ _REPEATABLE = "Hooks on large modules run more than once, and must do the same e
 
 
 class ModelPlan(LoadPlan):
-    def __init__(self, live: LiveModel, saved: dict[Any, Any], versions: list[Versions], ctx: LoadContext) -> None:
+    def __init__(
+        self, live: LiveModel, saved: dict[Any, Any], versions: list[Versions], untied: UntiePlan, ctx: LoadContext
+    ) -> None:
         """`versions` are the module versions that the state may have been saved with, likeliest first."""
-        self.live, self.versions, self.hooks = live, versions, Hooks(live)
+        self.live, self.versions, self.hooks, self.untied = live, versions, Hooks(live), untied
         self.saved = saved = with_ties(unwrapped(saved, live.weights, live.path), live.weights, live.path, ctx.report)
         ctx.report.names[live.path] = list(saved)
         self.scales = ScalesPlan(live.quantized, saved, live.path, ctx)
@@ -301,7 +304,7 @@ class ModelPlan(LoadPlan):
     # The load.
 
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
-        reads = self.scales.allocate(ctx)
+        reads = self.scales.allocate(ctx) + self.untied.allocate()
         if self.runs_hooks:
             self._allocate_for_hooks(reads, ctx)
         else:
@@ -366,8 +369,12 @@ class ModelPlan(LoadPlan):
         ctx.engine.offloaded.keep_loaded(live.module)
         self.scales.commit()
         live.clear_caches()
-        if not self.runs_hooks:
-            return
+        if self.runs_hooks:
+            self._run_hooks(ctx)
+        self.untied.commit()
+
+    def _run_hooks(self, ctx: LoadContext) -> None:
+        live, tensors = self.live, ctx.engine.tensors
         outcome = load_with_hooks(live, self.state, self.versions[0], self.inputs)
         self.inputs, self.gathers = Inputs(), ()
         unused = [name for name in outcome.unexpected if name not in self.unexpected]

@@ -29,6 +29,7 @@ from .hooks import Versions
 from .live import LiveModel
 from .local import LocalModelPlan, describe_local_model
 from .plan import ModelPlan
+from .ties import UNTIE, UntiePlan
 
 
 class ModelTarget(Target):
@@ -50,7 +51,9 @@ class ModelTarget(Target):
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
         live = LiveModel(self.obj, self.path, ctx)
-        return ModelPlan(live, self._by_bare_name(section, live), _versions(section.state, live), ctx)
+        saved = self._by_bare_name(section, live)
+        untied = UntiePlan(live, saved, section.header.get(UNTIE, {}), ctx)
+        return ModelPlan(live, saved, _versions(section.state, live), untied, ctx)
 
     def describe_local(self, ctx: GetContext) -> dict[str, Any]:
         return describe_local_model(LiveModel(self.obj, self.path, ctx), ctx)

@@ -55,7 +55,8 @@ def check_state(live: LiveOptimizer, saved: Mapping[str, Any], is_noted: bool, c
     if any(type(key) is int for group in groups for key in group["params"]):
         ctx.report.hint(
             "If this is one process's own `optimizer.state_dict()` from an FSDP run, it has only that process's "
-            f"slices. {RETAKE}"
+            f"slices. {RETAKE}",
+            live.path,
         )
         # torch keeps the entries that belong to no parameter beside the numbered ones.
         shared.update({key: state.pop(key) for key in list(state) if type(key) is str})

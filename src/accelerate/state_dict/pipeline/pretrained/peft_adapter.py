@@ -25,21 +25,25 @@ from torch import nn
 
 from ...errors import StateMismatchError
 from ...objects.names import ModelIndex
+from .peft_names import PREFIX
 
 
 class _ModelProxy:
     """
-    What PEFT is given in place of the model. It has the bare model's names and shapes, and keeps what it is to load. An
-    adapter whose load does more than rename, such as resizing the model, fails on an attribute that is not here.
+    What PEFT is given in place of the model. It has the bare model's shapes and its names after `prefix`, and keeps what
+    it is to load. An adapter whose load does more than rename, such as resizing the model, fails on an attribute
+    that is not here.
     """
 
-    def __init__(self, model: Any, index: ModelIndex, live: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, model: Any, index: ModelIndex, live: Mapping[str, torch.Tensor], prefix: str) -> None:
         self.model, self.peft_config = model, copy.deepcopy(model.peft_config)
         self.config = getattr(model, "config", None)
         self.base_model_prefix = getattr(model, "base_model_prefix", "")
         # Of a wrapper and its module, which have one bare name, the module comes last.
-        self.by_name = {prefix.removesuffix("."): module for prefix, module in index.modules}
-        self.entries = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in live.items()}
+        self.by_name = {(prefix + name).removesuffix("."): module for name, module in index.modules}
+        self.entries = {
+            prefix + name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in live.items()
+        }
         self.loaded: dict[str, Any] = {}
 
     def get_base_model(self) -> Any:
@@ -104,6 +108,13 @@ def renamed(
         return {name if key == "prompt_embeddings" else key: value for key, value in state.items()}
     if config.peft_type == "SHIRA":
         raise StateMismatchError("Its indices are in no state dict. Load it with PEFT before `prepare`.")
-    proxy = _ModelProxy(model, index, live)
-    set_peft_model_state_dict(proxy, dict(state), adapter)
-    return proxy.loaded
+    # Files and models both come with and without the prefix, and PEFT finds `modules_to_save` only where they agree.
+    prefix = "" if any(name.startswith(PREFIX) for name in live) else PREFIX
+    proxy = _ModelProxy(model, index, live, prefix)
+    try:
+        set_peft_model_state_dict(proxy, {PREFIX + k.removeprefix(PREFIX): v for k, v in state.items()}, adapter)
+    except KeyError as error:
+        raise StateMismatchError(
+            f"The adapter trains {error}, and the file lacks it. Build it from the folder's `adapter_config.json`."
+        ) from None
+    return {name.removeprefix(prefix): value for name, value in proxy.loaded.items()}

@@ -116,3 +116,8 @@ def ignored(model: Any, unexpected: set[str], missing: set[str]) -> tuple[list[s
     if unexpected or missing:
         model._adjust_missing_and_unexpected_keys(left)
     return sorted(unexpected - left.unexpected_keys), sorted(missing - left.missing_keys)
+
+
+def ties(model: Any) -> dict[str, str]:
+    """For each weight that `from_pretrained` ties to another one: that one's name."""
+    return dict(getattr(model, "all_tied_weights_keys", {}))
