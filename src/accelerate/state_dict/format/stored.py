@@ -118,6 +118,12 @@ class StoredTensor(Shard):
         tensor.stored = self
         return tensor
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """torch's functions read it, so code that edits a state need not ask which of its tensors lie in pieces."""
+        args, kwargs = rebuild((args, kwargs), lambda value, _: in_memory(value))
+        return func(*args, **kwargs or {})
+
     def __reduce__(self) -> Any:
         return self.full_tensor().__reduce_ex__(2)
 
