@@ -78,12 +78,22 @@ def check_initial(
     if (when_prepared := _when_prepared(live, i)) is not None:
         for key, ours in _began_with(live.state.groups[i], when_prepared).items():
             # A rate may have been a float32 tensor in one of the runs.
-            if key in theirs and not math.isclose(ours, theirs[key], rel_tol=1e-6):
+            differs = key in theirs and not math.isclose(ours, theirs[key], rel_tol=1e-6)
+            if differs and not _is_left_as_it_is(live.state.groups[i], saved, key):
                 why = (
                     f"This script sets `{key}` to {ours:g}, but the saved run had {theirs[key]:g}, and the saved value "
                     "wins. To change it, set it after the load, in `optimizer.param_groups` and in the scheduler."
                 )
                 ctx.warnings.append(at(live.path, why))
+
+
+def _is_left_as_it_is(group: Mapping[str, Any], saved: Mapping[str, Any], key: str) -> bool:
+    """Whether the saved group has the live values of an option, as it does when the user has put them into the state."""
+    return all(_number(group.get(name)) == _number(saved.get(name)) for name in (key, f"initial_{key}"))
+
+
+def _number(value: object) -> float | None:
+    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else as_number(value)
 
 
 def _when_prepared(live: LiveOptimizer, i: int) -> dict[str, Any] | None:
@@ -96,7 +106,6 @@ def _began_with(group: Mapping[str, Any], record: object) -> dict[str, float]:
     found: dict[str, float] = {}
     for key in _KEYS:
         for value in (group.get(f"initial_{key}"), find(record, (key,)), group.get(key)):
-            number = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else as_number(value)
-            if number is not None:
+            if (number := _number(value)) is not None:
                 found.setdefault(key, number)
     return found
