@@ -29,6 +29,7 @@ from torch.utils.data import DataLoader
 from accelerate.test_utils.testing import slow
 from accelerate.utils import is_bnb_available, read_state_dict, set_seed, write_state_dict
 
+from . import changes
 from .harness import (
     ROUNDING,
     Model,
@@ -337,6 +338,10 @@ RECIPES = {
     "Stream the weights of a large model": (stream, []),
     "Keep an EMA": (ema, ["fsdp1", "zero2", "zero3"]),
     "Save a model that is too large for one host": (save_and_load, []),
+    "Change the learning rate or the schedule": (changes.new_schedule, ["fsdp1", "zero2", "zero3"]),
+    "Grow the vocabulary": (changes.larger_vocabulary, ["fsdp1", "zero2", "zero3"]),
+    "Replace the head": (changes.new_head, ["fsdp1", "zero2", "zero3"]),
+    "Rename keys": (changes.renamed_keys, ["zero3"]),
     "Move from `save_state`": (from_save_state, []),
     "Move from hand-written FSDP or DeepSpeed code": (from_hand_written_code, []),
 }
@@ -356,7 +361,11 @@ class GuideTest(unittest.TestCase):
 
     @tiered(
         [(title, engine) for title, (_, more) in RECIPES.items() for engine in ("ddp", "fsdp2", *more)],
-        quick=[("Resume in ten lines", "fsdp2"), ("Save in the background", "fsdp2")],
+        quick=[
+            ("Resume in ten lines", "fsdp2"),
+            ("Save in the background", "fsdp2"),
+            ("Grow the vocabulary", "fsdp2"),
+        ],
     )
     def test_recipe(self, title, engine):
         launch(in_folder, 2, self.folder, RECIPES[title][0], engine, *BLOCKS[title])
