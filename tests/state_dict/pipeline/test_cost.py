@@ -35,8 +35,8 @@ from ..harness import launch, make_accelerator, require_deepspeed, temporary_fol
 # Python calls for each parameter, which has four tensors with AdamW's slots. Each is about a tenth above today's count
 # on Python 3.11. If a change needs more, measure it with `make benchmark` before you raise one.
 BUDGETS = {
-    "fsdp2": {"get": 85, "sharded get": 70, "load": 120, "write": 30, "read and load": 375},
-    "zero3": {"get": 90, "sharded get": 76, "load": 125, "write": 30, "read and load": 380},
+    "fsdp2": {"get": 85, "sharded get": 70, "load": 120, "write": 13, "read and load": 288},
+    "zero3": {"get": 90, "sharded get": 76, "load": 125, "write": 13, "read and load": 294},
 }
 PARAMETERS = (40, 440)
 

@@ -80,6 +80,12 @@ class _Encoder(Encoder):
             return value
         if is_reference(value) and len(value) == 6:
             return ["piece", self.pieces.setdefault(value[:5], len(self.pieces)), value[5]]
+        if type(value) is dict and len(path) < MAX_DEPTH and set(map(type, value)) == {str}:
+            # Nearly all of a state, and its keys need no encoding. A dict that contains itself ends at the depth limit.
+            entries: list[Node] = ["dict"]
+            for key, item in value.items():
+                entries += key, self.encode(item, (*path, key))
+            return entries
         node = super().encode(value, path, hashed)
         if type(value) is OrderedDict and (versions := module_versions(value)) is not None:
             return ["versioned", node, self.encode(versions, path)]

@@ -24,11 +24,12 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 
+from ..collector import collector_paused
 from ..format.layout import HEADER, Path
 from ..format.stored import MappedTensor
 from ..format.subclass import take_apart
@@ -91,7 +92,7 @@ def write(state: Any, path: str | os.PathLike[str], blocking: bool) -> Future[No
     try:
         _raise_unseen_error(folder)
         state, tensors = _own_copy(state, copy_tensors=not blocking)
-        finish = _begin(state, folder, writer)
+        finish = _begin(state, folder, writer, blocking)
         if not blocking:
             return _start(finish, job.BackgroundWrite(folder, tensors), writer)
         finish()
@@ -152,7 +153,7 @@ def _own_copy(state: Any, copy_tensors: bool) -> tuple[Any, list[torch.Tensor]]:
     return rebuild(state, leaf, stop=lambda value: id(value) in trees), shared
 
 
-def _begin(state: Any, folder: Location, writer: _Writer) -> Callable[[], None]:
+def _begin(state: Any, folder: Location, writer: _Writer, blocking: bool) -> Callable[[], None]:
     """Take this save's place in the order of saves, and return the function that writes it."""
     calls, rank, size = _place_in_save(state)
     if size > 1:
@@ -163,7 +164,10 @@ def _begin(state: Any, folder: Location, writer: _Writer) -> Callable[[], None]:
     part = commit.begin(folder, save_id, rank, size, process, is_first_save=not job.has_progress)
 
     def finish() -> None:
-        total, chunks = serialize(encode(state), {FILE_KEY: str(FILE_VERSION), "part": part.label})
+        # The collector serves all threads, so it is not paused while training goes on.
+        with collector_paused() if blocking else nullcontext():
+            tensors = encode(state)
+        total, chunks = serialize(tensors, {FILE_KEY: str(FILE_VERSION), "part": part.label})
         with progress_bar("Writing the checkpoint", [total]) as advance:
             commit.finish(folder, part, _counted(chunks, advance), total)
         writer.written[calls, rank] += 1

@@ -135,8 +135,7 @@ class Encoder:
             if kind not in _MAPPINGS.values():
                 node = ["dict"]
             for key, item in value.items():
-                node.append(key if type(key) is str else self.encode(key, (*path, _KEY), hashed=True))
-                node.append(self.encode(item, (*path, key)))
+                node += [self.encode(key, (*path, _KEY), hashed=True), self.encode(item, (*path, key))]
         elif kind in (set, frozenset):
             # Sorted, so that equal states give equal files.
             node += sorted((self.encode(item, (*path, _KEY), hashed=True) for item in value), key=json.dumps)
