@@ -136,7 +136,7 @@ def _memory_and_growth(results: Results, on_gpu: bool) -> str:
                     row[f"{heading}, {unit}"] = f"{peak:,.0f}"
         row.update({heading: f"{growth:.1f}x" for heading, growth in _growths(results, engine).items()})
     header = list(dict.fromkeys(heading for row in rows.values() for heading in row))
-    cells = [[engine, *(row.get(heading, "–") for heading in header)] for engine, row in rows.items()]
+    cells = [[engine, *(row.get(heading, "–") for heading in header)] for engine, row in rows.items() if row]
     return _table("Memory beyond the result, and growth in time", ["Engine", *header], cells)
 
 

@@ -69,8 +69,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engines", nargs="+", choices=report.ENGINES, default=list(report.ENGINES))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=[name for name in MODELS if name != "tiny"])
-    work = [*WORK, "bystanders", "checkpointer"]
-    parser.add_argument("--work", nargs="+", choices=work, default=work)
+    # Measuring the `Checkpointer` takes many training steps, which are slow on a CPU, so it has to be asked for.
+    work = [*WORK, "bystanders"]
+    parser.add_argument("--work", nargs="+", choices=[*work, "checkpointer"], default=work)
     parser.add_argument("--processes", type=int, default=NUM_GPUS or 2)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--stock", type=Path, help="a wheel of Accelerate's release, to compare the import with")

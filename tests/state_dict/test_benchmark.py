@@ -13,23 +13,28 @@
 # limitations under the License.
 """The benchmark runs, and its peers agree with us. No time is asserted."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import accelerate
 from accelerate.test_utils.testing import slow
 from accelerate.utils import is_deepspeed_available
 
 
 @slow
-def test_benchmark_runs_on_a_tiny_model():
+def test_benchmark_runs_on_a_tiny_model(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks" / "state_dict" / "run.py"
     engines = {"fsdp2": "FSDP2", "zero3": "ZeRO-3"} if is_deepspeed_available() else {"fsdp2": "FSDP2"}
-    options = ["--engines", *engines, "--models", "tiny", "--repeats", "1"]
+    # Any archive with the package in it can stand for the release.
+    stock = shutil.make_archive(tmp_path / "stock", "zip", Path(accelerate.__file__).parents[1], "accelerate")
+    options = ["--stock", stock, "--engines", *engines, "--models", "tiny", "--repeats", "1"]
+    options += ["--work", *"whole local fresh files snapshot growth bystanders checkpointer".split()]
     result = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr
     # Whole tensors, files, snapshots and the `Checkpointer` each have a row for each engine, with no empty cell.
     for label in engines.values():
         rows = [line for line in result.stdout.splitlines() if line.startswith(f"| {label} | tiny |")]
         assert len(rows) == 4 and not any("| – |" in row for row in rows), result.stdout
-    assert "Load, 10x the blocks" in result.stdout and "Programs that never save" in result.stdout
+    assert "Load, 10x the blocks" in result.stdout and "| `import accelerate`" in result.stdout
