@@ -25,7 +25,7 @@ QUICK_UPSTREAM_TESTS = $(addprefix tests/,test_accelerator.py test_data_loader.p
 	test_optimizer.py test_state_checkpointing.py test_utils.py)
 # ruff passes over these in a folder, because git ignores them.
 PATCHED = $(patsubst patches/%.patch,src/accelerate/%,$(shell find patches -name '*.patch'))
-OURS = setup.py tools $(wildcard src/accelerate/state_dict src/accelerate/data_loader_state tests examples benchmarks)
+OURS = setup.py tools first_pull_request $(wildcard src/accelerate/state_dict src/accelerate/data_loader_state tests examples benchmarks)
 
 ifeq ($(origin PYTHON),command line)
 override PYTHON := $(or $(abspath $(shell command -v $(PYTHON))),$(error $(PYTHON) was not found))
@@ -45,6 +45,7 @@ IN_WORKERS = -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
 .PHONY: example test test-slow test-xla test-oldest-deepspeed test-newest test-upstream test-upstream-quick test-series \
 	coverage deepspeed-ops benchmark quality style docs assemble refresh pin series download
+.PHONY: first-pull-request test-first-pull-request test-first-pull-request-quick
 .NOTPARALLEL:
 
 # Train on two processes, stop, resume, and compare with an uninterrupted run.
@@ -100,6 +101,14 @@ test-upstream-quick: $(call needs,test)
 test-series: $(call needs,test deepspeed) series
 	$(RUN) -m tools test-series -- $(IN_WORKERS) $(ARGS)
 
+# Apply the first pull request to the release, and run Accelerate's quality rules and the patches' own tests there.
+test-first-pull-request-quick: $(call needs,test quality)
+	$(RUN) -m tools test-first-pull-request -- $(ARGS)
+
+# Also run Accelerate's tests for the files that it touches, and fail on any difference from stock.
+test-first-pull-request: test-first-pull-request-quick
+	$(RUN) -m tools compare-first-pull-request -- $(QUICK_UPSTREAM_TESTS) tests/test_dataclasses.py tests/test_scheduler.py
+
 benchmark: $(call needs,test deepspeed benchmark)
 	$(RUN) benchmarks/state_dict/run.py --stock "$$($(TOOLS) download | head -n 1)" $(ARGS)
 
@@ -132,6 +141,10 @@ pin:
 # the docs' table of contents, which is not in the release.
 series:
 	@$(TOOLS) series $(UPSTREAM)
+
+# Write the first pull request to build/first-pull-request, as patches for `git am` and as a tree that has them.
+first-pull-request:
+	@$(TOOLS) first-pull-request
 
 # Fetch the release into .upstream. With that folder, PYTHON=... works on a machine without a package index.
 download:

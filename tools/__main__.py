@@ -18,8 +18,9 @@ import fcntl
 import sys
 from pathlib import Path
 
-from . import ForkError, compare, pages, rebase, series, tree
+from . import ForkError, compare, first_pull_request, pages, rebase, series, tree
 from .release import PIN, Release
+from .workspace import fork_files
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,6 +33,9 @@ def parse_arguments() -> argparse.Namespace:
     commands.add_parser("series").add_argument("checkout", nargs="?", type=Path)
     commands.add_parser("test-series").add_argument("pytest_arguments", nargs="*")
     commands.add_parser("compare").add_argument("pytest_arguments", nargs="*")
+    commands.add_parser("first-pull-request")
+    commands.add_parser("test-first-pull-request").add_argument("pytest_arguments", nargs="*")
+    commands.add_parser("compare-first-pull-request").add_argument("pytest_arguments", nargs="*")
     commands.add_parser("stage-docs").add_argument("folder", type=Path)
     return parser.parse_args()
 
@@ -64,7 +68,13 @@ def run(args: argparse.Namespace) -> None:
         case "test-series":
             series.run_tests(release, args.pytest_arguments)
         case "compare":
-            compare.compare(release, args.pytest_arguments)
+            compare.compare(release, fork_files(release), args.pytest_arguments)
+        case "first-pull-request":
+            print(*first_pull_request.write_patches(release), sep="\n")
+        case "test-first-pull-request":
+            first_pull_request.run_checks(release, args.pytest_arguments)
+        case "compare-first-pull-request":
+            compare.compare(release, first_pull_request.commits(release)[-1].files, args.pytest_arguments)
         case "stage-docs":
             pages.stage(args.folder)
 

@@ -22,15 +22,16 @@ from xml.etree import ElementTree
 
 from . import ForkError
 from .release import Release
-from .workspace import BUILD, emptied, fork_files, write_files
+from .workspace import BUILD, emptied, write_files
 
 
 OUTCOMES = {"failure": "failed", "error": "errored", "skipped": "skipped"}
 
 
-def compare(release: Release, pytest_arguments: list[str]) -> None:
+def compare(release: Release, files: dict[str, bytes], pytest_arguments: list[str]) -> None:
+    """`files` are those that the fork, or a part of it, adds to Accelerate's repository or changes there."""
     source = release.source_tree()
-    changes = {name: content for name, content in fork_files(release).items() if name.startswith("src/")}
+    changes = {name: content for name, content in files.items() if name.startswith("src/")}
     stock = _run("stock", source, pytest_arguments)
     fork = _run("fork", source | changes, pytest_arguments)
 

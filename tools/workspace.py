@@ -47,6 +47,22 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
         (folder / name).write_bytes(content)
 
 
+def start_repository(folder: Path, files: dict[str, bytes], release: Release) -> None:
+    """Makes `folder` a repository whose first commit has `files` and the tag `release`."""
+    write_files(folder, files)
+    scratch_git(folder, "init", "--quiet")
+    for key, field in (("user.name", "%an"), ("user.email", "%ae")):
+        last_author = git(ROOT, "log", "-1", f"--format={field}").strip()
+        scratch_git(folder, "config", key, git(ROOT, "config", f"--default={last_author}", key).strip())
+    commit_all(folder, f"Accelerate {release.version}")
+    scratch_git(folder, "tag", "release")
+
+
+def commit_all(folder: Path, message: str) -> None:
+    scratch_git(folder, "add", "--all")
+    scratch_git(folder, "commit", "--quiet", "--message", message)
+
+
 def our_files(*paths: str) -> dict[str, bytes]:
     """The files of this checkout that git does not ignore, whether committed or not."""
     names = git(ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard", *paths).split("\0")
