@@ -97,7 +97,7 @@ test-upstream: $(call needs,test)
 test-upstream-quick: $(call needs,test)
 	$(RUN) -m tools compare -- $(QUICK_UPSTREAM_TESTS) $(ARGS)
 
-# Apply the series to the release, and run the quick tier there.
+# Apply the series to the release. After each patch, run its own quick tests and the first pull request's.
 test-series: $(call needs,test deepspeed) series
 	$(RUN) -m tools test-series -- $(IN_WORKERS) $(ARGS)
 

@@ -11,118 +11,169 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Cuts the fork's final code, by folder, into ordinary patches for `git am`, and writes their cover letter."""
+"""
+Makes the patches for upstream, and their cover letter: the hand-written first pull request, and then the follow-ups.
+
+A follow-up is a set of whole files from the fork's final code. So nothing here edits inside a file, and a part can be a
+follow-up of its own only if no earlier part needs its files to import or to pass its tests.
+"""
 
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
-from . import ROOT, ForkError, pages
+from . import ForkError, first_pull_request, pages
+from .first_pull_request import TEST_FILE, Commit
 from .release import Release
 from .tree import PATCHES
-from .workspace import BUILD, emptied, fork_files, git, scratch_git, write_files
+from .workspace import BUILD, commit_all, emptied, fork_files, scratch_git, start_repository, write_files
 
 
 OUTPUT = BUILD / "series"
-# The release with one commit for each patch on top of the tag `release`.
 TREE = OUTPUT / "tree"
 TOCTREE = "docs/source/_toctree.yml"
-# The columns of the cover letter's table, with the folders that each counts.
-_SIZES = {"Source": ("src/",), "Tests": ("tests/",), "Docs and scripts": ("docs/", "examples/", "benchmarks/")}
+# pytest's exit status if it has skipped every file, as it does XLA's without torch_xla.
+_NO_TESTS_COLLECTED = 5
 
 
-def _with_tests(folder: str) -> tuple[str, ...]:
-    return f"src/accelerate/state_dict/{folder}/", f"tests/state_dict/{folder}/"
+class FollowUp(NamedTuple):
+    subject: str
+    body: str
+    # Paths in Accelerate's repository. A `*` also matches slashes, and a file belongs to the last follow-up that matches.
+    patterns: tuple[str, ...]
 
 
-# The subject of each patch, and the folders that it brings. A file goes to the first patch that has its folder.
-_FOLDERS = {
-    "Add a harness that tests engines in real processes": ("tests/state_dict/harness/",),
-    "Describe which part of a tensor a process holds": _with_tests("geometry"),
-    "Define the formats of a state": _with_tests("format"),
-    "Move state between processes": _with_tests("transport"),
-    "Say where each engine keeps its state": _with_tests("engines"),
-    "Describe the state of each kind of object": _with_tests("objects"),
-    "Write and read state on disk": _with_tests("files"),
-    "Track a dataloader's position": ("src/accelerate/data_loader_state/", "tests/state_dict/data_loader_state/"),
-    "Get and load training state in memory": ("src/", "tests/"),
-    "Add the docs, examples and benchmark": ("docs/", "examples/", "benchmarks/"),
-}
+CORE = FollowUp(
+    "Rebuild state dicts for speed, files, dataloaders and Trainer",
+    "One transport now moves the state of every engine in bounded buckets, and replaces the internals of the previous "
+    "patches. Their API, their stored format and their tests stay. This also adds the sharded form, dataloaders, "
+    "quantized and model-parallel state, `write_state_dict`, `read_state_dict` and `TrainerResumeMixin`.",
+    ("*",),
+)
+XLA = FollowUp(
+    "Get and load state dicts on XLA",
+    "XLA has collectives and a generator of its own, so it needs an engine and a transport of its own. The previous "
+    "patches import both only in a job on XLA.",
+    ("src/accelerate/state_dict/engines/xla.py", "src/accelerate/state_dict/transport/xla/*", "tests/*/test_*xla.py"),
+)
+FOLLOW_UPS = (
+    CORE,
+    XLA,
+    FollowUp(
+        "Add the `accelerate checkpoint` commands",
+        "They inspect, verify, compare and export whatever `read_state_dict` opens, with no GPU, process group or "
+        "DeepSpeed.",
+        ("src/accelerate/state_dict/commands/*", "src/accelerate/commands/*", "tests/state_dict/commands/*"),
+    ),
+    FollowUp(
+        "Add `Checkpointer`",
+        "A job that may be pre-empted has to name its saves, keep the last few, save on a signal and pass over a "
+        "damaged one. `Checkpointer` does that on top of the two methods.",
+        ("src/accelerate/state_dict/checkpointer/*", "src/accelerate/__init__.py", "tests/state_dict/checkpointer/*"),
+    ),
+    FollowUp(
+        "Add the manual, the examples and the benchmark of state dicts",
+        "They come last because they use every earlier patch. The guide's code blocks run as tests.",
+        (
+            "docs/*",
+            "examples/*",
+            "benchmarks/*",
+            "tests/state_dict/test_docs.py",
+            "tests/state_dict/test_*examples.py",
+            "tests/state_dict/test_benchmark.py",
+        ),
+    ),
+)
+
+
+def follow_up_of(name: str) -> FollowUp:
+    return next(each for each in reversed(FOLLOW_UPS) if any(fnmatchcase(name, glob) for glob in each.patterns))
+
+
+def commits(release: Release) -> Iterator[Commit]:
+    """The commits of the whole series, in order."""
+    base, final = release.source_tree(), fork_files(release)
+    if replaced := [name for name in final if name in {*base, TOCTREE} and not name.startswith("src/")]:
+        raise ForkError(f"These would replace files of Accelerate's: {', '.join(replaced)}.")
+    first = first_pull_request.commits(release)
+    yield from first
+
+    # The core replaces the first pull request's source, so the files that the fork leaves alone go back to the release's.
+    files = {name: base[name] if name.startswith("src/") else content for name, content in first[-1].files.items()}
+    for follow_up in FOLLOW_UPS:
+        if own := {name: content for name, content in final.items() if follow_up_of(name) == follow_up}:
+            files = files | own
+            yield Commit(f"{follow_up.subject}\n\n{textwrap.fill(follow_up.body, 72)}\n", files)
 
 
 def write_patches(release: Release, checkout: Path | None = None) -> None:
     """`checkout` is a clone of Accelerate, for the docs' table of contents, which the sdist lacks."""
-    base, files = release.source_tree(), fork_files(release)
-    if replaced := [name for name in files if name in {*base, TOCTREE} and not name.startswith("src/")]:
-        raise ForkError(f"These would replace files of Accelerate's: {', '.join(replaced)}.")
-    if checkout:
-        base[TOCTREE] = (checkout / TOCTREE).read_bytes()
-        files[TOCTREE] = pages.add_to_toctree(base[TOCTREE].decode()).encode()
-
+    toctree = {TOCTREE: (checkout / TOCTREE).read_bytes()} if checkout else {}
     emptied(OUTPUT)
-    _start(TREE, base, release)
-    for subject, folders in _FOLDERS.items():
-        if names := [name for name in files if name.startswith(folders)]:
-            write_files(TREE, {name: files.pop(name) for name in names})
-            _commit(TREE, subject)
+    start_repository(TREE, release.source_tree() | toctree, release)
+    for commit in commits(release):
+        write_files(TREE, commit.files)
+        if toctree:
+            listed = pages.add_to_toctree(toctree[TOCTREE].decode(), TREE / "docs" / "source")
+            write_files(TREE, {TOCTREE: listed.encode()})
+        commit_all(TREE, commit.message)
     scratch_git(TREE, "format-patch", "--quiet", "--numbered", "--no-signature", f"-o{OUTPUT}", "release")
 
 
 def run_tests(release: Release, pytest_arguments: Sequence[str]) -> None:
-    """Applies all the patches to the release, and runs our tests there with Accelerate's own pytest settings."""
+    """Applies one patch after another. Each must pass the first pull request's tests, and those that it adds itself."""
     folder = emptied(OUTPUT / "applied")
-    _start(folder, release.source_tree(), release)
-    scratch_git(folder, "am", "--quiet", "--whitespace=error", *map(str, sorted(OUTPUT.glob("*.patch"))))
-    command = [sys.executable, "-m", "pytest", "-c", "pyproject.toml", "tests/state_dict", *pytest_arguments]
-    if subprocess.run(command, cwd=folder, env={**os.environ, "PYTHONPATH": str(folder / "src")}).returncode:
-        raise ForkError(f"The tests fail in {folder}, which is the release with the patches applied.")
+    start_repository(folder, release.source_tree(), release)
+    for patch in sorted(OUTPUT.glob("*.patch")):
+        print(f"\n{patch.name}", flush=True)
+        scratch_git(folder, "am", "--quiet", "--whitespace=error", str(patch))
+        added = scratch_git(folder, "diff", "--name-only", "HEAD~", "--", "tests/state_dict").splitlines()
+        own = [name for name in added if Path(name).match("test_*.py")]
+        passed = _pytest(folder, TEST_FILE) == 0
+        if passed and own:
+            passed = _pytest(folder, *own, *pytest_arguments) in (0, _NO_TESTS_COLLECTED)
+        if not passed:
+            raise ForkError(f"The tests fail in {folder}, which is the release with the patches up to {patch.name}.")
+
+
+def _pytest(folder: Path, *arguments: str) -> int:
+    """Runs with Accelerate's own pytest settings, and returns the exit status."""
+    command = [sys.executable, "-m", "pytest", "--config-file=pyproject.toml", *arguments]
+    return subprocess.run(command, cwd=folder, env={**os.environ, "PYTHONPATH": str(folder / "src")}).returncode
 
 
 def edits() -> str:
-    """The size of the edits to files that Accelerate already has."""
+    """The size of the edits to files that Accelerate already has, at the end of the series."""
     return scratch_git(TREE, "diff", "--stat=100", "--diff-filter=M", "release", "HEAD").rstrip()
 
 
 def write_cover_letter(release: Release) -> None:
-    values = {"version": release.version, "patches": _table(), "edits": edits()}
+    """Fills in `{{ version }}`, `{{ edits }}`, `{{ patch N }}` and `{{ FILE#Heading }}`, which quotes a section."""
+    values = {"version": release.version, "edits": edits()}
+    for number, commit in enumerate(scratch_git(TREE, "rev-list", "--reverse", "release..").split(), start=1):
+        subject = scratch_git(TREE, "log", "-1", "--format=%s", commit).strip()
+        sizes = [f"{_lines_added(commit, folder):,}" for folder in ("src", "tests")]
+        values[f"patch {number}"] = " | ".join([f"{number}. {subject}", *sizes])
 
     def fill(match: re.Match[str]) -> str:
         page, _, title = match[1].partition("#")
-        return pages.section(page, title) if title else values[match[1]]
+        if title:
+            return pages.section(page, title)
+        if match[1] not in values:
+            raise ForkError(f"patches/cover-letter.md asks for {match[0]}, which the series does not have.")
+        return values[match[1]]
 
     letter = re.sub(r"\{\{ (.+?) \}\}", fill, (PATCHES / "cover-letter.md").read_text(encoding="utf-8"))
     (OUTPUT / "cover-letter.md").write_text(letter, encoding="utf-8")
 
 
-def _table() -> str:
-    """Each patch, with the lines that it adds."""
-    rows = [["", "Patch", *_SIZES], ["---"] * (len(_SIZES) + 2)]
-    for number, entry in enumerate(scratch_git(TREE, "log", "--reverse", "--format=%H %s", "release..").splitlines()):
-        commit, _, subject = entry.partition(" ")
-        changes = [
-            line.split("\t") for line in scratch_git(TREE, "show", "--numstat", "--format=", commit).splitlines()
-        ]
-        sizes = [
-            sum(int(added) for added, _, name in changes if added.isdigit() and name.startswith(folders))
-            for folders in _SIZES.values()
-        ]
-        rows.append([str(number + 1), subject, *(f"{size:,}" for size in sizes)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def _start(folder: Path, files: dict[str, bytes], release: Release) -> None:
-    write_files(folder, files)
-    scratch_git(folder, "init", "--quiet")
-    for key, field in (("user.name", "%an"), ("user.email", "%ae")):
-        last_author = git(ROOT, "log", "-1", f"--format={field}").strip()
-        scratch_git(folder, "config", key, git(ROOT, "config", f"--default={last_author}", key).strip())
-    _commit(folder, f"Accelerate {release.version}")
-    scratch_git(folder, "tag", "release")
-
-
-def _commit(folder: Path, message: str) -> None:
-    scratch_git(folder, "add", "--all")
-    scratch_git(folder, "commit", "--quiet", "--message", message)
+def _lines_added(commit: str, folder: str) -> int:
+    changes = scratch_git(TREE, "show", "--numstat", "--format=", commit, "--", folder).splitlines()
+    # git gives a dash for a binary file.
+    return sum(int(added) for added, *_ in map(str.split, changes) if added != "-")
