@@ -24,7 +24,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, get_state_dict
 
 from accelerate import PartialState
 from accelerate.test_utils.testing import slow
@@ -135,6 +135,22 @@ def dcp_without_collectives(folder):
     refused(path, "do not add up")
 
 
+def dcp_with_a_flattened_optimizer(folder):
+    job = Job(make_accelerator("fsdp2"), dropout=0.0)
+    job.train(STEPS)
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    model, optimizer = get_state_dict(job.model, job.optimizer.optimizer, options=options)
+    rest = {"scheduler": job.scheduler.state_dict(), "progress": job.progress.state_dict()}
+    dcp.save({"model": model, "optimizer": optimizer, **rest}, checkpoint_id=folder)
+
+    job, state = Job(make_accelerator("ddp"), seed=1, dropout=0.0), read_state_dict(folder)
+    job.accelerator.load_from_state_dict(state, {**job.targets, "rng": None})
+    assert_same(job.train(STEPS), PlainJob().train(2 * STEPS)[STEPS:], **ROUNDING)
+    state["optimizer"]["param_groups.head.bias.lr"] = 1.0
+    with pytest.raises(ValueError, match="grouped differently"):
+        job.accelerator.load_from_state_dict(state["optimizer"], job.optimizer)
+
+
 def save_by_rank(folder):
     for writer in ("fsdp2", "fsdp1", "hsdp"):
         job = Case(writer, "").job()
@@ -242,6 +258,10 @@ class SaveOptionsTest(unittest.TestCase):
     @slow
     def test_dcp_without_collectives(self):
         launch(dcp_without_collectives, 2, self.folder)
+
+    @slow
+    def test_dcp_with_a_flattened_optimizer(self):
+        launch(dcp_with_a_flattened_optimizer, 2, self.folder)
 
     @slow
     def test_a_custom_object_that_cannot_be_read(self):

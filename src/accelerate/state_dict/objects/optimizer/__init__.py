@@ -30,6 +30,7 @@ one entry of its state for a unit, such as `exp_avg`.
       groups.py    for the parameter groups
       slots.py     for the slots of one parameter
       recipes.py   for the slots that torch's and DeepSpeed's optimizers are known to keep
+    flattened.py brings a state that torch has flattened back to this layout
     plan.py      writes a state that has passed the check
     masters.py   the fp32 master weights of a mixed-precision engine
     gradients.py the gradients of an accumulation that has not reached its step yet

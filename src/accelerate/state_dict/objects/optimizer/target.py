@@ -28,6 +28,7 @@ from ..base import LoadPlan, Section, Target
 from ..context import Described, GetContext, LoadContext
 from ..report import RETAKE
 from .check import check_state
+from .flattened import is_flattened, unflattened
 from .gradients import GRADIENTS, PendingGradients
 from .initial import describe_initial, notes_changes
 from .live import MASTERS, SHARED, LiveOptimizer
@@ -86,6 +87,8 @@ class OptimizerTarget(Target):
         live = LiveOptimizer(self.obj, self.path, ctx)
         live.require_reshardable(ctx)
         _require_prepared(live, ctx)
+        if is_flattened(section.state):
+            section = section._replace(state=unflattened(section.state, live.groups))
         if live.state.nesting != () and find(section.state, (WRAPPER,)) is None:
             section = section._replace(state=_unnested(section.state, live))
         saved = self.dict_with(section, "param_groups")
