@@ -17,6 +17,7 @@ import contextlib
 import functools
 import os
 import re
+import shutil
 import unittest
 from collections import defaultdict
 from pathlib import Path
@@ -47,6 +48,7 @@ from .harness import (
     tiered,
 )
 from .harness.job import WIDTH
+from .trainer import jobs as trainer_jobs
 
 
 GUIDE = Path(__file__).parents[2] / "docs" / "source" / "usage_guides" / "state_dict.md"
@@ -259,23 +261,13 @@ def ema(engine, define, swap):
 
 
 def with_trainer(code):
-    from transformers import Trainer, TrainingArguments
-
-    def logs(save_every):
-        # Each batch is the same, since the position in the data is not restored.
-        dataset = [dict.fromkeys(("input_ids", "labels"), torch.arange(8))] * 8
-        quiet = dict(save_strategy="no", report_to="none", disable_tqdm=True, use_cpu=True)
-        arguments = TrainingArguments("output", max_steps=5, learning_rate=0.01, logging_steps=1, **quiet)
-        trainer = Trainer(tiny_llama(), arguments, train_dataset=dataset)
-        names = {each.__name__: each for each in (contextlib, read_state_dict, write_state_dict)}
-        exec(code, {**names, "trainer": trainer, "save_every": save_every})
-        keys = ("step", "grad_norm", "learning_rate", "loss")
-        return [[entry[key] for key in keys] for entry in trainer.state.log_history if "loss" in entry]
-
-    expected = logs(save_every=3)
-    first, last = logs(save_every=100)
-    # The guide says why the first loss in the log differs.
-    assert (first[:3], last) == (expected[3][:3], expected[4])
+    stopped = trainer_jobs.make_trainer("ddp", "output", mixin=False)
+    expected = trainer_jobs.train(stopped)
+    with stopped.accelerator.main_process_first():
+        shutil.rmtree(f"output/checkpoint-{trainer_jobs.STEPS}", ignore_errors=True)
+    names = {"model": trainer_jobs.llama(), "arguments": stopped.args, "dataset": trainer_jobs.samples()}
+    exec(code, names)
+    assert trainer_jobs.losses(names["trainer"]) == expected
 
 
 def from_save_state(engine, load):

@@ -93,6 +93,7 @@ def read_state_dict(path: str | os.PathLike[str], *, form: str | None = None, we
             - A safetensors file, or a file from `torch.save`
             - A folder from [`Accelerator.save_model`], or from the `save_pretrained` of transformers or PEFT
             - A folder from [`Accelerator.save_state`], DeepSpeed's `save_checkpoint` or `torch.distributed.checkpoint`
+            - A `checkpoint-<step>` folder from the `Trainer` of transformers
         form (`str`, *optional*):
             With `"full"`, every tensor is read and put together in memory. That needs no `Accelerator`, no process group
             and no DeepSpeed. By default a tensor that lies in pieces, or at a URL, stays there as a `StoredTensor`.

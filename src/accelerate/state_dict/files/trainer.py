@@ -23,9 +23,7 @@ scheduler, the scaler, the generators and its own counters. The state has two en
 
 from __future__ import annotations
 
-import io
 import json
-import zipfile
 from typing import Any
 
 from ..format.layout import HEADER, process_key
@@ -33,7 +31,6 @@ from ..format.placements import header_of, with_header
 from ..format.stored import ADAPTER
 from .deepspeed import read_deepspeed
 from .hub import read_hub
-from .pickles import PlainUnpickler, Stub
 from .save_state import generators_of, read_save_state
 from .single import damaged, deferred, read_file, reading
 from .storage import Location
@@ -112,11 +109,17 @@ def _saved_by_engine(folder: Location, engine: str, has_adapters: bool) -> dict[
 
 def _adapters(folder: Location) -> list[Any]:
     """PEFT writes the adapter named "default" into `folder`, and each other one into a folder with its name."""
-    places = [folder, *(folder / name for name in sorted(folder.names()) if (folder / name).is_dir())]
+    if folder.glob("model.safetensors*") or folder.glob("pytorch_model.bin*"):
+        # The whole model has been saved, so an adapter in a folder beside it is a callback's copy.
+        return []
+    places = [folder, *(folder / name for name in folder.names() if (folder / name).is_dir())]
     found = {place: read_hub(place) for place in places if place.glob("adapter_model.*")}
     if list(found) == [folder]:
         return [found[folder]]
-    return [with_header(found[place], {ADAPTER: "default" if place == folder else place.name}) for place in found]
+    return [
+        with_header(weights, {**header_of(weights), ADAPTER: "default" if place == folder else place.name})
+        for place, weights in found.items()
+    ]
 
 
 def _counters(path: Location) -> dict[str, Any]:
@@ -150,29 +153,3 @@ def _generators(folder: Location) -> dict[str, Any]:
             renamed = {keys.get(key, f"torch_{key}_manual_seed"): value for key, value in saved.items()}
             rng[process_key(rank)] = generators_of(renamed, rank, len(names))
     return rng
-
-
-def read_arguments(folder: Location) -> Any:
-    """
-    An object with the attributes of the saved `TrainingArguments`, or `None` if there are none, as under FSDP's
-    `SHARDED_STATE_DICT`. The file may name any class, and each becomes a stub, so none of their code runs.
-    """
-    if not (path := folder / "training_args.bin").exists():
-        return None
-    with reading(path), zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
-        root = archive.namelist()[0].partition("/")[0]
-        return _StubUnpickler(archive.read(f"{root}/data.pkl"), {}).load()
-
-
-class _AnyStub(Stub):
-    """Also stands for a subclass of `dict` or `list`, whose items it drops, and for a method that is then called."""
-
-    def _drop(self, *args: Any) -> None:
-        pass
-
-    __setitem__ = __call__ = append = extend = _drop
-
-
-class _StubUnpickler(PlainUnpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _AnyStub
