@@ -18,11 +18,12 @@ the run that was not interrupted.
 
 import unittest
 import warnings
+from functools import partial
 
 import torch
 
 from accelerate.test_utils.testing import require_deepspeed, slow
-from accelerate.utils import read_state_dict
+from accelerate.utils import is_bnb_available, read_state_dict, set_seed
 
 from ..harness import assert_same, launch, processes_for, require_peft, require_transformers, temporary_folder, tiered
 from .jobs import (
@@ -81,6 +82,21 @@ def with_a_named_adapter():
 
 def with_a_trained_norm():
     return lora(modules_to_save=["norm"])
+
+
+def qlora(base):
+    from peft import get_peft_model
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    dtypes = dict.fromkeys(("bnb_4bit_quant_storage", "bnb_4bit_compute_dtype"), torch.float32)
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **dtypes)
+    model = AutoModelForCausalLM.from_pretrained(base, quantization_config=config)
+    set_seed(0)
+    return get_peft_model(model, lora_config(task_type="CAUSAL_LM"))
+
+
+def save_base_model(folder):
+    llama().save_pretrained(folder)
 
 
 def with_dropout():
@@ -212,6 +228,12 @@ class ResumeTest(unittest.TestCase):
     def test_other_kinds_of_adapter(self, source, target):
         models = (with_two_adapters, with_a_named_adapter, with_a_trained_norm)
         self.assert_moves(source, target, {model.__name__: {"model": model} for model in models})
+
+    @tiered([("single", "fsdp2"), ("zero2", "single")], quick=[])
+    @unittest.skipUnless(is_bnb_available(), "test requires bitsandbytes")
+    def test_qlora(self, source, target):
+        launch(save_base_model, 1, self.root / "base")
+        self.assert_moves(source, target, {"run": {"model": partial(qlora, self.root / "base")}})
 
     @slow
     def test_a_dataset_without_a_length(self):

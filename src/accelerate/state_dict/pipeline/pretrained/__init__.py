@@ -34,6 +34,7 @@ from ...format.placements import header_of
 from ...format.stored import ADAPTER, FROM_TRAINING, LIBRARY, PEFT, SCALING
 from ...format.tree import find
 from ...objects.context import LoadContext
+from ...objects.model.quantized import quantized_layers
 from ...objects.names import ModelIndex
 from ...torch_adapter import module_versions, plain_entries, with_module_versions
 from . import diffusers_adapter, peft_names
@@ -133,6 +134,10 @@ def _adapter(
         for name, tensor in live.items()
         if name in index.buffers or not (tensor.requires_grad or adapters & peft_names.adapters_in(name, model))
     ]
+    if not ctx.trainable_only:
+        # A quantized weight's scales are entries of their own.
+        layers = quantized_layers(index, {name: live[name] for name in frozen}, ())
+        frozen += [name for layer in layers.values() for name in layer.entries]
     converted = Converted(state, unsaved=[name for name in frozen if name not in state])
     if ctx.trainable_only and any(name in state and name not in index.buffers for name in frozen):
         converted.hints.append(
