@@ -25,6 +25,7 @@ import torch
 from state_dict.harness import launch, make_accelerator
 
 from accelerate import Checkpointer
+from accelerate.utils import RNGState
 
 
 _CALLS = 500
@@ -72,7 +73,7 @@ def _measure(engine: str, shape: str, repeats: int, folder: str) -> list[float]:
     with Checkpointer(accelerator, folder, every=1, keep=1) as checkpoints:
         # The first turn allocates the snapshots.
         _, *turns = [(after_training(checkpoints.step), after_training(get)) for _ in range(repeats + 1)]
-    with Checkpointer(accelerator, f"{folder}/idle", {"step": 0}) as checkpoints:
+    with Checkpointer(accelerator, f"{folder}/idle", RNGState()) as checkpoints:
         idle = []
         for _ in range(_CALLS):
             # In place of a batch, during which the poll gets its answer.

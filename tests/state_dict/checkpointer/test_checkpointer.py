@@ -146,14 +146,67 @@ def test_steps_are_counted_in_any_loop(tmp_path):
     launch(count_in_other_loops, 1, tmp_path)
 
 
+def count_differently(folder):
+    accelerator = make_accelerator("ddp")
+    model = accelerator.prepare(torch.nn.Linear(2, 1))
+    optimizer = accelerator.prepare(torch.optim.SGD(model.parameters(), lr=0.0))
+    with Checkpointer(accelerator, folder, every=3, keep=None) as checkpoints:
+        for index in range(8):
+            accelerator.backward(model(torch.ones(2, device=accelerator.device)).sum())
+            if not (accelerator.process_index and index in (0, 2, 7)):
+                optimizer.step()
+            optimizer.zero_grad()
+            checkpoints.step()
+    return checkpoints.global_step
+
+
+@slow
+def test_processes_that_count_differently_save_together(tmp_path):
+    assert launch(count_differently, 2, tmp_path) == [8, 8]
+    assert steps_in(tmp_path) == [5, 6, 8] and len(list(tmp_path.glob("*/state-was-saved"))) == 3
+
+
+def lose_the_shared_folder(folder):
+    run = Run("ddp")
+    link = own_folder(folder)
+    link.symlink_to(folder / "shared")
+    with pytest.raises(OSError, match="has no complete save"), Checkpointer(run.accelerator, link) as checkpoints:
+        run.train(checkpoints, 1)
+        if run.accelerator.process_index:
+            link.unlink()
+
+
+@slow
+def test_a_save_that_is_not_complete_is_an_error(tmp_path):
+    (tmp_path / "shared").mkdir()
+    launch(lose_the_shared_folder, 2, tmp_path)
+
+
+def lose_the_first_save(folder):
+    run = Run("single")
+    with Checkpointer(run.accelerator, folder) as checkpoints:
+        assert checkpoints.resume() is None
+        run.accelerator.load_from_state_dict(run.accelerator.get_state_dict())
+        checkpoints.save()
+    # What a kill during that write leaves.
+    for file in list(folder.glob("*/*")):
+        file.write_bytes(b"") if file.suffix == ".safetensors" else file.unlink()
+    assert Checkpointer(run.accelerator, folder).resume() is None
+
+
+@slow
+def test_a_run_that_began_with_a_load_may_lose_its_first_save(tmp_path):
+    launch(lose_the_first_save, 1, tmp_path)
+
+
 def keep_the_best(folder):
     metrics = {1: 0.7, 2: math.nan, 4: torch.tensor(0.2, requires_grad=True), 6: 0.9, 7: 0.1, 9: 0.6, 10: 0.8}
-    for epochs, kept in ((2, [1, 5, 8]), (3, [5, 10, 12])):
+    for epochs, kept in ((2, [1, 4, 8]), (3, [4, 10, 12])):
         run = Run("single")
         with Checkpointer(run.accelerator, folder, every=2, keep=1, keep_best=2) as checkpoints:
             checkpoints.resume()
             for batch in run.batches(epochs):
-                # The save of step 4 waits for step 5, and keeps its metric. Steps 7 and 9 are not saved.
+                # Step 4 ends an epoch, and is saved for its metric's sake. Steps 7 and 9 are not saved.
                 checkpoints.step(metrics.get(batch))
                 if batch == 1:
                     checkpoints.save()
@@ -301,14 +354,17 @@ def refusals(folder):
         Checkpointer(accelerator, folder / "other", targets).resume()
         with pytest.raises(MemoryError, match=r"takes [\d.]+ KB .* processes 0, 1, and the host has 5.86 KB free"):
             checkpoints = Checkpointer(
-                accelerator, folder / "other", targets | {"optimizer": run.optimizer, "lr": run.scheduler}
+                accelerator, folder / "early", targets | {"optimizer": run.optimizer, "lr": run.scheduler}
             )
             checkpoints.resume()
+            checkpoints.save()
             # Only the optimizer's first step makes the state too large.
             next(run.batches(1))
             checkpoints.step()
     assert len(run.losses) == 1
 
+    with pytest.raises(TypeError, match="seen: A `Checkpointer` would save this plain value"):
+        Checkpointer(accelerator, folder / "other", targets | {"seen": 0}).resume()
     with pytest.raises(ValueError, match="optimizer: This optimizer has a scheduler that would not be saved"):
         Checkpointer(accelerator, folder / "other", {"optimizer": run.optimizer}).resume()
     other = accelerator.prepare(torch.optim.SGD(run.model.parameters(), lr=0.1))
@@ -316,7 +372,14 @@ def refusals(folder):
     with pytest.raises(ValueError, match="optimizers/1: This optimizer has a scheduler"):
         Checkpointer(accelerator, folder / "other").resume()
     accelerator.register_for_checkpointing(scheduler)
-    assert Checkpointer(accelerator, folder / "other").resume() is None
+    checkpoints = Checkpointer(accelerator, folder / "other")
+    assert checkpoints.resume() is None
+    accelerator.free_memory()
+    with pytest.raises(RuntimeError, match="before `accelerator.free_memory"):
+        checkpoints.save()
+    accelerator.end_training()
+    with pytest.raises(RuntimeError, match="before `accelerator.end_training"):
+        checkpoints.close()
 
 
 def test_refusals_come_early_and_on_every_process(tmp_path):
@@ -367,12 +430,14 @@ def fail_a_write(folder):
         with pytest.raises(OSError, match="On process 1: .*No space left"):
             train(1)
         assert "state-was-saved" in os.listdir(folder / "step_00000003")
+        # The disk has room again, so the work is saved before the last failure is raised.
+        is_full = False
         with pytest.raises(OSError, match="On process 1: .*No space left"):
             checkpoints.close()
 
     run = Run("ddp", batches=20)
     with Checkpointer(run.accelerator, folder, keep=1) as checkpoints:
-        assert checkpoints.resume() and checkpoints.global_step == 3
+        assert checkpoints.resume() and checkpoints.global_step == 9
         run.train(checkpoints, 1)
 
 

@@ -143,6 +143,22 @@ def test_read_state_dict_passes_over_a_marked_save(tmp_path):
         read_state_dict(tmp_path)
 
 
+def test_a_users_file_does_not_make_an_unfinished_save_an_error(tmp_path):
+    run = fill(tmp_path, {1: None})
+    (tmp_path / "step_00000002").mkdir()
+    (tmp_path / "step_00000002/samples.png").touch()
+    assert run.survey().newest_step == read_state_dict(tmp_path)["step"] == 1
+
+
+def test_a_save_that_lacks_only_its_empty_files_is_kept(tmp_path):
+    run = fill(tmp_path, {1: None, 2: None})
+    for file in (tmp_path / "step_00000001").iterdir():
+        if not file.stat().st_size:
+            file.unlink()
+    run.prune(Policy(None, 2, 0), 2)
+    assert steps_in(tmp_path) == [1, 2]
+
+
 def test_a_newer_checkpoint_of_another_kind_is_not_passed_over(tmp_path):
     run = fill(tmp_path, {1: None})
     (tmp_path / "step_2").mkdir()

@@ -62,11 +62,11 @@ def stop_and_resume(engine, folder, number, accumulation=4, stateful=False, look
     with pytest.raises(SystemExit) as stop, Checkpointer(run.accelerator, folder) as checkpoints:
         checkpoints.resume()
         for _ in run.batches(epochs):
-            if len(run.losses) in (4, 5) and run.accelerator.is_last_process:
+            if len(run.losses) in (5, 6) and run.accelerator.is_last_process:
                 signal_the_group(number)
             checkpoints.step()
     assert stop.value.code == 128 + number and signal.getsignal(number) is earlier_handler
-    assert len(run.losses) == (4 if engine == "single" else 6)
+    assert len(run.losses) == 7
 
     resumed = new_run(1)
     with Checkpointer(resumed.accelerator, folder) as checkpoints:
@@ -121,6 +121,28 @@ def signal_during_a_write(folder):
 def test_a_signal_during_a_write_waits_for_it_and_saves_again(tmp_path):
     launch(signal_during_a_write, 2, tmp_path)
     assert steps_in(tmp_path) == [5, 8]
+
+
+def stop_inside_an_accumulation_by_hand(folder):
+    run = Run("single", batches=12)
+    first, second = (Checkpointer(run.accelerator, folder / name) for name in "ab")
+    with pytest.raises(SystemExit, match="143"), first, second:
+        for index, (_, tokens) in enumerate(run.dataloader, 1):
+            run.accelerator.backward(run.model(tokens))
+            if index % 5 == 0:
+                run.optimizer.step()
+                run.optimizer.zero_grad()
+            if index == 6:
+                signal_the_group()
+            first.step()
+            second.step()
+    assert index == 10
+
+
+@slow
+def test_a_signal_waits_for_an_accumulation_by_hand_and_two_checkpointers_save(tmp_path):
+    launch(stop_inside_an_accumulation_by_hand, 1, tmp_path)
+    assert steps_in(tmp_path / "a") == steps_in(tmp_path / "b") == [2]
 
 
 def other_children(folder):

@@ -134,7 +134,8 @@ def test_a_run_that_is_stopped_at_random_ends_with_the_same_weights(tmp_path, pa
         assert status == {signal.SIGTERM: 143, signal.SIGKILL: 1, None: 0}[number]
         wait_until_ended(members)
         batches = batches_in(tmp_path)
-        assert batches[0] == last + 1 if last_number == signal.SIGTERM else batches[0] <= last + 2
+        # A kill loses at most the save that was being written and the batches since: two intervals, each of up to 9.
+        assert 0 <= last + 1 - batches[0] <= (0 if last_number == signal.SIGTERM else 18)
         last, last_number, repeated = batches[-1], number, repeated + last + 1 - batches[0]
     assert_same(torch.load(tmp_path / "weights.pt"), uninterrupted, rtol=0, atol=1e-10)
     assert len(run.root.names()) == 2
@@ -209,7 +210,7 @@ def test_a_run_that_moves_and_loses_saves_sees_each_sample_once(path):
         stop = number, chance.randint(6, 9), chance.uniform(0, 0.01), chance.randrange(count)
         outcomes = launch_outcomes(train_until_stopped, count, engine, path, epochs, stop, timeout=120)
         if number == signal.SIGTERM:
-            assert [repr(outcome.error) for outcome in outcomes] == ["SystemExit(143)"] * count
+            assert [getattr(outcome.error, "code", outcome.traceback) for outcome in outcomes] == [143] * count
         else:
             assert outcomes[stop[3]].exit_code == -signal.SIGKILL, outcomes[stop[3]].traceback
         damaged |= {damage_the_newest(path.format(rank=0), chance)} - {None}

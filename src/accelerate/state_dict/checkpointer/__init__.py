@@ -60,6 +60,10 @@ logger = logging.getLogger(__name__)
 _SUSPICIOUS_BATCHES = 2000
 
 
+class _Stop(SystemExit):
+    """Unlike other exceptions, this is raised on all processes at the same batch."""
+
+
 class Checkpointer:
     """
     Saves a training run in the background, at intervals and when the job is told to stop, and resumes it from the newest
@@ -75,8 +79,8 @@ class Checkpointer:
             A folder or an fsspec URL, which gets a folder such as `step_00000500` for each save. If every process sees it,
             each writes its own part of the state. Otherwise the main process writes and reads all of it.
         targets (*optional*):
-            What to save, as for [`~Accelerator.get_state_dict`]. Defaults to everything that was prepared or registered,
-            and the RNGs.
+            What to save, as for [`~Accelerator.get_state_dict`], but with no plain values. Defaults to everything that
+            was prepared or registered, and the RNGs.
         every (`int` or `datetime.timedelta`, *optional*):
             The optimizer steps or the time between saves. By default only a signal, `save` and `close` save.
         keep (`int` or `None`, *optional*, defaults to 2):
@@ -120,18 +124,18 @@ class Checkpointer:
         self._form = ""
         self._damaged: set[str] = set()
         # Whether the run has resumed, or is proven to be new. Until then a save could take the place of a better one.
-        self._may_save = False
-        self._is_checked = False
+        self._may_save = self._is_new_run = False
+        # Whether the state has been checked after an optimizer step, and how much had been prepared at the last check.
+        self._is_checked, self._prepared = False, 0
         self._polls: Polls | None = None
         self._snapshot: Any = None
         self._saving: BackgroundSave | None = None
-        # The metric of the present weights.
-        self._metric: SupportsFloat | None = None
-        self._metric_step = 0
         # The last save or resume, and what has happened since.
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._unsaved_batches = 0
         self._is_postponed = False
+        # The latest metric, by the step of the weights that it is for.
+        self._metric: dict[int, SupportsFloat] = {}
 
     @property
     def global_step(self) -> int:
@@ -144,7 +148,8 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+        # With `_Stop` from another `Checkpointer`, this one has yet to save.
+        if kind is None or kind is _Stop:
             self.close()
         else:
             self._release()
@@ -163,6 +168,7 @@ class Checkpointer:
         """
         call = self._meet("resume")
         self._wait_for_save(call)
+        self._wait_for_removals(call)
         self._may_save, result = False, None
         survey = self._survey(call)
         for candidate in survey.candidates:
@@ -176,12 +182,12 @@ class Checkpointer:
         else:
             on_main(call, self._run.require_nothing_saved)
         self._check_state()
-        self._may_save = True
+        self._may_save, self._is_new_run = True, result is None
         return result
 
     def step(self, metric: SupportsFloat | None = None) -> None:
         """
-        Call this after each batch. It saves if a save is due, or if a signal has come.
+        Call this once after each batch. It saves if a save is due, or if a signal has come.
 
         Args:
             metric (`float` or `torch.Tensor`, *optional*):
@@ -195,33 +201,26 @@ class Checkpointer:
         has_stepped = self._counter.end_batch()
         self._unsaved_batches += 1
         self._note_metric(metric)
-        if has_stepped and not self._is_checked:
-            # An optimizer makes its state in its first step, so only now is there all of it to check.
-            self._check_state()
-            self._is_checked = True
-        elif self._unsaved_batches == _SUSPICIOUS_BATCHES and self.global_step == self._saved_step:
+        if self._unsaved_batches == _SUSPICIOUS_BATCHES and self.global_step == self._saved_step:
             warnings.warn(
                 f"No prepared optimizer has stepped in {_SUSPICIOUS_BATCHES} batches, so no save becomes due. Does the "
                 "script step the optimizer that `prepare` returned?"
             )
 
-        # Every branch from here on goes by what all processes know, so that all save at the same batch.
-        flags = self._polls.ask_ahead(self._flags())
-        is_due = (
-            flags.time_is_up or self._is_postponed or self._policy.steps_are_up(self.global_step, self._saved_step)
-        )
-        if not (flags.signal or (has_stepped and is_due)):
+        # All processes have the earlier answer. But their own counts may differ, as after an overflow on only one, so
+        # without a signal they go further only if the latest poll shows that every one of them has stopped here.
+        earlier = self._polls.earlier()
+        stops = has_stepped and (not self._is_checked or self._is_due(self.global_step, earlier))
+        self._polls.start(self._flags(stops, has_stepped))
+        if not (stops or earlier.signal):
             return
-        flags = self._polls.ask(self._flags())
-        if flags.is_on_last_batch and not (flags.signal or self._is_postponed):
-            # A run that resumed from here would begin with an empty loop, and the code after it would have no loss.
-            self._is_postponed = True
-            return
-        if flags.is_writing:
-            self._wait_for_save(self._meet("step"))
-        self._start_save()
-        if flags.signal:
-            self.close()
+        now = self._polls.latest()
+        if earlier.signal or (now.signal and not now.goes_on):
+            self._stop(now)
+        elif not now.goes_on:
+            self._check_after_first_step(now.step)
+            if self._is_due(now.step, earlier):
+                self._save_or_postpone(now)
 
     def save(self, metric: SupportsFloat | None = None) -> None:
         """
@@ -234,9 +233,9 @@ class Checkpointer:
         call = self._meet("save")
         self._require_own_path()
         self._note_metric(metric)
-        self._wait_for_save(call)
-        has_signal = call.comm.maximum([signals.received])[0]
-        self._start_save()
+        step, has_signal = call.comm.maximum([self.global_step, signals.received])
+        self._wait_or_retry(call, step)
+        self._start_save(step)
         if has_signal:
             self.close()
 
@@ -255,19 +254,20 @@ class Checkpointer:
             call = self._meet("close")
             if self._polls:
                 self._polls.drain()
-            self._wait_for_save(call)
-            if self._unsaved_batches or self.global_step != self._saved_step:
+            step, is_ahead = call.comm.maximum([self.global_step, self.global_step != self._saved_step])
+            self._wait_or_retry(call, step)
+            if self._unsaved_batches or is_ahead:
                 self._require_own_path()
-                self._note_metric(None)
-                self._start_save()
+                self._start_save(step)
                 self._wait_for_save(call)
+            self._wait_for_removals(call)
             signal = max(on_all(call, lambda: signals.received))
             if self._polls:
                 self._polls.close()
         finally:
             self._release()
         if signal:
-            raise SystemExit(128 + signal)
+            raise _Stop(128 + signal)
 
     def _release(self) -> None:
         """Makes no collective call, since after an exception the other processes may be anywhere, or dead."""
@@ -286,13 +286,52 @@ class Checkpointer:
         facts = f"with {self._policy}, {self._unsaved_batches} calls of `step` after the last save"
         return meet(self._accelerator, method, facts)
 
-    def _flags(self) -> Flags:
+    # Deciding, after a batch.
+
+    def _is_due(self, step: int, earlier: Flags) -> bool:
+        return bool(earlier.time_is_up) or self._is_postponed or self._policy.steps_are_up(step, self._saved_step)
+
+    def _flags(self, stops: bool, has_stepped: bool) -> Flags:
+        accelerator, step = self._accelerator, self.global_step
+        accumulates = not has_stepped and any(optimizer._gradients_pending for optimizer in accelerator._optimizers)
         return Flags(
-            signals.received,
-            self._accelerator.is_main_process and self._policy.time_is_up(time.monotonic() - self._saved_at),
-            is_on_last_batch(),
-            self._saving is not None and not self._saving.has_succeeded,
+            signal=signals.received,
+            time_is_up=accelerator.is_main_process and self._policy.time_is_up(time.monotonic() - self._saved_at),
+            step=step,
+            goes_on=not stops,
+            is_on_last_batch=is_on_last_batch(),
+            has_metric=step in self._metric,
+            accumulates=accumulates,
+            accumulates_by_hand=accumulates and accelerator.sync_gradients,
+            is_writing=self._saving is not None and not self._saving.is_complete,
         )
+
+    def _save_or_postpone(self, now: Flags) -> None:
+        # A run that resumed from an epoch's last batch would begin with an empty loop. But only these very weights can
+        # stand for a metric, and in an epoch of one optimizer step there is no better batch.
+        if now.is_on_last_batch and not (self._is_postponed or (now.has_metric and self._policy.keep_best)):
+            self._is_postponed = True
+        else:
+            self._save_after_batch(now)
+
+    def _stop(self, now: Flags) -> None:
+        """Save and exit. If this accumulation cannot be resumed, return, and the signal comes up again at the next batch."""
+        if now.accumulates_by_hand:
+            # The script's own count of batches is not in the state.
+            return
+        try:
+            self._save_after_batch(now)
+        except NotImplementedError:
+            # Some engines cannot give their gradients so far.
+            if now.accumulates:
+                return
+            raise
+        self.close()
+
+    def _save_after_batch(self, now: Flags) -> None:
+        if now.is_writing:
+            self._wait_or_retry(self._meet("step"), now.step)
+        self._start_save(now.step)
 
     # Finding and loading saves.
 
@@ -328,7 +367,7 @@ class Checkpointer:
             )
         on_main(call, self._run.require_nothing_saved)
         self._check_state()
-        self._may_save = True
+        self._may_save = self._is_new_run = True
 
     def _load(self, call: Call, candidate: Candidate) -> LoadResult:
         accelerator, path, began = self._accelerator, self._run.path(candidate.name), time.monotonic()
@@ -346,9 +385,7 @@ class Checkpointer:
             step = max(call.exchange(self._counter.steps_in_optimizers))
             if not step:
                 warnings.warn(f"The save in {path} does not tell its step, so `global_step` counts from 0.")
-        self._counter.start_at(step)
-        self._note_saved()
-        self._metric = candidate.metric
+        self._note_saved(step, candidate.metric)
         size = on_main(call, lambda: size_of(save) if (save := self._run.newest(candidate.name)) else 0)
         if accelerator.is_main_process:
             seconds = time.monotonic() - began
@@ -364,53 +401,73 @@ class Checkpointer:
     # Saving.
 
     def _check_state(self) -> None:
-        check_state(self._accelerator, self._targets, self._form, self._trainable_only, self._snapshot is not None)
+        check_state(self._accelerator, self._targets, self._form, self._trainable_only, self._snapshot)
+        self._prepared = self._count_prepared()
 
-    def _note_metric(self, metric: SupportsFloat | None) -> None:
-        """A metric holds until the next optimizer step, or if its save has been postponed, until that save."""
-        step = self.global_step
-        if metric is not None:
-            if not isinstance(metric, SupportsFloat) or any(size != 1 for size in getattr(metric, "shape", ())):
-                raise TypeError(f"`metric` must be one number, not {metric!r}.")
-            self._metric = metric.detach() if isinstance(metric, torch.Tensor) else metric
-        elif step != self._metric_step and not self._is_postponed:
-            self._metric = None
-        self._metric_step = step
-
-    def _note_saved(self) -> None:
-        self._saved_step = self._metric_step = self.global_step
-        self._saved_at, self._unsaved_batches, self._is_postponed = time.monotonic(), 0, False
-
-    def _start_save(self) -> None:
-        """The previous save must be complete, since this overwrites its snapshot."""
-        accelerator, step = self._accelerator, self.global_step
-        if not self._is_checked:
+    def _check_after_first_step(self, step: int) -> None:
+        """An optimizer makes its state in its first step, so only then is there all of it to check."""
+        if not self._is_checked and step > self._saved_step:
             self._check_state()
             self._is_checked = True
-        if self._polls:
-            # Their answers about the clock are from before this save.
-            self._polls.drain()
-        self._metric = metric = None if self._metric is None else float(self._metric)
+
+    def _count_prepared(self) -> int:
+        return len(self._accelerator._models) + len(self._accelerator._optimizers)
+
+    def _note_metric(self, metric: SupportsFloat | None) -> None:
+        if metric is None:
+            return
+        if not isinstance(metric, SupportsFloat) or any(size != 1 for size in getattr(metric, "shape", ())):
+            raise TypeError(f"`metric` must be one number, not {metric!r}.")
+        # A copy, since a running loss is changed in place.
+        self._metric = {self.global_step: metric.detach().clone() if isinstance(metric, torch.Tensor) else metric}
+
+    def _note_saved(self, step: int, metric: float | None) -> None:
+        self._counter.start_at(step)
+        self._saved_step, self._saved_at = step, time.monotonic()
+        self._unsaved_batches, self._is_postponed = 0, False
+        self._metric = {} if metric is None else {step: metric}
+
+    def _start_save(self, step: int) -> None:
+        """`step` is the highest count of any process. The previous write must have ended, since this reuses its snapshot."""
+        accelerator = self._accelerator
+        if self._targets is ALL and self._count_prepared() < self._prepared:
+            raise RuntimeError(
+                "The accelerator has dropped models or optimizers, so this save would lack their state. Close the "
+                "`Checkpointer` before `accelerator.free_memory()`."
+            )
+        self._check_after_first_step(step)
+        given = self._metric.get(self.global_step)
+        metric = None if given is None else float(given)
         name = folder_name(step, self._damaged)
         saving = BackgroundSave(self._run, name, step, metric, self._policy, accelerator.is_main_process)
         self._snapshot = accelerator.get_state_dict(
             self._targets, form=self._form, trainable_only=self._trainable_only, out=self._snapshot
         )
-        self._note_saved()
-        saving.start(self._snapshot)
-        self._saving = saving
+        if self._polls:
+            # Their answers about the clock are from before this save.
+            self._polls.drain()
+        self._note_saved(step, metric)
+        saving.start(self._snapshot, self._saving, self._is_new_run)
+        self._saving, self._is_new_run = saving, False
 
     def _wait_for_save(self, call: Call) -> None:
-        """If the write has failed on any process, this raises on all."""
-        saving, self._saving = self._saving, None
-        if saving is None:
-            return
+        """If the last write has failed on any process, this raises on all."""
+        if saving := self._saving:
+            try:
+                on_all(call, saving.written.result)
+            finally:
+                saving.stop_waiting.set()
+            on_all(call, saving.require_complete)
+
+    def _wait_or_retry(self, call: Call, step: int) -> None:
+        """The error of a failed write will probably end the job. So before it is raised, try to save the work since."""
         try:
-            on_all(call, saving.written.result)
-        except BaseException:
-            # A script that goes on after this error still has something to save.
-            self._unsaved_batches += 1
+            self._wait_for_save(call)
+        except OSError:
+            self._start_save(step)
+            self._wait_for_save(call)
             raise
-        finally:
-            saving.stop_waiting.set()
-        on_all(call, saving.thread.join)
+
+    def _wait_for_removals(self, call: Call) -> None:
+        if self._saving:
+            on_all(call, self._saving.thread.join)

@@ -27,12 +27,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
+import torch
 
 from ...utils.other import convert_bytes
 from ..errors import name_processes
 from ..format.layout import at
-from ..format.tree import find
+from ..format.tree import find, rebuild
 from ..geometry.boxes import volume
+from ..objects.custom import ValueTarget
 from ..objects.optimizer import OptimizerTarget
 from ..objects.scheduler import unsaved_schedules
 from ..pipeline.get import GetOptions, describe_everywhere
@@ -53,15 +55,15 @@ _CGROUPS = {
 
 
 class Need(NamedTuple):
-    """The bytes of one process's snapshot, and the free bytes under each limit that applies to that process."""
+    """The bytes that one process has yet to allocate for its snapshot, and the free bytes under each limit that applies to that process."""
 
     snapshot: int
     free: dict[str, int]
 
 
 @without_autograd()
-def check_state(accelerator: Accelerator, obj: Any, form: str, trainable_only: bool, has_snapshot: bool) -> None:
-    """Raises the same error on every process."""
+def check_state(accelerator: Accelerator, obj: Any, form: str, trainable_only: bool, snapshot: Any) -> None:
+    """Raises the same error on every process. `snapshot` is the last save's, whose memory the next will reuse."""
     options = GetOptions(form, trainable_only=trainable_only)
     call, targets = open_call(accelerator, "Checkpointer", vars(options), obj, options.check)
     try:
@@ -73,6 +75,13 @@ def check_state(accelerator: Accelerator, obj: Any, form: str, trainable_only: b
         raise NotImplementedError(f"{error}\n{why}") from error
 
     with call.step():
+        for target in targets.own:
+            if isinstance(target, ValueTarget):
+                why = (
+                    "A `Checkpointer` would save this plain value as it was at the start, and could not set it. Keep it in "
+                    "an object with `state_dict` and `load_state_dict`. For the step, use `global_step`."
+                )
+                raise TypeError(at(target.path, why))
         states = {target: find(described.state, target.path) for target in targets.own}
         optimizers = {t.path: (t.obj, state) for t, state in states.items() if isinstance(t, OptimizerTarget)}
         holders = [(t.obj, state) for t, state in states.items() if t.kind != "model" and t.path not in optimizers]
@@ -82,10 +91,12 @@ def check_state(accelerator: Accelerator, obj: Any, form: str, trainable_only: b
                 "Pass the scheduler to `accelerator.register_for_checkpointing`, or if you name the targets, add it."
             )
             raise ValueError(at(path, why))
-    needs = call.exchange(lambda: Need(_snapshot_bytes(described.state, form, call.comm.rank), free_memory()))
+    held: dict[int, int] = {}
+    rebuild(snapshot, lambda value, _: held.setdefault(id(value), value.nbytes) if type(value) is torch.Tensor else 0)
+    growth = _snapshot_bytes(described.state, form, call.comm.rank) - sum(held.values())
+    needs = call.exchange(lambda: Need(growth, free_memory()))
     call.comm.leave()
-    if not has_snapshot:
-        require_memory(needs, form)
+    require_memory(needs, form)
 
 
 def _snapshot_bytes(described: Any, form: str, rank: int) -> int:

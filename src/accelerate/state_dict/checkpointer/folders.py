@@ -32,15 +32,13 @@ from typing import NamedTuple
 
 from ..errors import DamagedCheckpointError
 from ..files import job, read_state_dict
-from ..files.folder import DAMAGED, MARKER, Listing, Save
-from ..files.own import newest_save, refuse_other_files
+from ..files.folder import DAMAGED, MARKER, STEP_DIGITS, Listing, Part, Save, is_from_checkpointer
+from ..files.own import newest_save, require_unfinished, unrecorded_save
 from ..files.storage import LocalPath, Location, locate
 from .policy import Policy
 
 
 _METRIC = re.compile(r"metric=(-?(?:\d+(?:\.\d+)?(?:e[+-]\d+)?|inf|nan))\.txt", re.ASCII)
-# A folder with fewer digits, such as `step_500`, was named by the user. A run resumes from it, and never removes it.
-_DIGITS = 8
 _SIZE_THREADS = 8
 
 
@@ -70,7 +68,7 @@ class Survey:
 
 def folder_name(step: int, damaged: Collection[str]) -> str:
     """If a damaged save has the usual name, another leading zero gives a free name that is read as the same step."""
-    digits = f"{step:0{_DIGITS}}"
+    digits = f"{step:0{STEP_DIGITS}}"
     while f"step_{digits}" in damaged:
         digits = f"0{digits}"
     return f"step_{digits}"
@@ -99,8 +97,7 @@ class RunFolder:
                 found.candidates.append(Candidate(inside.folder.name, step, _metric(inside)))
                 latest = latest or inside.newest
             elif not found.candidates:
-                # An unfinished save may be passed over, but not a newer checkpoint of another kind.
-                refuse_other_files(self.root, inside)
+                require_unfinished(self.root, inside)
         if _has_had_save(listing):
             if listing.newest and latest and listing.newest.finished[0] > latest.finished[0]:
                 raise ValueError(
@@ -141,7 +138,7 @@ class RunFolder:
         ours = [
             (step, inside)
             for step, inside in _steps(Listing(self.root))
-            if step <= saved_step and len(inside.folder.name) >= len("step_") + _DIGITS and DAMAGED not in inside.names
+            if step <= saved_step and is_from_checkpointer(inside.folder) and DAMAGED not in inside.names
         ]
         kept = policy.steps_to_keep({step: _metric(inside) for step, inside in ours if _is_whole(inside)})
         for step, inside in ours:
@@ -162,8 +159,15 @@ class RunFolder:
 
 
 def size_of(save: Save) -> int:
+    """Only for the log, so a file whose size cannot be had counts as empty. A newer save may just be replacing it."""
+
+    def size(part: Part) -> int:
+        with suppress(OSError):
+            return (save.folder / part.name).open().size
+        return 0
+
     with job.ThreadPool(_SIZE_THREADS) as pool:
-        return sum(pool.map(lambda part: (save.folder / part.name).open().size, save.finished.values()))
+        return sum(pool.map(size, save.finished.values()))
 
 
 def _steps(listing: Listing) -> Iterator[tuple[int, Listing]]:
@@ -181,7 +185,8 @@ def _has_had_save(listing: Listing) -> bool:
 
 
 def _is_whole(listing: Listing) -> bool:
-    return listing.newest is not None and all(part.has_data for part in listing.newest.finished.values())
+    save = listing.newest or unrecorded_save(listing)
+    return save is not None and all(part.has_data for part in save.finished.values())
 
 
 def _metric(listing: Listing) -> float | None:

@@ -29,8 +29,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from ...utils import DistributedType
 from ..engines import runtime_for
-from ..errors import DamagedCheckpointError, by_process
+from ..errors import DamagedCheckpointError, StorageError, by_process
 from ..files import job
 from ..geometry.shard import CPU
 from ..transport.call import Call
@@ -46,12 +47,16 @@ Result = TypeVar("Result")
 _ROUND_SECONDS = 0.5
 # How many calls of `step` a poll has to finish in the background.
 _POLL_DELAY = 2
-# An error reaches the other processes as the first of these types that it has.
-_ERROR_TYPES = (DamagedCheckpointError, OSError, MemoryError, NotImplementedError, TypeError, ValueError)
 
 
 def meet(accelerator: Accelerator, method: str, facts: str = "") -> Call:
     """Wait until all processes are in `method`, and name any that stay away. All must bring the same `facts`."""
+    if (
+        accelerator.num_processes > 1
+        and accelerator.distributed_type != DistributedType.XLA
+        and not dist.is_initialized()
+    ):
+        raise RuntimeError("The process group is gone. Close the `Checkpointer` before `accelerator.end_training()`.")
     call = Call(runtime_for(accelerator), f"Checkpointer.{method}")
     with call.opening() as step:
         step.compare = facts
@@ -68,14 +73,14 @@ def on_all(call: Call, work: Callable[[], Result]) -> list[Result]:
         future = pool.submit(work)
         while wait([future], _ROUND_SECONDS).not_done:
             call.comm.check_in()
-    call.comm.barrier()
-    error = future.exception()
-    if call.comm.maximum([error is not None])[0]:
-        failures = call.exchange(lambda: _describe(error) if error else (None, ""))
-        call.comm.leave()
-        kind = next(kind for kind, _ in failures if kind)
-        messages = [message for _, message in failures]
-        raise kind(messages[0] if len(set(messages)) == 1 else by_process(messages)) from error
+    with call.step():
+        # A step keeps the type of an error only for a few exact types.
+        error = future.exception()
+        if isinstance(error, OSError):
+            raise StorageError(str(error)) from error
+        if isinstance(error, ValueError) and not isinstance(error, DamagedCheckpointError):
+            raise ValueError(str(error)) from error
+        future.result()
     results = call.exchange(future.result)
     call.comm.leave()
     return results
@@ -86,58 +91,64 @@ def on_main(call: Call, work: Callable[[], Result]) -> Result:
     return on_all(call, lambda: [] if call.comm.rank else [work()])[0][0]
 
 
-def _describe(error: BaseException) -> tuple[type[Exception], str]:
-    kind = next((kind for kind in _ERROR_TYPES if isinstance(error, kind)), RuntimeError)
-    return kind, str(error) if type(error) is kind and str(error) else f"{type(error).__name__}: {error}"
-
-
 class Flags(NamedTuple):
     """What one process knows. The answer to a poll has the largest value of each field among the processes."""
 
     # The number of the signal that has told the job to stop.
     signal: int = 0
     time_is_up: int = False
+    step: int = 0
+    # Whether the process sees no reason to save at this batch, and so does not wait for this poll.
+    goes_on: int = True
     is_on_last_batch: int = False
+    has_metric: int = False
+    # Whether gradients are pending, and whether Accelerate has not counted their batches.
+    accumulates: int = False
+    accumulates_by_hand: int = False
     # Whether the last save is still being written, or has failed.
     is_writing: int = False
 
 
 class Polls:
-    """All-reduces of `Flags`. They get a gloo group of their own, since NCCL would make the host wait for the device."""
+    """
+    One all-reduce of `Flags` for each batch. A process that waits for the latest poll cannot hang the job, since the others
+    start that poll too. The polls get a gloo group of their own, as NCCL would make the host wait for the device.
+    """
 
     def __init__(self, accelerator: Accelerator, call: Call) -> None:
         self._accelerator, self._group = accelerator, None
         if isinstance(call.comm, TorchComm) and call.comm.backend != "mpi":
             self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=call.comm.timeout))
-        self._pending: deque[tuple[dist.Work, torch.Tensor]] = deque()
+        self._polls: deque[tuple[dist.Work | None, torch.Tensor]] = deque(maxlen=_POLL_DELAY)
 
-    def ask(self, flags: Flags) -> Flags:
-        """The answer to this poll. It replaces the answers to earlier polls."""
-        return self._poll(flags, delay=0)
-
-    def ask_ahead(self, flags: Flags) -> Flags:
-        """Start a poll, and return the answer to an earlier poll, which has usually arrived by now."""
-        return self._poll(flags, _POLL_DELAY)
-
-    def _poll(self, flags: Flags, delay: int) -> Flags:
-        if self._accelerator.num_processes == 1:
-            return flags
-        if self._group is None:
+    def start(self, flags: Flags) -> None:
+        work, values = None, list(flags)
+        if self._group is None and self._accelerator.num_processes > 1:
             # XLA and MPI have no store from which to make a gloo group, so their own collective has to do.
-            comm = meet(self._accelerator, "step").comm
-            return Flags(*comm.maximum(list(flags)))
-        values = torch.tensor(flags, dtype=torch.int32, device=CPU)
-        self._pending.append((dist.all_reduce(values, dist.ReduceOp.MAX, self._group, async_op=True), values))
-        return self.drain(leave=delay)
+            values = meet(self._accelerator, "step").comm.maximum(values)
+        tensor = torch.tensor(values, dtype=torch.int32, device=CPU)
+        if self._group is not None:
+            work = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group, async_op=True)
+        self._polls.append((work, tensor))
 
-    def drain(self, leave: int = 0) -> Flags:
-        """Wait for all but the last `leave` polls, and return the newest answer."""
-        answer = Flags()
-        while len(self._pending) > leave:
-            work, values = self._pending.popleft()
+    def earlier(self) -> Flags:
+        """Before `start`: the answer from two batches ago, which has usually arrived by now."""
+        return self._answer(0) if len(self._polls) == _POLL_DELAY else Flags()
+
+    def latest(self) -> Flags:
+        return self._answer(-1)
+
+    def _answer(self, index: int) -> Flags:
+        work, tensor = self._polls[index]
+        if work is not None:
             work.wait()
-            answer = Flags(*values.tolist())
-        return answer
+        return Flags(*tensor.tolist())
+
+    def drain(self) -> None:
+        """Wait for the polls that are under way, and forget their answers."""
+        while self._polls:
+            self._answer(0)
+            self._polls.popleft()
 
     def close(self) -> None:
         """Call this on every process, after `drain` and another collective."""

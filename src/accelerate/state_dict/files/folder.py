@@ -43,6 +43,8 @@ from .storage import Location
 MARKER = "state-was-saved"
 # `Checkpointer` leaves this file in a step folder whose save did not load. That folder is passed over from then on.
 DAMAGED = "damaged.txt"
+# `Checkpointer` pads the number of a step folder to this many digits. A shorter name, such as `step_500`, is the user's.
+STEP_DIGITS = 8
 RECORD_SUFFIX = ".done"
 _STEM = r"state-(\d{8,})-([0-9a-f]{16})-(\d{5,})-of-(\d{5,})"
 _NAME = re.compile(_STEM + r"-(first|later)-by-(\d+)\.safetensors", re.ASCII)
@@ -93,6 +95,10 @@ def parse(name: str) -> Part | None:
     # Version 1 counted from 1, and each part of a save could take the next number.
     is_first_save = number <= size or writer is not None
     return Part(number, save_id, rank, size, name, writer, is_first_save, version=1, is_finished=writer is None)
+
+
+def is_from_checkpointer(step_folder: Location) -> bool:
+    return len(step_folder.name.removeprefix("step_")) >= STEP_DIGITS
 
 
 class Save:

@@ -29,7 +29,7 @@ from typing import Any
 
 from ..errors import DamagedCheckpointError
 from . import job
-from .folder import DAMAGED, Listing, Part, Save, parse
+from .folder import DAMAGED, Listing, Part, Save, is_from_checkpointer, parse
 from .parts import merge
 from .safetensors_io import find_tensors, read_header
 from .single import damaged, read_safetensors, reading, unreadable
@@ -117,13 +117,18 @@ def _newest_step(folder: Location, is_strict: bool) -> Save | None:
         elif save := newest_save(step):
             return save
         elif is_strict:
-            # Only an unfinished save may be passed over, and not a checkpoint of another kind.
-            refuse_other_files(folder, listing := Listing(step))
+            require_unfinished(folder, listing := Listing(step))
             logger.warning("Passing over %s: %s.", step, listing.what_is_missing() or "it is empty")
     if marked and is_strict:
         why = f"all its saves are damaged, and {DAMAGED} in {', '.join(marked)} says how."
         raise damaged(folder, f"{why} To start afresh, use another folder.")
     return None
+
+
+def require_unfinished(root: Location, step: Listing) -> None:
+    """For a step folder with no save. The remains of a save may be passed over, and a checkpoint of another kind may not."""
+    if not is_from_checkpointer(step.folder):
+        _refuse_other_files(root, step)
 
 
 def _read_newest(find: Callable[[], Save | None]) -> Any:
@@ -176,10 +181,10 @@ def require_nothing_saved(root: Location, folder: Location, only_ours: bool = Fa
             "so an earlier save should exist. Was a copy cut short, or do the processes not share this folder? To start "
             "afresh, use another folder.",
         )
-    refuse_other_files(root, listing, only_ours)
+    _refuse_other_files(root, listing, only_ours)
 
 
-def refuse_other_files(root: Location, listing: Listing, only_ours: bool = False) -> None:
+def _refuse_other_files(root: Location, listing: Listing, only_ours: bool = False) -> None:
     """Raise if the listed folder has anything that may be a checkpoint of another kind."""
     listing.folder.require_reachable()
     for name in listing.names:

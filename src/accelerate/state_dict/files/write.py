@@ -68,7 +68,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_writers.clear)
 
 
-def write(state: Any, path: str | os.PathLike[str], blocking: bool) -> Future[None] | None:
+def write(state: Any, path: str | os.PathLike[str], blocking: bool, is_new_run: bool = False) -> Future[None] | None:
+    """`is_new_run` says that this is its run's first save, whatever else this process has saved or loaded."""
     if isinstance(state, (str, bytes, os.PathLike)) or not isinstance(path, (str, os.PathLike)):
         raise TypeError("The order of the arguments is `write_state_dict(state, path)`.")
     if not _has_something_to_write(state):
@@ -92,7 +93,7 @@ def write(state: Any, path: str | os.PathLike[str], blocking: bool) -> Future[No
     try:
         _raise_unseen_error(folder)
         state, tensors = _own_copy(state, copy_tensors=not blocking)
-        finish = _begin(state, folder, writer, blocking)
+        finish = _begin(state, folder, writer, blocking, is_new_run or not job.has_progress)
         if not blocking:
             return _start(finish, job.BackgroundWrite(folder, tensors), writer)
         finish()
@@ -153,7 +154,7 @@ def _own_copy(state: Any, copy_tensors: bool) -> tuple[Any, list[torch.Tensor]]:
     return rebuild(state, leaf, stop=lambda value: id(value) in trees), shared
 
 
-def _begin(state: Any, folder: Location, writer: _Writer, blocking: bool) -> Callable[[], None]:
+def _begin(state: Any, folder: Location, writer: _Writer, blocking: bool, is_first_save: bool) -> Callable[[], None]:
     """Take this save's place in the order of saves, and return the function that writes it."""
     calls, rank, size = _place_in_save(state)
     if size > 1:
@@ -161,7 +162,7 @@ def _begin(state: Any, folder: Location, writer: _Writer, blocking: bool) -> Cal
         without_replicas(state)
     else:
         process, save_id = process_index(), secrets.token_hex(8)
-    part = commit.begin(folder, save_id, rank, size, process, is_first_save=not job.has_progress)
+    part = commit.begin(folder, save_id, rank, size, process, is_first_save)
 
     def finish() -> None:
         # The collector serves all threads, so it is not paused while training goes on.
