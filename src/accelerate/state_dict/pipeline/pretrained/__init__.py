@@ -135,9 +135,10 @@ def _adapter(
         if name in index.buffers or not (tensor.requires_grad or adapters & peft_names.adapters_in(name, model))
     ]
     if not ctx.trainable_only:
-        # A quantized weight's scales are entries of their own.
-        layers = quantized_layers(index, {name: live[name] for name in frozen}, ())
-        frozen += [name for layer in layers.values() for name in layer.entries]
+        # A quantized weight's scales are entries of their own. DeepSpeed saves them even where it leaves the weight out.
+        layers = quantized_layers(index, {name: live[name] for name in frozen if name not in state}, ())
+        scales = dict.fromkeys(name for layer in layers.values() for name in layer.entries)
+        state, frozen = {name: value for name, value in state.items() if name not in scales}, [*frozen, *scales]
     converted = Converted(state, unsaved=[name for name in frozen if name not in state])
     if ctx.trainable_only and any(name in state and name not in index.buffers for name in frozen):
         converted.hints.append(
