@@ -31,26 +31,39 @@ _is_paused = False
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Also a decorator. The collector serves all threads, so this is for work that the program waits for."""
-    global _is_paused
+    """Also a decorator. The collector serves all threads, so this is for short work that the program waits for."""
     if not gc.isenabled():
         yield
         return
-    _is_paused = True
-    gc.disable()
+    _set_paused(True)
     try:
         yield
     finally:
-        _resume()
+        _set_paused(False)
 
 
-def _resume() -> None:
+@contextmanager
+def collector_running() -> Iterator[None]:
+    """
+    Interrupts a pause, for work that may leave any amount of garbage in cycles: downloads, and users' own load code.
+    """
+    if not _is_paused:
+        yield
+        return
+    _set_paused(False)
+    try:
+        yield
+    finally:
+        _set_paused(True)
+
+
+def _set_paused(is_paused: bool) -> None:
     global _is_paused
-    if _is_paused:
-        _is_paused = False
-        gc.enable()
+    if is_paused != _is_paused:
+        _is_paused = is_paused
+        (gc.disable if is_paused else gc.enable)()
 
 
 if hasattr(os, "register_at_fork"):
     # A `state_dict` method may start a dataloader's workers, which never come to the end of the call.
-    os.register_at_fork(after_in_child=_resume)
+    os.register_at_fork(after_in_child=lambda: _set_paused(False))

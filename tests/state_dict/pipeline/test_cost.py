@@ -21,6 +21,7 @@ import gc
 import os
 import sys
 import unittest
+import weakref
 from collections import Counter
 
 import torch
@@ -95,14 +96,14 @@ def calls_for_each_parameter(engine, folder):
 
 def collections_during_calls(folder):
     operations, collections = operations_on(make_accelerator("fsdp2"), 200, folder), []
-    gc.callbacks.append(lambda phase, _: collections.append(phase))
+    gc.callbacks.append(lambda phase, info: phase == "start" and collections.append(info["generation"]))
     for name in ("get", "sharded get", "load"):
         operations[name]()
         gc.collect()
         collections.clear()
         operations[name]()
-        # One may start as the call returns.
-        assert collections.count("start") <= 1, (name, collections)
+        # Those of the youngest objects may start as the call returns, and while a load writes.
+        assert collections.count(2) == 0 and len(collections) <= 3, (name, collections)
         assert gc.isenabled()
         # What the call has made is freed without the collector.
         gc.disable()
@@ -110,6 +111,27 @@ def collections_during_calls(folder):
         assert gc.collect() < 100, name
         assert not gc.isenabled()
         gc.enable()
+
+
+class Replaying:
+    """Its load leaves garbage in cycles, as a stream may that skips the records which it has already served."""
+
+    def state_dict(self):
+        return {"records": 20_000}
+
+    def load_state_dict(self, state):
+        alive, self.most_alive = weakref.WeakSet(), 0
+        for _ in range(state["records"]):
+            record = Replaying()
+            record.itself = record
+            alive.add(record)
+            self.most_alive = max(self.most_alive, len(alive))
+
+
+def garbage_of_load_code():
+    accelerator, stream = make_accelerator("single"), Replaying()
+    accelerator.load_from_state_dict(accelerator.get_state_dict(stream), stream)
+    assert 0 < stream.most_alive < 5_000
 
 
 def collector_in_a_child():
@@ -135,6 +157,9 @@ class CostTest(unittest.TestCase):
 
     def test_a_call_leaves_the_collector_nothing_to_do(self):
         launch(collections_during_calls, 2, temporary_folder(self))
+
+    def test_the_garbage_of_load_code_is_collected(self):
+        launch(garbage_of_load_code, 1)
 
     def test_a_process_that_is_forked_during_a_call_collects(self):
         launch(collector_in_a_child, 1)

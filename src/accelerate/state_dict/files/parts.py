@@ -26,6 +26,7 @@ from typing import Any
 
 import torch
 
+from ..collector import collector_running
 from ..format.layout import HEADER, MAX_DEPTH, Path, process_key
 from ..format.non_reshardable import require_full_form
 from ..format.placements import PLACEMENTS, with_header
@@ -99,7 +100,7 @@ def public_layout(state: Any, is_full: bool) -> Any:
     stored: dict[int, Any] = {}
     rebuild(state, lambda value, _: stored.setdefault(id(value), value) if isinstance(value, TENSOR_TYPES) else None)
     sizes = {key: math.prod(value.shape) * value.dtype.itemsize for key, value in stored.items()}
-    with progress_bar("Reading the checkpoint", sizes.values()) as advance:
+    with collector_running(), progress_bar("Reading the checkpoint", sizes.values()) as advance:
         for key, value in stored.items():
             stored[key] = _aligned(in_memory(value))
             advance(sizes[key])

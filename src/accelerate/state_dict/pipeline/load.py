@@ -28,7 +28,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..api import LoadResult
-from ..collector import collector_paused
+from ..collector import collector_paused, collector_running
 from ..errors import FILE_ERRORS, ProcessLostError
 from ..files import job
 from ..files.progress import progress_bar
@@ -127,7 +127,7 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
 
     # 6. Write the targets, one after the other.
     sizes = (volume(box) * shard.dtype.itemsize for items in reads for _, shard in items for box in shard.boxes)
-    with progress_bar("Loading the state", sizes) as mover.on_copy:
+    with collector_running(), progress_bar("Loading the state", sizes) as mover.on_copy:
         for position, ((target, plan), deliver) in enumerate(zip(plans.items(), deliveries)):
             hooks_need_gather = allocating.any_flag and target.kind == "model"
             _write(target, plan, deliver, hooks_need_gather, _progress(target, list(plans)[:position]), ctx)

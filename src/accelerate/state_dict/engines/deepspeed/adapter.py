@@ -225,8 +225,10 @@ def regather(parameters: Iterable[ZeroParameter], outers: Sequence[Outer]) -> No
         for key, parameter in everything.items()
         if key in persistent or vars(parameter).get("_ds_z3_gathered_param_context_depth")
     ]
-    # This walks the model three times, and between steps there is usually nothing to release.
-    if any(p.ds_status != ZeroParamStatus.NOT_AVAILABLE or p.ds_active_sub_modules for p in everything.values()):
+    # Between steps only the persistent parameters are gathered, and the loop below releases those without DeepSpeed's
+    # three walks through the model.
+    at_rest = {True: ZeroParamStatus.AVAILABLE, False: ZeroParamStatus.NOT_AVAILABLE}
+    if any(p.ds_active_sub_modules or p.ds_status != at_rest[key in persistent] for key, p in everything.items()):
         for offload in offloads:
             offload.partition_all_parameters()
     for parameter in everything.values():
