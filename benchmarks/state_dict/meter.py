@@ -23,7 +23,7 @@ import torch.distributed as dist
 from state_dict.harness import HostPeak
 
 
-# An operation is not repeated once its samples add up to this. Some peers take seconds on many tensors.
+# An operation is not repeated once it has two samples, and they add up to this. Some peers take seconds on many tensors.
 ENOUGH_SECONDS = 5
 
 
@@ -57,7 +57,7 @@ def in_turns(operations: Mapping[str, Operation], device: torch.device, repeats:
     for _ in range(repeats):
         for name, operation in operations.items():
             # All processes have the same samples, so they agree on this.
-            if sum(sample.seconds for sample in samples[name]) < ENOUGH_SECONDS:
+            if len(samples[name]) < 2 or sum(sample.seconds for sample in samples[name]) < ENOUGH_SECONDS:
                 samples[name].append(_measure(operation, device, is_checked=False))
     return samples if repeats else first
 
