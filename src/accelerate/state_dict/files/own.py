@@ -27,6 +27,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from ..collector import collector_paused
 from ..errors import DamagedCheckpointError
 from . import job
 from .folder import DAMAGED, Listing, Part, Save, is_from_checkpointer, parse
@@ -144,6 +145,7 @@ def _read_newest(find: Callable[[], Save | None]) -> Any:
     return None
 
 
+@collector_paused()
 def read_save(save: Save) -> Any:
     """The state of a complete save. If that is sharded, it has every process's dict."""
 

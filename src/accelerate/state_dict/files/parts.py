@@ -26,7 +26,7 @@ from typing import Any
 
 import torch
 
-from ..collector import collector_running
+from ..collector import collector_paused
 from ..format.layout import HEADER, MAX_DEPTH, Path, process_key
 from ..format.non_reshardable import require_full_form
 from ..format.placements import PLACEMENTS, with_header
@@ -100,7 +100,7 @@ def public_layout(state: Any, is_full: bool) -> Any:
     stored: dict[int, Any] = {}
     rebuild(state, lambda value, _: stored.setdefault(id(value), value) if isinstance(value, TENSOR_TYPES) else None)
     sizes = {key: math.prod(value.shape) * value.dtype.itemsize for key, value in stored.items()}
-    with collector_running(), progress_bar("Reading the checkpoint", sizes.values()) as advance:
+    with progress_bar("Reading the checkpoint", sizes.values()) as advance:
         for key, value in stored.items():
             stored[key] = _aligned(in_memory(value))
             advance(sizes[key])
@@ -146,6 +146,7 @@ def _unpacked(state: Any, path: Path, is_full: bool) -> Any:
         # A whole piece is a row of a stack. The full form copies it, or `torch.save` would store the other rows too.
         return stored if is_full else stored.simplified()
 
-    state, header = unpack(state, path, None, tensor)
+    with collector_paused():
+        state, header = unpack(state, path, None, tensor)
     state = require_full_form(state, path) if is_full else state
     return with_header(state, {PLACEMENTS: header[PLACEMENTS]} if PLACEMENTS in header else {})

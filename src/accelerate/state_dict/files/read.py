@@ -21,7 +21,6 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..collector import collector_paused
 from ..errors import StateMismatchError, StorageError
 from ..format.stored import in_memory
 from .dcp import read_dcp
@@ -59,7 +58,6 @@ class Opened(NamedTuple):
     state: Any
 
 
-@collector_paused()
 def read(path: str | os.PathLike[str], form: str | None, weights_only: bool) -> Opened:
     if form not in (None, "full"):
         raise ValueError(f"`form` must be `None` or 'full', not {form!r}.")

@@ -236,8 +236,8 @@ class _Joiner:
         self.parts, self.is_own, self.new_tensor = parts, is_own, new_tensor
         self.per_process_keys = [(*path, *where) for where in parts[0].per_process_keys]
         self._layouts: dict[tuple[_Group | None, ...], _Layout] = {}
-        # By each process's group and row, so that tied names get one tensor.
-        self._tensors: dict[tuple[tuple[_Group | None, int], ...], Any] = {}
+        # By the `id` of the layout and each process's row, so that tied names get one tensor.
+        self._tensors: dict[tuple[int, tuple[int, ...]], Any] = {}
 
     def join(self, value: Any, by_process: Sequence[Any], path: Path) -> Any:
         """`by_process` is what each process has at `path`, or `None`. `value` is that of the first that has any."""
@@ -269,16 +269,15 @@ class _Joiner:
 
     def _tensor(self, references: Sequence[Any], path: Path) -> Any:
         try:
-            places = tuple(map(_Part.locate, self.parts, references))
+            groups, rows = zip(*map(_Part.locate, self.parts, references))
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError):
             raise _damaged(path, "this tensor's data is missing, or has another shape or type") from None
-        groups, rows = zip(*places)
         layout = self._layouts.get(groups) or self._layouts.setdefault(groups, self._layout(groups, path))
         # References to no data have no position of their own, and ties among them do not matter.
-        tensor = self._tensors.get(places) if layout.boxes else None
+        tensor = self._tensors.get((id(layout), rows)) if layout.boxes else None
         if tensor is None:
             tensor = self.new_tensor(layout.shape, layout.dtype, layout.boxes, _Rows(layout, rows))
-            self._tensors[places] = tensor
+            self._tensors[id(layout), rows] = tensor
         return tensor
 
     def _layout(self, groups: tuple[_Group | None, ...], path: Path) -> _Layout:
