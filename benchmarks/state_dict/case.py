@@ -25,23 +25,29 @@ import models
 import peers
 import torch
 from meter import Operation, Sample, in_turns
-from state_dict.harness import make_accelerator
+from state_dict.harness import AnonymousPeak, make_accelerator
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from accelerate import Accelerator
 from accelerate.utils import is_deepspeed_available, read_state_dict, write_state_dict
 
 
-_ZERO_BUCKETS = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 5_000_000)
+_ZERO_OPTIONS = {
+    # DeepSpeed's default buckets take gigabytes.
+    "reduce_bucket_size": 5_000_000,
+    "allgather_bucket_size": 5_000_000,
+    # DeepSpeed's default, which the harness lowers. ZeRO-3 keeps smaller parameters gathered, so a load refreshes them.
+    "stage3_param_persistence_threshold": 100_000,
+}
 
 
 def run_case(engine: str, shape: str, names: list[str], repeats: int, folder: str) -> dict[str, list[Sample]]:
     """Samples for those of the operations in `names` that the engine has."""
-    case = Case(make_accelerator(engine, deepspeed={"zero_optimization": _ZERO_BUCKETS}), engine, shape, Path(folder))
+    case = Case(make_accelerator(engine, deepspeed={"zero_optimization": _ZERO_OPTIONS}), engine, shape, Path(folder))
     operations = dict(case.operations())
     if "get / 10" in names:
         # With an `Accelerator` of its own, so that its calls spend no time on the larger model.
-        tenth = Case(Accelerator(), engine, f"{shape} / 10", Path(folder))
+        tenth = Case(Accelerator(), engine, f"{shape} / 10", Path(folder) / "tenth")
         operations |= {f"{name} / 10": operation for name, operation in tenth.operations()}
     _like_a_training_process()
     return in_turns({name: operations[name] for name in names if name in operations}, case.device, repeats)
@@ -112,7 +118,7 @@ class Case:
         slots = 2 * self.model_bytes // self.accelerator.num_processes
         created = {"host_bytes" if self.device.type == "cpu" else "device_bytes": slots}
         yield "load", self._loading(self.load, on_main)
-        yield "fresh load", self._loading(self.load, without_slots, **created)
+        yield "fresh load", self._loading(self.load, without_slots, is_timed=False, **created)
         if self.engine == "fsdp2":
             yield "peer load", self._loading(peer(peers.load_fsdp2), on_main)
         # ZeRO-3's setter raises on a size that does not divide.
@@ -132,7 +138,10 @@ class Case:
     def _files(self) -> Iterator[tuple[str, Operation]]:
         ours, theirs = self.folder / "ours", self.folder / "theirs"
         yield "save", Operation(lambda: write_state_dict(self.get(form="sharded"), ours))
-        yield "restore", self._loading(lambda: self.load(read_state_dict(ours)))
+        yield "restore", (restore := self._loading(lambda: self.load(read_state_dict(ours))))
+        # The pages of a mapped file are no cost, since the system takes them back at need. Leaving them out of the peak
+        # takes a thread, which would disturb the time.
+        yield "watched restore", Operation(restore.run, is_timed=False, host_peak=AnonymousPeak)
         yield "peer save", Operation(lambda: peers.save_state(self.accelerator, theirs))
         yield "peer restore", self._loading(lambda: self.accelerator.load_state(str(theirs)))
 
@@ -163,8 +172,8 @@ class Case:
         pieces = [piece for stack in _tensors(self._out) for piece in stack]
         return [(self._host_zeros(piece), piece.to(self.device, copy=True)) for piece in pieces]
 
-    def _loading(self, run: Any, prepare: Any = tuple, **result_bytes: int) -> Operation:
-        return Operation(run, prepare, lambda _: self._agrees(self.get()), self._spoil, **result_bytes)
+    def _loading(self, run: Any, prepare: Any = tuple, **options: Any) -> Operation:
+        return Operation(run, prepare, lambda _: self._agrees(self.get()), self._spoil, **options)
 
     def _spoil(self) -> None:
         """Overwrite the live tensors, so that a load that does nothing fails its check."""

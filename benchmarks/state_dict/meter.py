@@ -23,8 +23,8 @@ import torch.distributed as dist
 from state_dict.harness import HostPeak
 
 
-# An operation is not repeated once it has two samples, and they add up to this. Some peers take seconds on many tensors.
-ENOUGH_SECONDS = 5
+# An operation sits out turns so that its samples add up to about this. Some peers take seconds on many tensors.
+SECONDS_FOR_EACH = 5
 
 
 class Operation(NamedTuple):
@@ -37,6 +37,10 @@ class Operation(NamedTuple):
     # What the result takes on this process, and so is left out of its peak.
     host_bytes: int = 0
     device_bytes: int = 0
+    # Whether its time is of interest. If not, the first turn is enough to find its peak.
+    is_timed: bool = True
+    # Starts to watch the host's memory.
+    host_peak: Callable[[], Any] = HostPeak
 
 
 class Sample(NamedTuple):
@@ -50,16 +54,17 @@ class Sample(NamedTuple):
 def in_turns(operations: Mapping[str, Operation], device: torch.device, repeats: int) -> dict[str, list[Sample]]:
     """
     The operations take turns, so that a disturbance hits all alike. The first turn warms up and checks the values, and
-    counts only if there are no `repeats`.
+    counts only for an operation that has no other sample.
     """
     first = {name: [_measure(operation, device, is_checked=True)] for name, operation in operations.items()}
-    samples: dict[str, list[Sample]] = {name: [] for name in operations}
-    for _ in range(repeats):
-        for name, operation in operations.items():
-            # All processes have the same samples, so they agree on this.
-            if len(samples[name]) < 2 or sum(sample.seconds for sample in samples[name]) < ENOUGH_SECONDS:
-                samples[name].append(_measure(operation, device, is_checked=False))
-    return samples if repeats else first
+    samples: dict[str, list[Sample]] = {name: [] for name in operations if operations[name].is_timed}
+    for turn in range(repeats):
+        for name, taken in samples.items():
+            # A slow operation's samples are spread from the first turn to the last. All processes have the same
+            # samples, so they agree on this.
+            if turn == repeats - 1 or sum(each.seconds for each in taken) <= SECONDS_FOR_EACH * turn / (repeats - 1):
+                taken.append(_measure(operations[name], device, is_checked=False))
+    return {name: samples.get(name) or first[name] for name in operations}
 
 
 def _measure(operation: Operation, device: torch.device, is_checked: bool) -> Sample:
@@ -68,7 +73,7 @@ def _measure(operation: Operation, device: torch.device, is_checked: bool) -> Sa
     arguments = operation.prepare()
     # Checkpoints are far apart, so each starts with memory that it has yet to touch. A loop would reuse the last one's.
     ctypes.CDLL(None).malloc_trim(0)
-    host, device_before, on_gpu = HostPeak(), 0, device.type == "cuda"
+    host, device_before, on_gpu = operation.host_peak(), 0, device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
         device_before = torch.cuda.memory_allocated(device)

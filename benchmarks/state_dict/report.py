@@ -27,6 +27,8 @@ Costs = dict[str, tuple[float, float]]
 
 ENGINES = {"fsdp2": "FSDP2", "fsdp1": "FSDP1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
 IMPORT = "`import accelerate`, without its libraries"
+# The operations that are also measured on a tenth of the model.
+GROWING = ("get", "load", "save", "restore")
 _CHARTED = ("large", "many", "few")
 # What a model has ten times as much of as its tenth.
 _GROWN = {"many": "tensors", "few": "bytes", "tiny": "blocks"}
@@ -36,13 +38,29 @@ _LEAST_GAINS = [
     ("fsdp2", "many", "get", "peer get", 45),
     ("fsdp2", "many", "load", "peer load", 20),
     ("zero3", "many", "get", "peer get", 30),
-    # DeepSpeed has no load from the main process, so its getters are the yardstick. An earlier version of ours took
-    # 306 ms where they took 4.5 s.
+    # DeepSpeed has no load from the main process. Its getters are only a rough yardstick, since they wait for the
+    # network where our load waits for Python.
     ("zero3", "many", "load", "peer get", 14.7),
     *((engine, shape, "save", "peer save", 1) for engine in ("zero2", "zero3") for shape in ("large", "many")),
     *((engine, "many", "restore", "peer restore", 1) for engine in ("zero2", "zero3")),
 ]
 _MOST_OVER_BARE_COPIES = {"large": 1.25, "many": 2}
+# The operations under each heading of the table of memory. Ours have a bar.
+_OUR_PEAKS = {
+    "Get": ["get", "snapshot"],
+    "Load": ["load", "fresh load", "local load"],
+    "Read and load": ["watched restore"],
+}
+_PEERS_PEAKS = {"Peer's get": ["peer get"], "Peer's load": ["peer load"]}
+_WHOLE_NOTE = """\
+The peers are `torch.distributed.checkpoint.state_dict` for FSDP2, FSDP1's own full state dicts, and DeepSpeed's
+`safe_get_full_*` and `safe_set_full_*`. DeepSpeed has no load from the main process, so there the benchmark broadcasts each
+tensor before it calls the setter. Under ZeRO-2 the setters do not refresh the model's weights.
+"""
+_SNAPSHOT_NOTE = """\
+The bare copies are one `copy_` for each piece of a tensor. On many tensors, that measures the calls and not the bandwidth.
+"""
+_BARS_NOTE = "Where a load is set against the getters of a peer, the bar is only a rough yardstick.\n"
 _MOST_GROWTH = 10
 _MOST_MIB = 32
 _MOST_IMPORT_MS = 30
@@ -68,14 +86,15 @@ def _peak_mib(results: Results, engine: str, names: Sequence[str], field: str = 
     return max(peaks) / 2**20 if peaks else None
 
 
-def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], note: str = "") -> str:
     lines = [f"| {' | '.join(row)} |" for row in rows]
     if not lines:
         return ""
-    return "\n".join([f"### {title}\n", f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines, ""])
+    parts = [f"### {title}\n", note, f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines]
+    return "\n".join(filter(None, parts)) + "\n"
 
 
-def _beside_peers(results: Results, title: str, columns: dict[str, tuple[str, str]]) -> str:
+def _beside_peers(results: Results, title: str, columns: dict[str, tuple[str, str]], note: str = "") -> str:
     """`columns` has the headings of each operation and its peer."""
 
     def cells(samples: Samples, name: str) -> list[str]:
@@ -87,20 +106,10 @@ def _beside_peers(results: Results, title: str, columns: dict[str, tuple[str, st
     rows = [
         [ENGINES[engine], shape, *(cell for name in columns for cell in cells(samples, name))]
         for (engine, shape), samples in results.items()
-        if next(iter(columns)) in samples and shape != "one"
+        if any(f"peer {name}" in samples for name in columns) and shape != "one"
     ]
     header = [cell for ours, theirs in columns.values() for cell in (f"{ours}, ms", f"{theirs}, ms", "Gain")]
-    return _table(title, ["Engine", "Model", *header], rows)
-
-
-def _local_loads(results: Results) -> str:
-    ratios = [_ratio(each, "peer local load", "local load") for each in results.values() if "local load" in each]
-    if not ratios:
-        return ""
-    return (
-        f"Where every process has the whole state, DeepSpeed's setters alone take {min(ratios):.1f} to {max(ratios):.1f} "
-        "times as long as our load.\n"
-    )
+    return _table(title, ["Engine", "Model", *header], rows, note)
 
 
 def _snapshots(results: Results) -> str:
@@ -111,33 +120,33 @@ def _snapshots(results: Results) -> str:
         if "snapshot" in samples
     ]
     header = ["Engine", "Model", "Sharded get with `out=`, ms", "Bare copies, ms", "Ours / copies"]
-    return _table("How long a snapshot blocks training", header, rows)
+    return _table("How long a snapshot blocks training", header, rows, _SNAPSHOT_NOTE)
 
 
-def _growths(results: Results, engine: str) -> dict[str, float]:
+def _growths(results: Results, engine: str) -> dict[str, list[float]]:
+    """By what has grown: how many times as long each of `GROWING` takes."""
     return {
-        f"{name.capitalize()}, 10x the {_GROWN[shape]}": _ratio(samples, name, f"{name} / 10")
+        _GROWN[shape]: [_ratio(samples, name, f"{name} / 10") for name in GROWING]
         for (other, shape), samples in results.items()
-        for name in ("get", "load")
-        if other == engine and f"{name} / 10" in samples
+        if other == engine and "get / 10" in samples
     }
 
 
 def _memory_and_growth(results: Results, on_gpu: bool) -> str:
-    columns = {"Get": ["get"], "Peer's get": ["peer get"], "Load": ["load", "fresh load"]}
-    columns["Peer's load"] = ["peer load"]
     units = {"host_peak": "MiB", "device_peak": "GPU MiB"} if on_gpu else {"host_peak": "MiB"}
     rows: dict[str, dict[str, str]] = {}
     for engine in dict.fromkeys(engine for engine, _ in results):
         row = rows[ENGINES[engine]] = {}
         for field, unit in units.items():
-            for heading, names in columns.items():
+            for heading, names in (_OUR_PEAKS | _PEERS_PEAKS).items():
                 if (peak := _peak_mib(results, engine, names, field)) is not None:
                     row[f"{heading}, {unit}"] = f"{peak:,.0f}"
-        row.update({heading: f"{growth:.1f}x" for heading, growth in _growths(results, engine).items()})
+        for what, growths in _growths(results, engine).items():
+            row[f"Time for 10x the {what}"] = f"{min(growths):.1f}x to {max(growths):.1f}x"
     header = list(dict.fromkeys(heading for row in rows.values() for heading in row))
     cells = [[engine, *(row.get(heading, "–") for heading in header)] for engine, row in rows.items() if row]
-    return _table("Memory beyond the result, and growth in time", ["Engine", *header], cells)
+    note = "A peak is the highest on any model. The growth is that of a get, a load, a save and a restore.\n"
+    return _table("Memory beyond the result, and growth in time", ["Engine", *header], cells, note)
 
 
 def _bystanders(costs: Costs) -> str:
@@ -149,11 +158,14 @@ def _bystanders(costs: Costs) -> str:
 
 
 def tables(results: Results, costs: Costs, on_gpu: bool) -> str:
-    whole = {"get": ("Get", "Peer"), "load": ("Load from the main process", "Peer")}
+    whole = {
+        "get": ("Get", "Peer"),
+        "load": ("Load from the main process", "Broadcast and set"),
+        "local load": ("Load on every process", "Setters"),
+    }
     files = {"save": ("Sharded get and write", "`save_state`"), "restore": ("Read and load", "`load_state`")}
     parts = [
-        _beside_peers(results, "Whole tensors", whole),
-        _local_loads(results),
+        _beside_peers(results, "Whole tensors", whole, _WHOLE_NOTE),
         _beside_peers(results, "Files", files),
         _snapshots(results),
         _memory_and_growth(results, on_gpu),
@@ -163,7 +175,7 @@ def tables(results: Results, costs: Costs, on_gpu: bool) -> str:
 
 
 def bars(results: Results, costs: Costs) -> str:
-    return _table("Bars", ["What", "Measured", "Bar", "Met"], _bars(results, costs))
+    return _table("Bars", ["What", "Measured", "Bar", "Met"], _bars(results, costs), _BARS_NOTE)
 
 
 def _bars(results: Results, costs: Costs) -> Iterator[list[str]]:
@@ -179,10 +191,10 @@ def _bars(results: Results, costs: Costs) -> Iterator[list[str]]:
             what, cost = f"{ENGINES[engine]}, {shape}: snapshot / copies", _ratio(samples, "snapshot", "peer snapshot")
             yield at_most(what, cost, _MOST_OVER_BARE_COPIES[shape], "x")
     for engine, label in ENGINES.items():
-        if (peak := _peak_mib(results, engine, ["get", "load", "fresh load", "local load"])) is not None:
+        if (peak := _peak_mib(results, engine, sum(_OUR_PEAKS.values(), []))) is not None:
             yield at_most(f"{label}: memory beyond the result", peak, _MOST_MIB, " MiB")
         if growths := _growths(results, engine):
-            yield at_most(f"{label}: the largest growth", max(growths.values()), _MOST_GROWTH, "x")
+            yield at_most(f"{label}: the largest growth", max(map(max, growths.values())), _MOST_GROWTH, "x")
     if IMPORT in costs:
         ours, theirs = costs[IMPORT]
         yield at_most("`import accelerate`, beyond the release", (ours - theirs) * 1000, _MOST_IMPORT_MS, " ms")

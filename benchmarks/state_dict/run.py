@@ -22,6 +22,7 @@ It uses every GPU, or two CPU processes if there is none. The tables go to stand
 
 import argparse
 import contextlib
+import hashlib
 import io
 import itertools
 import os
@@ -34,6 +35,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
+import accelerate
 
 
 # The tests' harness starts the processes, and knows how to run each engine without a GPU.
@@ -51,9 +54,9 @@ WORK = {
     "whole": ["get", "peer get", "load", "peer load"],
     "local": ["local load", "peer local load"],
     "fresh": ["fresh load"],
-    "files": ["save", "peer save", "restore", "peer restore"],
+    "files": ["save", "peer save", "restore", "watched restore", "peer restore"],
     "snapshot": ["snapshot", "peer snapshot"],
-    "growth": ["get", "get / 10", "load", "load / 10"],
+    "growth": [each for name in report.GROWING for each in (name, f"{name} / 10")],
 }
 # The work on each model. "one" has a single large tensor, and one turn shows the memory that this takes.
 MODELS = {
@@ -75,7 +78,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--processes", type=int, default=NUM_GPUS or 2)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--stock", type=Path, help="a wheel of Accelerate's release, to compare the import with")
-    parser.add_argument("--keep", type=Path, help="a file for the samples, which a later run does not take again")
+    parser.add_argument(
+        "--keep",
+        type=Path,
+        help="a file for the samples, from which the same command continues until the source changes",
+    )
     parser.add_argument("--chart", help="where to write a PNG of the get times")
     args = parser.parse_args()
     if 0 < NUM_GPUS < args.processes:
@@ -106,11 +113,19 @@ def measure(engine: str, shape: str, names: list[str], args: argparse.Namespace)
     return samples
 
 
+def source_digest() -> str:
+    """Changes with any code that a sample depends on."""
+    own = [Path(__file__).with_name(f"{name}.py") for name in ("case", "meter", "models", "peers")]
+    paths = sorted(Path(accelerate.__file__).parent.rglob("*.py")) + own
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
 def main() -> None:
     args = parse_arguments()
-    # By all that was asked for, so that a narrower run is not taken for a whole one.
+    # By the source and by all that was asked for, so that only the same run is continued.
     kept = pickle.loads(args.keep.read_bytes()) if args.keep and args.keep.exists() else {}
     results: report.Results = {}
+    source = source_digest()
     for engine, shape in itertools.product(args.engines, args.models):
         names = list(dict.fromkeys(name for work in MODELS[shape] if work in args.work for name in WORK[work]))
         if engine == "fsdp1":
@@ -118,7 +133,7 @@ def main() -> None:
             names = [name for name in names if name in ("get", "peer get")]
         if not names:
             continue
-        key = (engine, shape, args.processes, args.repeats, *names)
+        key = (source, engine, shape, args.processes, args.repeats, *names)
         if key not in kept:
             kept[key] = measure(engine, shape, names, args)
             if args.keep:
@@ -134,7 +149,10 @@ def main() -> None:
 
     hardware = f"{NUM_GPUS} x {torch.cuda.get_device_name()}" if NUM_GPUS else f"{os.cpu_count()} CPU cores"
     print(f"{args.processes} processes on {hardware} ({platform.machine()}), torch {torch.__version__}.")
-    print("Times are medians, with the least and the most in brackets. The values agreed.\n")
+    print(
+        f"Times are medians of {args.repeats} turns, with the least and the most in brackets. An operation that takes "
+        "seconds sits out some turns, but never the first or the last. The values agreed.\n"
+    )
     print(report.tables(results, costs, on_gpu=bool(NUM_GPUS)))
     if "checkpointer" in args.work:
         engines = {engine: report.ENGINES[engine] for engine in args.engines if engine != "fsdp1"}

@@ -33,8 +33,8 @@ def test_benchmark_runs_on_a_tiny_model(tmp_path):
     options += ["--work", *"whole local fresh files snapshot growth bystanders checkpointer".split()]
     result = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr
-    # Whole tensors, files, snapshots and the `Checkpointer` each have a row for each engine, with no empty cell.
+    # Whole tensors, files, snapshots and the `Checkpointer` each have a row for each engine. Only ZeRO has every cell.
     for label in engines.values():
         rows = [line for line in result.stdout.splitlines() if line.startswith(f"| {label} | tiny |")]
-        assert len(rows) == 4 and not any("| – |" in row for row in rows), result.stdout
-    assert "Load, 10x the blocks" in result.stdout and "| `import accelerate`" in result.stdout
+        assert len(rows) == 4 and "".join(rows).count(" – ") == (3 if label == "FSDP2" else 0), result.stdout
+    assert "Time for 10x the blocks" in result.stdout and "| `import accelerate`" in result.stdout
