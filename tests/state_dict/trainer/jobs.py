@@ -43,8 +43,11 @@ def samples(count=24):
 
 
 class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count=128):
+        self.count = count
+
     def __iter__(self):
-        return iter(samples(128))
+        return iter(samples(self.count))
 
 
 def llama(**options):

@@ -116,8 +116,10 @@ class ReadTest(unittest.TestCase):
         assert_same(weights["model.norm.weight"], expected["model"]["model.norm.weight"])
         # The second machine's disk has only that machine's generators.
         assert "rng" not in read_state_dict(changed(remove=["rng_state_0.pth"]))
-        with self.assertRaisesRegex(DamagedCheckpointError, "the model's weights are missing"):
-            read_state_dict(changed(remove=["model.safetensors"]))
+        assert (
+            "the model's weights are missing"
+            in read_state_dict(changed(remove=["model.safetensors"]))["models"][0].reason
+        )
         with self.assertRaisesRegex(DamagedCheckpointError, "optimizer.pt and optimizer.bin, so different engines"):
             read_state_dict(changed(add=["optimizer.bin"]))
         with self.assertRaisesRegex(DamagedCheckpointError, "trainer_state.json: It is damaged"):

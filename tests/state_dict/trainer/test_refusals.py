@@ -29,6 +29,8 @@ from ..harness import launch, require_peft, require_transformers, temporary_fold
 from .jobs import (
     CONFIG_OPTIMIZER,
     CONFIG_SCHEDULER,
+    SAVED_STEP,
+    STEPS,
     Stream,
     checkpoint_in,
     lora,
@@ -59,10 +61,18 @@ def refusals(engine, root):
 
     save("run")
     if engine == "ddp":
-        refuses("took 8 samples for each optimizer step, and this one takes 4", "run", gradient_accumulation_steps=1)
+        refuses("are 2 x 1 x 2, and were 2 x 2 x 2", "run", gradient_accumulation_steps=1)
+        refuses("under the sampling strategy 'random' with the seed 42, .* the seed 7", "run", data_seed=7)
+        refuses("finish it under the sampling strategy 'sequential'", "run", train_sampling_strategy="sequential")
+        save("grouped", train_sampling_strategy="group_by_length")
+        split = {"use_configured_state": True, "split_batches": True}
+        same_batch = {"accelerator_config": split, "per_device_train_batch_size": 4}
+        refuses(
+            "4 samples a step .* 8 samples a step", "grouped", train_sampling_strategy="group_by_length", **same_batch
+        )
         refuses("was at epoch 1.33333 after 4 .* would go on at epoch 0.8", "run", dataset=samples(40))
         trainer = make_trainer(engine, root / "resumed", gradient_accumulation_steps=1, ignore_data_skip=True)
-        assert train(trainer, checkpoint_in(root / "run"))
+        assert len(train(trainer, checkpoint_in(root / "run"))) == STEPS - SAVED_STEP
         save("stream", dataset=Stream())
         refuses("took 8 samples .* takes 16", "stream", dataset=Stream(), per_device_train_batch_size=4)
         save("weights", save_only_model=True)

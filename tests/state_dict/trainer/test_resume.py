@@ -16,14 +16,17 @@ A `Trainer` with the mixin resumes what a `Trainer` without it has saved on any 
 the run that was not interrupted.
 """
 
+import os
 import unittest
 import warnings
 from functools import partial
 
+import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from accelerate.test_utils.testing import require_deepspeed, slow
-from accelerate.utils import is_bnb_available, read_state_dict, set_seed
+from accelerate.utils import TrainerResumeMixin, is_bnb_available, read_state_dict, set_seed
 
 from ..harness import assert_same, launch, processes_for, require_peft, require_transformers, temporary_folder, tiered
 from .jobs import (
@@ -38,6 +41,7 @@ from .jobs import (
     lora,
     lora_config,
     make_trainer,
+    samples,
     train,
 )
 
@@ -126,17 +130,17 @@ def stop_again(engine, root):
 
 
 def train_for_the_best(engine, output, model, checkpoint):
-    """Returns the weights at the end. The metric is the step, so the first checkpoint is the best."""
+    """Returns the weights at the end. Step 6 has the best metric but no save, so the first checkpoint stays the best."""
     trainer = make_trainer(
         engine,
         output,
         model,
-        **dict(eval_strategy="steps", eval_steps=SAVED_STEP, load_best_model_at_end=True),
-        **dict(metric_for_best_model="step", greater_is_better=False),
+        **dict(eval_strategy="steps", eval_steps=2, load_best_model_at_end=True),
+        **dict(metric_for_best_model="distance", greater_is_better=False),
     )
-    trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
+    trainer.compute_metrics = lambda _: {"distance": {SAVED_STEP: 1, 6: 0}.get(trainer.state.global_step, 2)}
     train(trainer, checkpoint)
-    assert trainer.state.global_step == STEPS and trainer.state.best_global_step == SAVED_STEP
+    assert trainer.state.global_step == STEPS and trainer.state.best_global_step == 6
     return trainer.accelerator.get_state_dict({"model": trainer.model_wrapped}).get("model")
 
 
@@ -150,6 +154,45 @@ def resume_a_subclass(engine, root):
 
     trainer = make_trainer(engine, root / "resumed", cls=WithState)
     return train(trainer, checkpoint_in(root / "run")), trainer.own_state
+
+
+def resume_own_weights(root):
+    from transformers import Trainer
+
+    class WithOwnFile(Trainer):
+        def _save(self, output_dir, state_dict=None):
+            os.makedirs(output_dir, exist_ok=True)
+            torch.save(self.model.state_dict(), f"{output_dir}/net.pt")
+
+        def _load_from_checkpoint(self, checkpoint, model=None):
+            self.model.load_state_dict(torch.load(f"{checkpoint}/net.pt", weights_only=True))
+
+    runs = {"run": {"cls": WithOwnFile}}
+    assert write("single", root, runs) == resume("single", root, runs)
+    with pytest.raises(ValueError, match="the model's weights are missing"):
+        resume("single", root, {"run": {}})
+
+
+def check_order_of_bases():
+    from transformers import Trainer
+    from trl import GRPOTrainer
+
+    def owners(*bases):
+        order = type("Mine", bases, {}).__mro__
+        return [base.__name__ for base in order if "_load_optimizer_and_scheduler" in vars(base)]
+
+    base = type("Base", (TrainerResumeMixin, Trainer), {})
+    for bases in ((TrainerResumeMixin, GRPOTrainer), (GRPOTrainer, TrainerResumeMixin), (GRPOTrainer, base)):
+        assert owners(*bases) == ["GRPOTrainer", "ResumingTrainer", "Trainer"]
+    with pytest.raises(TypeError, match="list `GRPOTrainer` before"):
+        owners(base, GRPOTrainer)
+
+
+def loss_scale_at_the_end(engine, output, checkpoint):
+    config = {"fp16": {"enabled": True, "initial_scale_power": 2, "loss_scale_window": 3}}
+    trainer = make_trainer(engine, output, deepspeed=config, fp16=True)
+    train(trainer, checkpoint)
+    return trainer.model_wrapped.optimizer.loss_scaler.cur_scale
 
 
 def draws_of_each_step(engine, output, checkpoint):
@@ -224,10 +267,19 @@ class ResumeTest(unittest.TestCase):
         runs = {model.__name__: {"model": model, "state_dict_type": "SHARDED_STATE_DICT"} for model in (llama, lora)}
         self.assert_moves(source, target, runs)
 
-    @tiered([("ddp", "zero3"), ("zero2", "fsdp2"), ("fsdp2", "single")], quick=[])
+    @tiered([("ddp", "zero3"), ("zero2", "fsdp2"), ("fsdp2", "single"), ("zero3", "ddp")], quick=[])
     def test_other_kinds_of_adapter(self, source, target):
         models = (with_two_adapters, with_a_named_adapter, with_a_trained_norm)
         self.assert_moves(source, target, {model.__name__: {"model": model} for model in models})
+
+    @slow
+    def test_a_frozen_adapter_comes_from_its_own_file(self):
+        self.run_on("zero2", write, self.root, {"run": {"model": with_two_adapters}})
+        folder = checkpoint_in(self.root / "run")
+        saved = {name: weight + 1 for name, weight in load_file(folder / "adapter_model.safetensors").items()}
+        save_file(saved, folder / "adapter_model.safetensors")
+        loaded = self.run_on("single", state_at_the_start, self.root, model=with_two_adapters)
+        assert_same({name.replace(".default", ""): loaded[name] for name in loaded if ".default" in name}, saved)
 
     @tiered([("single", "fsdp2"), ("zero2", "single")], quick=[])
     @unittest.skipUnless(is_bnb_available(), "test requires bitsandbytes")
@@ -237,7 +289,17 @@ class ResumeTest(unittest.TestCase):
 
     @slow
     def test_a_dataset_without_a_length(self):
-        self.assert_moves("zero2", "single", {"run": {"dataset": Stream()}})
+        # The save is in the first pass over the stream, at its end, and in the second pass.
+        self.assert_moves("zero2", "single", {str(count): {"dataset": Stream(count)} for count in (128, 32, 24)})
+
+    @slow
+    def test_other_places_in_the_data(self):
+        runs = {
+            "end of an epoch": {"dataset": samples(32)},
+            # Each epoch's last step has half of the samples.
+            "short last step": {"dataset": samples(20)},
+        }
+        self.assert_moves("single", "ddp", runs)
 
     @slow
     def test_the_one_group_of_deepspeeds_optimizer_is_split(self):
@@ -287,6 +349,20 @@ class ResumeTest(unittest.TestCase):
         logs, own_state = self.run_on(target, resume_a_subclass, self.root)
         assert_same(logs, expected, **TOLERANCE)
         assert own_state == (str(checkpoint_in(self.root / "run")), SAVED_STEP)
+
+    @slow
+    def test_a_subclass_may_keep_the_weights_in_a_file_of_its_own(self):
+        launch(resume_own_weights, 1, self.root)
+
+    @slow
+    def test_the_loads_of_trls_subclasses_come_first(self):
+        launch(check_order_of_bases, 1)
+
+    @slow
+    def test_deepspeeds_loss_scale_is_loaded(self):
+        expected = self.run_on("zero2", loss_scale_at_the_end, self.root / "run", None)
+        checkpoint = checkpoint_in(self.root / "run")
+        assert self.run_on("zero3", loss_scale_at_the_end, self.root / "resumed", checkpoint) == expected == 16
 
     @slow
     def test_dropout_goes_on_exactly_on_as_many_processes(self):

@@ -28,7 +28,7 @@ from typing import Any
 
 from ..format.layout import HEADER, process_key
 from ..format.placements import header_of, with_header
-from ..format.stored import ADAPTER
+from ..format.stored import ADAPTER, UnreadableEntry
 from .deepspeed import read_deepspeed
 from .hub import read_hub
 from .save_state import generators_of, read_save_state
@@ -48,7 +48,8 @@ _SIGNS = {
 }
 
 
-def read_trainer(folder: Location) -> Any:
+def read_trainer(folder: Location, with_generators: bool = True) -> Any:
+    """The generators have a file for each process, which a caller that does not need them can leave unopened."""
     signs = {engine: paths[0].name for engine, pattern in _SIGNS.items() if (paths := folder.glob(pattern))}
     # A finished model often has the counters beside it, and is only weights. So is a save with `save_only_model`.
     # `save_state` is the only one to write `random_states`, and a script that calls it may also write such counters.
@@ -65,10 +66,11 @@ def read_trainer(folder: Location) -> Any:
     adapters = _adapters(folder)
     saved = _saved_by_engine(folder, engine, has_adapters=bool(adapters))
     if engine == "deepspeed":
-        # The engine has the fp32 masters of the trained adapters, where PEFT's files have only their rounded copies.
-        weights, others = with_header(saved["models"][0], header_of(adapters[0]) if adapters else {}), []
+        weights, *others = _with_masters(adapters, saved["models"][0])
     else:
-        weights, *others = adapters or saved["models"]
+        # A subclass of `Trainer` may have saved the weights in a way of its own.
+        absent = UnreadableEntry(f"Cannot read {folder}: it has an optimizer, but the model's weights are missing.")
+        weights, *others = adapters or saved["models"] or [absent]
 
     scheduler, scaler = folder / "scheduler.pt", folder / "scaler.pt"
     entries = {
@@ -81,7 +83,8 @@ def read_trainer(folder: Location) -> Any:
     }
     if others:
         entries["adapters"] = {header_of(adapter)[ADAPTER]: adapter for adapter in others}
-    if rng := _generators(folder):
+    rng = _generators(folder) if with_generators else {}
+    if rng:
         entries["rng"] = rng
     processes = saved[HEADER]["num_processes"] if engine == "deepspeed" else rng.get("num_processes", 1)
     optional = ["dataloaders", "custom", "rng", "step", "trainer", "adapters"]
@@ -102,8 +105,6 @@ def _saved_by_engine(folder: Location, engine: str, has_adapters: bool) -> dict[
         saved = read_deepspeed(folder) if engine == "deepspeed" else read_save_state(folder)
     if saved is None or "models" not in saved:
         raise damaged(folder / "latest", "it is missing, or does not name the folder that DeepSpeed has written.")
-    if not (saved["models"] or has_adapters):
-        raise damaged(folder, "it has an optimizer, but the model's weights are missing.")
     return saved
 
 
@@ -120,6 +121,22 @@ def _adapters(folder: Location) -> list[Any]:
         with_header(weights, {**header_of(weights), ADAPTER: "default" if place == folder else place.name})
         for place, weights in found.items()
     ]
+
+
+def _with_masters(adapters: list[Any], masters: Any) -> list[Any]:
+    """
+    DeepSpeed's `masters` in place of the trained adapters, of which PEFT's files have only rounded copies. The frozen
+    adapters follow, since DeepSpeed leaves those out. Under ZeRO-3 their files are empty too.
+    """
+    parts = {part for name in masters for part in name.split(".")}
+    trained, frozen = [], []
+    for adapter in adapters:
+        name = header_of(adapter).get(ADAPTER)
+        if name is None or name in parts:
+            trained.append(adapter)
+        elif adapter:
+            frozen.append(adapter)
+    return [with_header(masters, header_of(trained[0]) if trained else {}), *frozen]
 
 
 def _counters(path: Location) -> dict[str, Any]:

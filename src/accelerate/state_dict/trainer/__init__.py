@@ -20,7 +20,7 @@ folder goes through `read_state_dict` and `load_from_state_dict` instead.
     adapter.py    the private methods of `Trainer` that are replaced
     load.py       what they do: load the weights, the optimizer and the generators
     groups.py     fits the saved parameter groups to this engine's
-    position.py   checks that `Trainer` will find its place in the data, with the help of `arguments.py`
+    position.py   makes sure that `Trainer` finds its place in the data, with the help of `arguments.py`
 
 `import accelerate` imports this module, so the rest, and transformers, is imported when the mixin gets a subclass.
 """

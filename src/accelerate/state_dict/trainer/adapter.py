@@ -17,7 +17,7 @@ The private names of transformers' `Trainer`, as of transformers 5.27.1. It has 
 When `Trainer` resumes, it calls these methods, in this order:
 
     _load_from_checkpoint            the weights, before `prepare`, unless it runs on FSDP or DeepSpeed
-    _init_training_state             its counters, and from those how many batches to skip
+    _init_training_state             its counters, and from those how many epochs and batches to skip
     _prepare_for_training            `prepare`, and then:
         _load_from_checkpoint            on FSDP. On DeepSpeed, a function loads the weights and the optimizer.
         _load_optimizer_and_scheduler
@@ -29,14 +29,18 @@ When `Trainer` resumes, it calls these methods, in this order:
 from __future__ import annotations
 
 import inspect
+import os
+import sys
 from typing import Any
 
 import transformers
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 
 from . import load
-from .position import check_position
+from .arguments import batching_of, saved_batching
+from .position import check_place_in_dataset, place_in_stream
 
 
 class ResumingTrainer(Trainer):
@@ -61,14 +65,22 @@ class ResumingTrainer(Trainer):
         position = super()._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
         )
-        self._resumed_at = None
-        if resume_from_checkpoint is not None:
-            self._resumed_at = self.state.global_step
-            if not self.args.ignore_data_skip:
-                with load.on_every_process(self.accelerator):
-                    check_position(self, resume_from_checkpoint, self._train_batch_size, num_update_steps_per_epoch)
-            # `Trainer` would write the saved run's batch size into every later checkpoint.
-            self.state.train_batch_size = self._train_batch_size
+        self._resumed_at = None if resume_from_checkpoint is None else self.state.global_step
+        # `Trainer` would write the saved run's batch size into every later checkpoint.
+        self.state.train_batch_size = self._train_batch_size
+        if resume_from_checkpoint is None or self.args.ignore_data_skip:
+            return position
+
+        with load.on_every_process(self.accelerator):
+            # `self.state` has this run's `max_steps` by now.
+            saved: Any = TrainerState.load_from_json(os.path.join(resume_from_checkpoint, TRAINER_STATE_NAME))
+            then = saved_batching(resume_from_checkpoint, saved.train_batch_size)
+            now = batching_of(self.args, self._train_batch_size)
+            # `Trainer` plans for this many epochs if the dataset has no length.
+            if num_train_epochs == sys.maxsize:
+                position = place_in_stream(saved, then, now)
+            else:
+                check_place_in_dataset(saved, num_update_steps_per_epoch, then, now)
         return position
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
@@ -95,12 +107,13 @@ class ResumingTrainer(Trainer):
             load.seed_afresh(self.state.global_step)
 
     def _load_best_model(self) -> None:
-        # Only a checkpoint from before the resume can be another engine's.
-        if self._resumed_at is None or (self.state.best_global_step or 0) > self._resumed_at:
-            super()._load_best_model()
-        else:
-            best = str(self.state.best_model_checkpoint)
+        # Only a folder from before the resume can be another engine's. Its name tells its step, where
+        # `best_global_step` may be that of a later evaluation which had no save.
+        best = str(self.state.best_model_checkpoint)
+        if self._resumed_at is not None and int(best.rpartition("-")[2]) <= self._resumed_at:
             load.load_weights(self.accelerator, self.model_wrapped, best, self.resume_weights_only)
+        else:
+            super()._load_best_model()
 
 
 def replace_loads(cls: type) -> None:
@@ -110,13 +123,26 @@ def replace_loads(cls: type) -> None:
     A subclass of `Trainer` that has state of its own, such as TRL's `GRPOTrainer`, overrides a load and calls `super()`.
     If the mixin had our loads itself, they would hide that override. This way the override runs, and its `super()` is ours.
     """
-    if not issubclass(cls, Trainer) or issubclass(cls, ResumingTrainer):
-        return
-    _require_known_methods()
-    bases = list(cls.__bases__)
-    last = max(position for position, base in enumerate(bases) if issubclass(base, Trainer))
-    bases.insert(last if bases[last] is Trainer else last + 1, ResumingTrainer)
-    cls.__bases__ = tuple(bases)
+    if issubclass(cls, ResumingTrainer):
+        _require_no_hidden_loads(cls)
+    elif issubclass(cls, Trainer):
+        _require_known_methods()
+        bases = list(cls.__bases__)
+        last = max(position for position, base in enumerate(bases) if issubclass(base, Trainer))
+        bases.insert(last if bases[last] is Trainer else last + 1, ResumingTrainer)
+        cls.__bases__ = tuple(bases)
+
+
+def _require_no_hidden_loads(cls: type) -> None:
+    """Where one base of `cls` has the mixin already, a base that is listed after it comes after our loads too."""
+    order = cls.__mro__
+    for base in order[order.index(ResumingTrainer) + 1 : order.index(Trainer)]:
+        for name in vars(base).keys() & vars(ResumingTrainer).keys():
+            if name.startswith("_load"):
+                raise TypeError(
+                    f"`{base.__name__}.{name}` would never run. Among the bases of `{cls.__name__}`, list "
+                    f"`{base.__name__}` before the class that has `TrainerResumeMixin`."
+                )
 
 
 def _require_known_methods() -> None:

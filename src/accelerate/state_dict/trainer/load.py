@@ -34,8 +34,9 @@ from ...utils.random import set_seed
 from ..engines import runtime_for
 from ..errors import StateMismatchError
 from ..files import read_state_dict
+from ..files.pickles import pickle_policy
 from ..files.storage import locate
-from ..files.trainer import GENERATORS, generator_files
+from ..files.trainer import GENERATORS, generator_files, read_trainer
 from ..files.training import steps_in
 from ..format.layout import HEADER
 from ..format.tree import find
@@ -64,9 +65,16 @@ def on_every_process(accelerator: Accelerator) -> Iterator[Call]:
     call.comm.leave()
 
 
+def _read(folder: str, weights_only: bool) -> Any:
+    # Each process loads its own generators later. If each opened those of all, that would take long on many processes.
+    with pickle_policy(weights_only):
+        state = read_trainer(locate(folder), with_generators=False)
+    return read_state_dict(folder, weights_only=weights_only) if state is None else state
+
+
 def load_weights(accelerator: Accelerator, model: nn.Module, folder: str, weights_only: bool) -> None:
     with on_every_process(accelerator):
-        state = read_state_dict(folder, weights_only=weights_only)
+        state = _read(folder, weights_only)
     # A folder without an optimizer reads as bare weights.
     weights = state["models"][0] if HEADER in state else state
     if "adapters" not in state:
@@ -87,7 +95,7 @@ def load_optimizer(trainer: Any, folder: str, weights_only: bool) -> None:
     """Load the optimizer, the scheduler and the scaler of a `trainer` that has prepared them."""
     accelerator, model, scheduler = trainer.accelerator, trainer.model_wrapped, trainer.lr_scheduler
     with on_every_process(accelerator) as call:
-        state = read_state_dict(folder, weights_only=weights_only)
+        state = _read(folder, weights_only)
         _require_optimizer(state, folder)
         _require_same_owner(state["schedulers"][0], scheduler.state_dict())
         groups = LiveOptimizer(trainer.optimizer, (), Context(accelerator, call, [model], False)).groups

@@ -12,68 +12,71 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 """
-Checks that `Trainer` will go on in the data where the saved run stopped.
+Makes sure that `Trainer` goes on in the data where the saved run stopped.
 
-`Trainer` does not save its place. It works that out from the count of optimizer steps, with this job's batch size and
-dataset. If a step now takes more or fewer samples, it repeats or omits data in silence. Skipping another number of batches
-would not put that right, since the length of the run and the learning rate's schedule are counted in steps too.
+`Trainer` works out its place from the count of optimizer steps, with this job's batch size, sampler and dataset. If any of
+them has changed, it repeats or omits data in silence. Skipping another number of batches would not make up for another
+global batch size, since the length of the run and the learning rate's schedule are counted in steps too.
+
+Each function takes the saved `TrainerState`, whose `epoch` counts whole epochs and then the part of the batches taken.
 """
 
 from __future__ import annotations
 
 import math
-import sys
 import warnings
 from typing import Any
 
 from ..errors import StateMismatchError
-from .arguments import read_arguments
+from .arguments import Batching
 
 
 _OR_IGNORE = "To go on without the saved place in the data, pass `ignore_data_skip=True`."
 
 
-def check_position(trainer: Any, folder: str, batch_size: int, steps_per_epoch: int) -> None:
-    """`trainer.state` is the saved one by now. `batch_size` is what this job gives its dataloader."""
-    state, arguments = trainer.state, read_arguments(folder)
-    if arguments is not None:
-        # `auto_find_batch_size` may have gone below the size in the arguments.
-        saved_size = state.train_batch_size if arguments.auto_find_batch_size else _batch_size(arguments)
-        then, now = _global_batch(arguments, saved_size), _global_batch(trainer.args, batch_size)
-        if then != now:
-            raise StateMismatchError(
-                f"The saved run took {then} samples for each optimizer step, and this one takes {now}, so `Trainer` "
-                "would go on at the wrong place in the data. Set `per_device_train_batch_size` and "
-                f"`gradient_accumulation_steps` so that all processes together take {then}. {_OR_IGNORE}"
-            )
-
-    # `Trainer` plans for this many epochs if the dataset has no length.
-    if state.num_train_epochs != sys.maxsize:
-        if not _is_at(state.epoch, state.global_step, steps_per_epoch):
-            raise StateMismatchError(
-                f"The saved run was at epoch {state.epoch:.6g} after {state.global_step} optimizer steps, and `Trainer` "
-                f"would go on at epoch {state.global_step / steps_per_epoch:.6g}. Use the dataset and the global batch "
-                f"size of the saved run. {_OR_IGNORE}"
-            )
-    elif arguments is None:
-        warnings.warn(
-            f"{folder} does not record its global batch size, and the dataset has no length to infer that from. "
-            "`Trainer` goes on at the right place in the data only if the size is the same as in the saved run."
+def check_place_in_dataset(state: Any, steps_per_epoch: int, then: Batching | None, now: Batching) -> None:
+    """For a dataset with a length. There the saved epoch shows another global batch, however the model was split."""
+    if not _is_at(state.epoch, state.global_step, steps_per_epoch):
+        raise StateMismatchError(
+            f"The saved run was at epoch {state.epoch:.6g} after {state.global_step} optimizer steps, and `Trainer` would "
+            f"go on at epoch {state.global_step / steps_per_epoch:.6g}. Use the dataset and the global batch size of the "
+            f"saved run. {_compared(then, now)} {_OR_IGNORE}"
+        )
+    if then is not None and then.order != now.order and state.global_step % steps_per_epoch:
+        raise StateMismatchError(
+            f"The saved run began this epoch under {then.order}, and this one would finish it under {now.order}. That "
+            f"would repeat some samples and omit others. Keep those settings, or resume from the end of an epoch. {_OR_IGNORE}"
         )
 
 
-def _batch_size(arguments: Any) -> int:
-    """One process with several GPUs gives each a part of its batch."""
-    return arguments.per_device_train_batch_size * max(vars(arguments)["_n_gpu"], 1)
+def place_in_stream(state: Any, then: Batching | None, now: Batching) -> tuple[int, int]:
+    """
+    For a dataset without a length: the finished passes over it, and the batches to skip in the next. `Trainer` would take
+    all steps so far for those of the first pass.
+    """
+    if then is None:
+        warnings.warn(
+            "The checkpoint does not record its global batch size, and the dataset has no length to infer that from. "
+            "`Trainer` goes on at the right place in the data only if the size is the same as in the saved run."
+        )
+    elif then.global_batch != now.global_batch:
+        raise StateMismatchError(
+            f"The saved run took {then.global_batch} samples for each optimizer step, and this one takes "
+            f"{now.global_batch}, so `Trainer` would go on at the wrong place in the data. Use the saved size. "
+            f"{_compared(then, now)} {_OR_IGNORE}"
+        )
+    # The part of such an epoch is measured against `max_steps`. A pass's last step may have had fewer batches.
+    passes = max(math.ceil(state.epoch) - 1, 0)
+    steps = math.ceil(round((state.epoch - passes) * state.max_steps, 4))
+    return passes, steps * now.accumulation
 
 
-def _global_batch(arguments: Any, batch_size: int) -> int:
-    """The samples in one optimizer step. `arguments` are `TrainingArguments`, or have their attributes."""
-    # The processes that split a model or a sequence between them share one batch.
-    parallelism = getattr(arguments, "parallelism_config", None)
-    sharing = math.prod(getattr(parallelism, size, None) or 1 for size in ("tp_size", "cp_size", "sp_size"))
-    batches = 1 if arguments.accelerator_config.split_batches else arguments.distributed_state.num_processes // sharing
-    return batch_size * batches * arguments.gradient_accumulation_steps
+def _compared(then: Batching | None, now: Batching) -> str:
+    def factors(batching: Batching) -> str:
+        return f"{batching.batch_size} x {batching.accumulation} x {batching.replicas}"
+
+    saved = "" if then is None else f", and were {factors(then)}"
+    return f"The batch size, `gradient_accumulation_steps` and the number of processes are {factors(now)}{saved}."
 
 
 def _is_at(epoch: float, step: int, steps_per_epoch: int) -> bool:
