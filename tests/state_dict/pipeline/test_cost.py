@@ -33,11 +33,11 @@ from accelerate.utils import read_state_dict, write_state_dict
 from ..harness import launch, make_accelerator, require_deepspeed, temporary_folder
 
 
-# Python calls for each parameter, which has four tensors with AdamW's slots. Each is about a tenth above today's count
+# Calls for each parameter, which has four tensors with AdamW's slots. Each is about a tenth above today's count
 # on Python 3.11. If a change needs more, measure it with `make benchmark` before you raise one.
 BUDGETS = {
-    "fsdp2": {"get": 85, "sharded get": 70, "load": 120, "write": 13, "read and load": 288},
-    "zero3": {"get": 90, "sharded get": 76, "load": 125, "write": 13, "read and load": 294},
+    "fsdp2": {"get": 92, "sharded get": 71, "load": 124, "write": 13, "read and load": 307},
+    "zero3": {"get": 102, "sharded get": 81, "load": 133, "write": 13, "read and load": 316},
 }
 PARAMETERS = (40, 440)
 
@@ -47,12 +47,17 @@ class Layers(nn.Sequential):
 
 
 def count_calls(operation):
-    """The Python functions that our own code calls. What those go on to call differs between the libraries' releases."""
+    """
+    The Python functions and torch operations that our own code calls. What those go on to call differs between the
+    libraries' releases.
+    """
     callers = Counter()
 
     def count(frame, event, argument):
         if event == "call":
             callers[frame.f_back.f_globals.get("__name__", "")] += 1
+        elif event == "c_call" and (argument.__module__ == "torch" or isinstance(argument.__self__, torch.Tensor)):
+            callers[frame.f_globals.get("__name__", "")] += 1
 
     sys.setprofile(count)
     try:
@@ -145,7 +150,7 @@ def collector_in_a_child():
 class CostTest(unittest.TestCase):
     def check(self, engine):
         for counts in launch(calls_for_each_parameter, 2, engine, temporary_folder(self)):
-            over = {name: count for name, count in counts.items() if count > BUDGETS[engine][name]}
+            over = {name: count for name, count in counts.items() if not 0 < count <= BUDGETS[engine][name]}
             self.assertFalse(over, f"These make more calls for each parameter than {BUDGETS[engine]} allows.")
 
     def test_calls_under_fsdp2(self):
