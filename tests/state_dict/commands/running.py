@@ -49,7 +49,7 @@ def checkpoint(*args, status=0):
 
 
 def error_of(*args, status=2):
-    """The one line that a failing command prints."""
-    (line,) = checkpoint(*args, status=status).err.splitlines()
-    assert line.startswith("error: ")
+    """The one line that a failing command prints, after any warnings."""
+    *warnings, line = checkpoint(*args, status=status).err.splitlines()
+    assert line.startswith("error: ") and all(each.startswith("warning: ") for each in warnings)
     return line

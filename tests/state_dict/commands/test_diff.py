@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 
 from accelerate.utils import read_state_dict, write_state_dict
 
+from ..harness import PlainJob
 from .running import STORED, checkpoint, error_of
 
 
@@ -74,3 +75,21 @@ def test_weights_are_compared_with_the_model_of_a_training_state(tmp_path):
     assert "Only 'models/0' of A is compared" in checkpoint("diff", run, file).out
     save_file({"embed": embed, "head": embed + 1}, file := tmp_path / "untied.safetensors")
     assert "head 1 6 of 6 0" in checkpoint("diff", file, run, status=1).rows()
+
+
+def test_an_optimizer_by_number_against_one_by_name(tmp_path):
+    job = PlainJob()
+    job.train(1)
+    named = {"model": job.model_state(), "optimizer": job.optimizer_state()}
+    numbered = {"model": job.model.state_dict(), "optimizer": job.optimizer.state_dict()}
+    diff(tmp_path, {**named, "_accelerate": {"version": 1}}, numbered, status=0)
+    job.optimizer.state[job.model.head.bias]["exp_avg"][0] += 0.5
+    assert "optimizer/state/head.bias/exp_avg 0.5 1 of 11 0" in diff(tmp_path, named, numbered)
+
+
+def test_adapters_that_are_scaled_differently(tmp_path):
+    for alpha in ("8", "64"):
+        (tmp_path / alpha).mkdir()
+        save_file({"base_model.model.q.lora_A.weight": torch.ones(1)}, tmp_path / alpha / "adapter_model.safetensors")
+        (tmp_path / alpha / "adapter_config.json").write_text(f'{{"lora_alpha": {alpha}}}')
+    assert "adapter_config/lora_alpha 8 64" in checkpoint("diff", tmp_path / "8", tmp_path / "64", status=1).rows()

@@ -70,6 +70,54 @@ def test_one_dtype_in_the_weights_and_the_config(dtype, tmp_path):
     assert contents(out).keys() == {"config.json", "tokenizer.json", "model.safetensors"}
 
 
+def test_vectors_that_a_model_keeps_in_fp32(tmp_path):
+    router = {"gate.e_score_correction_bias": torch.tensor([8.01, 8.02])}
+    weights = {"gate.weight": torch.rand(2, 2), "norm.weight": torch.rand(2)}
+    expected = {name: tensor.bfloat16() for name, tensor in weights.items()} | router
+    write_state_dict({"model": weights | router, "last_epoch": 3}, tmp_path / "run")
+    checkpoint("export", tmp_path / "run", tmp_path / "a", "--dtype=bfloat16")
+    checkpoint("export", tmp_path / "a", tmp_path / "b")
+    write_state_dict(expected, tmp_path / "run")
+    checkpoint("export", tmp_path / "run", tmp_path / "c")
+    for name in "abc":
+        assert_same(exported(tmp_path / name), expected)
+
+
+def test_a_cast_may_not_overflow(tmp_path):
+    write_state_dict({"mask.weight": torch.tensor([-torch.inf, torch.nan])}, run := tmp_path / "run")
+    checkpoint("export", run, tmp_path / "a", "--dtype=float16")
+    write_state_dict({"weight": torch.tensor([1e5, torch.nan])}, run)
+    assert "'weight' has values that are too large" in error_of("export", run, tmp_path / "b", "--dtype=float16")
+    assert not contents(tmp_path / "b")
+
+
+def test_the_config_of_another_folder_and_the_code_that_it_names(tmp_path):
+    run, base, out = tmp_path / "run", tmp_path / "base", tmp_path / "out"
+    weights = {"embed.weight": torch.rand(2, 2), "lm_head.weight": torch.rand(2, 2)}
+    write_state_dict({"models": [{"w": torch.ones(1)}, weights]}, run)
+    (run / "config.json").write_text("{}")
+    assert "several models and one config.json" in checkpoint("export", run, tmp_path / "a", "--key=models/1").err
+    config = {"tie_word_embeddings": True, "auto_map": {"AutoModel": "net.Net"}}
+    wanted = {"config.json": json.dumps(config), "net.py": "from .layers import Layer", "layers.py": ""}
+    wanted["additional_chat_templates/tools.jinja"] = "template"
+    (base / "additional_chat_templates").mkdir(parents=True)
+    for name, text in {**wanted, "train.py": ""}.items():
+        (base / name).write_text(text)
+    assert not checkpoint("export", run, out, "--key=models/1", "--config", base).err
+    assert {name: (out / name).read_text() for name in wanted} == wanted and not (out / "train.py").exists()
+    # The config asks for a tie, but the head is a weight of its own.
+    assert_same(exported(out), weights)
+
+
+def test_a_component_of_a_diffusers_pipeline(tmp_path):
+    (unet := tmp_path / "pipeline" / "unet").mkdir(parents=True)
+    (unet.parent / "model_index.json").write_text("{}")
+    (unet / "config.json").write_text('{"_diffusers_version": "0.44.0"}')
+    torch.save({"weight": torch.ones(2)}, unet / "diffusion_pytorch_model.bin")
+    checkpoint("export", unet.parent, tmp_path / "out")
+    assert contents(tmp_path / "out").keys() == {"config.json", "diffusion_pytorch_model.safetensors"}
+
+
 def test_quantized_weights_are_not_cast(tmp_path):
     weights = {
         "weight": torch.rand(4).to(torch.float8_e4m3fn),
@@ -95,7 +143,7 @@ def test_choosing_the_model(tmp_path):
 
 
 def test_from_a_url_to_a_url(url):
-    weights = {"a": torch.rand(300), "b": torch.rand(300)}
+    weights = {"weight": torch.rand(20, 30), "bias": torch.rand(300)}
     write_state_dict({"model": weights}, f"{url}/run/step_7")
     checkpoint("export", f"{url}/run", f"{url}/out", "--max-shard-size=1500", "--dtype=float16")
     assert_same(
@@ -104,7 +152,7 @@ def test_from_a_url_to_a_url(url):
 
 
 @pytest.mark.parametrize(
-    "name", ["model.safetensors", "model-00001-of-00009.safetensors", "pytorch_model.bin", "config.json"]
+    "name", ["model.safetensors", "model-00001-of-00009.safetensors", "pytorch_model.bin", "adapter_config.json"]
 )
 def test_nothing_is_replaced(name, tmp_path):
     run, out = tmp_path / "run", tmp_path / "out"
@@ -144,13 +192,16 @@ def test_a_failed_export_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
 
 def save_without_frozen(folder):
     accelerator = make_accelerator("single")
-    write_state_dict(accelerator.get_state_dict({"model": Model()}, form="sharded", trainable_only=True), folder)
+    targets = {"model": Model(), "all_trained": torch.nn.Linear(1, 1)}
+    write_state_dict(accelerator.get_state_dict(targets, form="sharded", trainable_only=True), folder)
+    (folder / "config.json").write_text("{}")
 
 
-def test_it_warns_that_frozen_weights_are_missing(tmp_path):
+def test_a_model_without_its_frozen_weights_gets_no_config(tmp_path):
     launch(save_without_frozen, 1, tmp_path / "run")
     assert "trainable_only" in checkpoint("export", tmp_path / "run", tmp_path / "out").err
-    assert "frozen.weight" not in exported(tmp_path / "out")
+    assert contents(tmp_path / "out").keys() == {"model.safetensors"}
+    assert not checkpoint("export", tmp_path / "run", tmp_path / "whole", "--key=all_trained").err
 
 
 def test_a_tensor_subclass_of_a_library_that_is_not_imported(tmp_path):

@@ -66,6 +66,11 @@ def test_a_folder_of_steps_lists_its_saves_and_shows_the_newest(tmp_path):
     assert {"step_100 unfinished 0", "step_20 complete 2", "step_5 complete 1"} <= set(rows)
     assert result.err.startswith("warning: Passing over") and result.err.count("\n") == 1
 
+    files_in(tmp_path / "step_20")[0].unlink()
+    assert {"step_20 damaged 2", "step_5 complete 1"} <= set(checkpoint("inspect", tmp_path, status=1).rows())
+    (tmp_path / "step_20" / "damaged.txt").touch()
+    assert checkpoint("inspect", tmp_path).rows()[0] == f"Checkpoint: {tmp_path / 'step_5'}"
+
 
 def test_no_tensor_data_is_read(url, monkeypatch):
     write_state_dict({"model": {f"{i}.weight": torch.zeros(1 << 20) for i in range(8)}, "step": 3}, url)

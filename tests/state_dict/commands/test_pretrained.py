@@ -55,29 +55,31 @@ def logits_of(model):
         return model(TOKENS.to(next(model.parameters()).device)).logits.cpu()
 
 
-def train_distilgpt2(original, folder):
-    """Saves `checkpoint-1` under ZeRO-3, and returns the logits of the model at that step."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+def train_one_step(engine, model, folder, tokenizer=None):
+    """Saves `checkpoint-1`, and returns the logits of the model at that step."""
+    from transformers import Trainer, TrainingArguments
 
-    configure_process("zero3")
-    model = AutoModelForCausalLM.from_pretrained(original)
-    zero = {"stage": 3, "reduce_bucket_size": 1_000_000, "stage3_prefetch_bucket_size": 1_000_000}
+    zero = {"stage": int(engine[-1]), "reduce_bucket_size": 1_000_000, "allgather_bucket_size": 1_000_000}
+    config = {"train_micro_batch_size_per_gpu": "auto", "zero_allow_untested_optimizer": True}
     arguments = TrainingArguments(
         folder,
-        deepspeed={
-            "train_micro_batch_size_per_gpu": "auto",
-            "zero_optimization": zero,
-            "zero_allow_untested_optimizer": True,
-        },
+        deepspeed={**config, "zero_optimization": zero},
         accelerator_config={"use_configured_state": True},
         **dict(max_steps=1, per_device_train_batch_size=1, optim="sgd", learning_rate=0.01),
         **dict(report_to="none", disable_tqdm=True),
     )
     dataset = [{"input_ids": row, "labels": row} for row in TOKENS]
-    tokenizer = AutoTokenizer.from_pretrained(original, pad_token="<|endoftext|>")
     trainer = Trainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
     trainer.train()
     return logits_of(trainer.model_wrapped)
+
+
+def train_distilgpt2(original, folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    configure_process("zero3")
+    tokenizer = AutoTokenizer.from_pretrained(original, pad_token="<|endoftext|>")
+    return train_one_step("zero3", AutoModelForCausalLM.from_pretrained(original), folder, tokenizer)
 
 
 def open_distilgpt2(original, saved, out, expected):
@@ -90,7 +92,7 @@ def open_distilgpt2(original, saved, out, expected):
     assert (logits_of(AutoModelForCausalLM.from_pretrained(original)) - expected).abs().max() > 0.1
     assert "lm_head.weight" not in json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
     assert AutoTokenizer.from_pretrained(out)("Hello world").input_ids == [15496, 995]
-    assert "Every checksum matches" in checkpoint("verify", saved).out
+    assert "_states.pt" not in checkpoint("verify", saved).out
     checkpoint("diff", saved, out)
 
 
@@ -118,34 +120,92 @@ def open_llama(saved, out, expected):
     assert load_file(out / "model.safetensors").keys() == expected.keys() - {"lm_head.weight"}
 
 
+def base_with_more_tokens(seed, folder):
+    """The new rows of its embeddings depend on `seed`. PEFT sees from the config in `folder` that they are new."""
+    base = tiny_llama()
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        base.config.save_pretrained(folder)
+    base.name_or_path = str(folder)
+    torch.manual_seed(seed)
+    base.resize_token_embeddings(40, mean_resizing=False)
+    return base
+
+
+def check_adapter(out, by_peft, expected, folder, is_exact):
+    from peft import PeftModel
+
+    ours, theirs = (load_file(each / "adapter_model.safetensors") for each in (out, by_peft))
+    assert_same(ours if is_exact else {name: ours[name] for name in theirs}, theirs)
+    assert not any("mlp.up_proj" in name and name.endswith("weight") for name in ours)
+    model = PeftModel.from_pretrained(base_with_more_tokens(2, folder / "base"), out)
+    torch.testing.assert_close(logits_of(model), expected)
+
+
 def export_adapters(folder):
-    from peft import IA3Config, LoHaConfig, LoraConfig, PeftModel, get_peft_model
+    from peft import IA3Config, LoHaConfig, LoraConfig, get_peft_model
 
     accelerator = make_accelerator("single")
     configs = [
         LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"]),
         LoraConfig(target_modules=["q_proj", "down_proj"], use_dora=True),
+        LoraConfig(target_modules=["q_proj", "lm_head"]),
+        LoraConfig(target_modules=[], target_parameters=["q_proj.weight"]),
         LoraConfig(target_modules=["q_proj"], trainable_token_indices=[1, 2]),
         IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
     ]
     for i, config in enumerate(configs):
-        model = get_peft_model(tiny_llama(), config)
+        model = get_peft_model(base_with_more_tokens(1, folder / "base"), config)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data += torch.rand_like(parameter) / 4
-        model.save_pretrained(theirs := folder / f"peft{i}")
-        sources = [theirs]
-        for trainable_only in (False, True):
-            sources.append(folder / f"run{i}{trainable_only}")
-            write_state_dict(accelerator.get_state_dict({"model": model}, trainable_only=trainable_only), sources[-1])
-            config.save_pretrained(sources[-1])
-        for source in sources:
+        expected = logits_of(model)
+        model.save_pretrained(by_peft := folder / f"peft{i}")
+        if i == 0:
+            model.add_adapter("other", LoraConfig(target_modules=["v_proj"]))
+        write_state_dict(accelerator.get_state_dict({"model": model}), run := folder / f"run{i}")
+        config.save_pretrained(run)
+        for source in (by_peft, run):
             checkpoint("export", source, out := source.with_suffix(".out"), "--max-shard-size=100")
-            assert_same(load_file(out / "adapter_model.safetensors"), load_file(theirs / "adapter_model.safetensors"))
-            assert_same(logits_of(PeftModel.from_pretrained(tiny_llama(), out).to(model.device)), logits_of(model))
+            check_adapter(out, by_peft, expected, folder, is_exact=source == by_peft)
+            checkpoint("diff", source, out)
 
     write_state_dict(get_peft_model(tiny_llama(), LoHaConfig(target_modules=["q_proj"])).state_dict(), folder / "loha")
     assert "only PEFT can write" in error_of("export", folder / "loha", folder / "out")
+
+
+def export_trained_parts(folder):
+    """Of a model that has its adapter from transformers, and in which more than the adapter is trained."""
+    from peft import LoraConfig, PeftModel
+
+    accelerator, model = make_accelerator("single"), tiny_llama()
+    model.add_adapter(config := LoraConfig(target_modules=["q_proj"]))
+    model.model.norm.requires_grad_(True)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.1))
+    accelerator.backward(model(TOKENS.to(accelerator.device), labels=TOKENS.to(accelerator.device)).loss)
+    optimizer.step()
+    accelerator.save_state(folder / "numbered")
+    write_state_dict(accelerator.get_state_dict(), folder / "named")
+    write_state_dict(accelerator.get_state_dict(model, trainable_only=True), folder / "trained")
+    checkpoint("diff", folder / "named", folder / "numbered")
+    config.save_pretrained(folder / "config")
+    # The five that were trained; those and the embeddings; and all, since no file names the trained ones.
+    for name, count in [("trained", 5), ("named", 7), ("numbered", len(model.state_dict()) - 1)]:
+        checkpoint("export", folder / name, out := folder / f"{name}.out", "--config", folder / "config")
+        assert len(load_file(out / "adapter_model.safetensors")) == count
+        torch.testing.assert_close(logits_of(PeftModel.from_pretrained(tiny_llama(), out)), logits_of(model))
+
+
+def train_lora(engine, folder):
+    from peft import LoraConfig, get_peft_model
+
+    configure_process(engine)
+    config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    return train_one_step(engine, get_peft_model(base_with_more_tokens(1, folder / "base"), config), folder)
+
+
+def open_lora(folder, out, expected):
+    checkpoint("export", folder / "checkpoint-1", out)
+    check_adapter(out, folder / "checkpoint-1", expected, folder, is_exact=True)
 
 
 def save_large(engine, folder):
@@ -187,8 +247,15 @@ class PretrainedTest(unittest.TestCase):
 
     @slow
     @require_peft
-    def test_adapters_are_as_peft_saves_them(self):
+    def test_adapters_open_with_peft(self):
         launch(export_adapters, 1, self.folder)
+        launch(export_trained_parts, 1, self.folder)
+
+    @slow
+    @require_deepspeed
+    @require_peft
+    def test_lora_from_a_trainer_under_zero2(self):
+        launch(open_lora, 1, self.saved, self.out, launch(train_lora, 2, "zero2", self.saved)[0])
 
     @tiered(["fsdp2", "zero3"], quick=[])
     @require_peak_memory

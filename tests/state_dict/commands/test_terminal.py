@@ -41,6 +41,8 @@ def arguments(command, path):
 @pytest.mark.parametrize("command", ["inspect", "verify", "diff", "export"])
 def test_an_error_is_one_line_and_its_status_tells_damage(command, tmp_path):
     path = tmp_path / "save"
+    assert error_of(*arguments(command, path)) == f"error: {path} does not exist."
+    path.mkdir()
     assert "Nothing has been saved" in error_of(*arguments(command, path))
     write_state_dict({"w": torch.ones(3)}, path)
     (file,) = files_in(path)
@@ -79,11 +81,21 @@ def test_names_stay_text(tmp_path):
 
 def test_a_pickle_runs_only_if_it_is_trusted(tmp_path):
     file, made = tmp_path / "old.pt", tmp_path / "made"
-    torch.save({"args": argparse.Namespace(lr=float("nan")), "code": MakesAFolder(str(made))}, file)
-    result = checkpoint("inspect", file, status=2)
-    assert "--trust-pickles" in result.out + result.err and not made.exists()
-    assert "args Namespace(lr=nan)" in checkpoint("inspect", file, "--trust-pickles").rows()
+    torch.save({"args": argparse.Namespace(lr=0.1), "code": MakesAFolder(str(made))}, file)
+    assert error_of("inspect", file).endswith("pass `--trust-pickles`.") and not made.exists()
+    assert "args Namespace(lr=0.1)" in checkpoint("inspect", file, "--trust-pickles").rows()
     assert made.exists()
+
+
+def test_an_entry_that_cannot_be_read_is_named_and_blocks_no_other(tmp_path):
+    torch.save({"args": argparse.Namespace(lr=0.1), "model": {"w": torch.ones(1)}}, file := tmp_path / "old.pt")
+    result = checkpoint("inspect", file)
+    assert "args unreadable 0 0 0 B" in result.rows() and "--trust-pickles" in result.err
+    assert "Not checked: whether 'args' loads" in checkpoint("verify", file).out
+    assert "not all could be compared" in error_of("diff", file, file)
+    checkpoint("diff", file, file, "--trust-pickles")
+    assert "--trust-pickles" in error_of("export", file, tmp_path / "out", "--key=args")
+    checkpoint("export", file, tmp_path / "out")
 
 
 @slow

@@ -53,8 +53,20 @@ def test_each_step_is_checked(tmp_path):
     flip(files_in(tmp_path / "step_1")[0], 300_000)
     files_in(tmp_path / "step_3")[0].unlink()
     lines = checkpoint("verify", tmp_path, status=1).out.replace(f"{tmp_path}{os.sep}", "").splitlines()
-    starts = ["step_3: DAMAGED", "step_2: OK", "step_1: DAMAGED", "step_4: not checked"]
+    starts = ["step_4: not checked", "step_3: DAMAGED", "step_2: OK", "step_1: DAMAGED"]
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
+
+
+def test_steps_that_a_resume_cannot_use(tmp_path):
+    write_state_dict(weights(), tmp_path / "step_1")
+    (tmp_path / "step_2").mkdir()
+    save_safetensors(weights(), tmp_path / "step_2")
+    assert f"{tmp_path}: not checked. Cannot read" in checkpoint("verify", tmp_path, status=2).out
+    os.truncate(tmp_path / "step_2" / "model.safetensors", 1000)
+    assert "step_2: DAMAGED" in checkpoint("verify", tmp_path, status=1).out
+    shutil.rmtree(tmp_path / "step_2")
+    (tmp_path / "step_1" / "damaged.txt").touch()
+    assert "marked as damaged" in checkpoint("verify", tmp_path, status=1).out
 
 
 def test_a_url(url):
@@ -65,8 +77,14 @@ def test_a_url(url):
 def test_the_checksums_of_torch_save_are_compared(tmp_path):
     torch.save(weights(), file := tmp_path / "pytorch_model.bin")
     assert "OK" in checkpoint("verify", tmp_path).out
+    (tmp_path / "empty.log").touch()
+    (tmp_path / "config.json").write_text('{"size": 1')
+    assert "config.json" in checkpoint("verify", tmp_path, status=1).out
+    (tmp_path / "config.json").write_text('{"size": 1}')
+    assert "to compare (config.json, empty.log)" in checkpoint("verify", tmp_path).out
     flip(file, file.stat().st_size // 2)
     assert file.name in checkpoint("verify", tmp_path, status=1).out
+    assert file.name in checkpoint("export", tmp_path, tmp_path / "out", status=1).err
 
 
 def save_without_crc(state, path):
@@ -92,6 +110,6 @@ def test_it_says_what_it_could_not_check(save, tmp_path):
     save(weights(), tmp_path)
     file = max(tmp_path.iterdir(), key=os.path.getsize)
     out = checkpoint("verify", tmp_path).out
-    assert "OK" not in out and f"Not checked: the values in 1 file with no checksums to compare ({file.name})" in out
+    assert "OK" not in out and "Not checked" in out and f"with no checksums to compare ({file.name}" in out
     os.truncate(file, 1000)
     checkpoint("verify", tmp_path, status=1)

@@ -15,7 +15,8 @@
 `accelerate checkpoint`: looks at, checks, compares and converts whatever `read_state_dict` opens, with no training job.
 
     inspect.py, verify.py, diff.py   one command each, with a function `run` that returns the exit status
-    export.py, adapter.py, config.py the fourth command, with what it knows of PEFT's and transformers' folders
+    export.py                        the fourth command
+    adapter.py, config.py, dtypes.py what a Hub folder needs: PEFT's names, the files beside the weights, one dtype
     contents.py, saves.py            what is in a state, and which saves a folder has
     terminal.py                      all output: text, tables, errors and the exit status
 
@@ -69,9 +70,10 @@ def checkpoint_command_parser(subparsers: Any) -> argparse.ArgumentParser:
     export.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="The dtype of the floating-point weights. Defaults to the narrowest of these that loses nothing.",
+        help="The dtype to cast the weights to. By default nothing is rounded.",
     )
     export.add_argument("--key", help="Which model to export if there are several, such as `models/0`.")
+    export.add_argument("--config", help="The folder to take the config and tokenizer from. Defaults to `path`.")
     export.add_argument("--max_shard_size", default="5GB", help="The size of each file. Defaults to 5GB.")
 
     for command in (inspect, verify, diff, export):

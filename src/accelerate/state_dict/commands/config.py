@@ -16,6 +16,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -27,24 +28,37 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 # A list of what to take, since the rest of a training run's folder, such as its arguments, is not meant to be published.
 _PATTERNS = [
     *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "*processor_config.json", "chat_template.*"),
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json", "tekken.json"),
     *("vocab*.json", "vocab.txt", "merges.txt", "bpe.codes", "*.model", "*.spm", "*.tiktoken"),
-    # The code of a model that transformers does not have.
-    *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
 ]
+_TEMPLATES = "additional_chat_templates"
+# How a config names a class of the model's own code, and how that code imports the files beside it.
+_CLASS_IN_CONFIG = re.compile(rb'"(\w+)\.\w+"')
+_RELATIVE_IMPORT = re.compile(rb"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
 # transformers 4 wrote the second of these.
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
+def is_companion(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _PATTERNS)
+
+
 def companion_files(folders: Iterable[Location]) -> dict[str, bytes]:
     """The contents of each such file by name. Where several of `folders` have one name, the last of them counts."""
-    paths = {
-        name: folder / name
-        for folder in folders
-        for name in folder.names()
-        if any(fnmatchcase(name, pattern) for pattern in _PATTERNS)
-    }
-    return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    paths = {}
+    for folder in folders:
+        paths.update({name: folder / name for name in folder.names()})
+        paths.update({f"{_TEMPLATES}/{path.name}": path for path in (folder / _TEMPLATES).glob("*.jinja")})
+    files, wanted = {}, [name for name in paths if is_companion(name) or name.startswith(f"{_TEMPLATES}/")]
+    while wanted:
+        if (name := wanted.pop()) in files or name not in paths or not paths[name].is_file():
+            continue
+        files[name] = contents = paths[name].read_bytes()
+        if name.endswith(".py"):
+            wanted += [f"{module.decode()}.py" for module in _RELATIVE_IMPORT.findall(contents)]
+        elif name.endswith("config.json") and b'"auto_map"' in contents:
+            wanted += [f"{module.decode()}.py" for module in _CLASS_IN_CONFIG.findall(contents)]
+    return dict(sorted(files.items()))
 
 
 def parsed(files: Mapping[str, bytes], name: str) -> dict[str, Any]:

@@ -28,14 +28,14 @@ import torch
 
 from ..format.layout import HEADER, Path, process_key, show
 from ..format.non_reshardable import BOUND
-from ..format.stored import TENSOR_TYPES, MappedTensor, StoredTensor
+from ..format.stored import TENSOR_TYPES, MappedTensor, StoredTensor, UnreadableEntry
 from ..geometry.boxes import whole
 from ..geometry.composite import Composite
 from ..objects.names import without_wrappers
 
 
 WEIGHTS, OPTIMIZER, PER_PROCESS, NOT_RESHARDABLE = "weights", "optimizer", "per process", "not reshardable"
-SCHEDULER, OTHER = "scheduler", "other"
+SCHEDULER, UNREADABLE, OTHER = "scheduler", "unreadable", "other"
 _TENSORS = (*TENSOR_TYPES, Composite)
 
 
@@ -91,7 +91,9 @@ def as_stored(tensor: torch.Tensor | StoredTensor) -> StoredTensor:
     return StoredTensor(shape, dense.dtype, whole(shape), (dense,))
 
 
-def _kind_of(node: Any) -> str:
+def kind_of(node: Any) -> str:
+    if isinstance(node, UnreadableEntry):
+        return UNREADABLE
     if not isinstance(node, Mapping):
         return OTHER
     if BOUND in node:
@@ -100,7 +102,8 @@ def _kind_of(node: Any) -> str:
         return OPTIMIZER
     if process_key(0) in node:
         return PER_PROCESS
-    if "last_epoch" in node:
+    # Users also store a `last_epoch` of their own beside a model.
+    if "last_epoch" in node and all(math.prod(tensor.shape) == 1 for _, tensor in tensors_in(node)):
         return SCHEDULER
     # A model's state is flat, except for what its modules' `get_extra_state` has returned.
     values = [value for key, value in node.items() if key != HEADER and not str(key).endswith("_extra_state")]
@@ -111,7 +114,7 @@ def _kind_of(node: Any) -> str:
 
 def entries_of(node: Any, path: Path = ()) -> list[Entry]:
     """`node` cut into the states of its objects. A container is cut only if it is the root or holds a known kind."""
-    kind, items = _kind_of(node), children(node)
+    kind, items = kind_of(node), children(node)
     if kind == OTHER and items is not None:
         inner = [entry for key, item in items.items() if key != HEADER for entry in entries_of(item, (*path, key))]
         if not path or any(entry.kind != OTHER for entry in inner):
@@ -119,23 +122,19 @@ def entries_of(node: Any, path: Path = ()) -> list[Entry]:
     return [Entry(path, kind, node)]
 
 
-def is_only_weights(state: Any) -> bool:
-    return _kind_of(state) == WEIGHTS
-
-
 def entry_at(state: Any, key: str) -> Entry:
     """The entry that `key` names, as `inspect` shows it."""
 
     def search(node: Any, path: Path) -> Iterator[Entry]:
         if show(path) == key:
-            yield Entry(path, _kind_of(node), node)
+            yield Entry(path, kind_of(node), node)
         elif not path or key.startswith(f"{show(path)}/"):
             # A key of the state may itself have a slash, so `key` cannot simply be split.
             for name, child in (children(node) or {}).items():
                 yield from search(child, (*path, name))
 
     if (entry := next(search(state, ()), None)) is None:
-        known = "only a model's weights" if is_only_weights(state) else _listed(entries_of(state))
+        known = "only a model's weights" if kind_of(state) == WEIGHTS else _listed(entries_of(state))
         raise ValueError(f"The checkpoint has no {key!r}. It has {known}.")
     return entry
 
@@ -151,15 +150,27 @@ def find_model(state: Any, key: str | None) -> Entry:
     if models:
         return models[0]
     for entry in named or entries:
+        if entry.kind == UNREADABLE:
+            raise ValueError(entry.state.reason)
         if entry.kind == NOT_RESHARDABLE:
             raise ValueError(f"{show(entry.path)!r} loads only on the set-up that saved it: {entry.state[BOUND]}")
     where = "The checkpoint has no" if key is None else f"{key!r} is not a"
     raise ValueError(f"{where} model's weights. Its entries are {_listed(entries_of(state))}.")
 
 
-def bare_weights(model: Entry) -> dict[str, Any]:
-    """The entries of `model`, without the prefixes that DDP, `torch.compile` and FSDP leave in other tools' files."""
-    weights = {without_wrappers(name): value for name, value in model.state.items() if name != HEADER}
+def stepped_parameters(state: Any) -> set[Any]:
+    """The names, or in torch's own files the numbers, of the parameters that the optimizers in `state` have updated."""
+    stepped: set[Any] = set()
+    for optimizer in (entry.state for entry in entries_of(state) if entry.kind == OPTIMIZER):
+        # The groups may list frozen parameters too, but they are all there is to go by for an optimizer with no slots.
+        listed = [key for group in optimizer["param_groups"] for key in group.get("params", ())]
+        stepped.update(optimizer.get("state") or listed)
+    return stepped
+
+
+def bare_weights(model: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a model's state, without the prefixes that DDP, `torch.compile` and FSDP leave in other tools' files."""
+    weights = {without_wrappers(name): value for name, value in model.items() if name != HEADER}
     if all(name.startswith("module.") for name in weights):
         return {name.removeprefix("module."): value for name, value in weights.items()}
     return weights

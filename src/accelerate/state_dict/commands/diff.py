@@ -26,14 +26,19 @@ import numpy as np
 import torch
 
 from ..files.progress import progress_bar
-from ..files.read import read
-from ..format.layout import Path, show
-from ..format.stored import TENSOR_TYPES, StoredTensor
-from ..format.tree import ATOMS
+from ..format.layout import HEADER, Path, show
+from ..format.placements import PLACEMENTS, header_of
+from ..format.stored import OPTIONAL, SCALING, TENSOR_TYPES, StoredTensor, UnreadableEntry
+from ..format.tree import ATOMS, find
 from ..geometry.boxes import split, whole
 from ..geometry.composite import Composite
 from ..geometry.shard import prepare_reads
+from ..objects.scaler import ENGINE_SCALES_LOSS
+from ..objects.scheduler import TICKS
+from .adapter import adapter_weights, has_adapter
 from .contents import (
+    OPTIMIZER,
+    WEIGHTS,
     as_stored,
     bare_weights,
     children,
@@ -41,15 +46,18 @@ from .contents import (
     entry_at,
     find_model,
     identity,
-    is_only_weights,
+    kind_of,
     size_of,
 )
-from .terminal import FINDING, SUCCESS, abridged, counted, print_table, say
+from .saves import open_checkpoint
+from .terminal import FINDING, SUCCESS, abridged, counted, print_table, say, warn
 
 
 _ROWS_SHOWN = 20
 # Tensors are compared this many elements at a time, so that a tensor may be larger than the memory.
 _ELEMENTS = 1 << 20
+# The entries of a header that tell a load about the format or the engine, and are not state of the run.
+_NOTES = {"version", OPTIONAL, PLACEMENTS, TICKS, ENGINE_SCALES_LOSS}
 
 
 class Difference(NamedTuple):
@@ -69,8 +77,20 @@ class _Pairing:
     # The key, and what each state has there.
     mismatches: list[tuple[str, str, str]] = field(default_factory=list)
     tensors: list[tuple[str, StoredTensor, StoredTensor]] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
 
     def add(self, a: Any, b: Any, path: Path) -> None:
+        for value in (a, b):
+            if isinstance(value, UnreadableEntry):
+                self.unreadable.append(f"{show(path)!r} was not compared. {value.reason}")
+                return
+        if kind_of(a) == kind_of(b) == WEIGHTS:
+            scalings = [find(header_of(weights), (SCALING,)) for weights in (a, b)]
+            if all(scalings):
+                self.add(scalings[0], scalings[1], (*path, "adapter_config"))
+            a, b = _under_same_names(a, b)
+        elif kind_of(a) == kind_of(b) == OPTIMIZER:
+            a, b = _named_like(a, b), _named_like(b, a)
         a, b = _comparable(a), _comparable(b)
         ours, theirs = children(a), children(b)
         if isinstance(a, TENSOR_TYPES) and isinstance(b, TENSOR_TYPES):
@@ -85,12 +105,13 @@ class _Pairing:
             for key in {**ours, **theirs}:
                 if key in ours and key in theirs:
                     self.add(ours[key], theirs[key], (*path, key))
-                else:
+                # Formats differ in whether they keep an empty container, such as the list of a job's dataloaders.
+                elif children(ours[key] if key in ours else theirs[key]) != {}:
                     self.only_in_one.append((show((*path, key)), "A" if key in ours else "B"))
 
 
 def run(args: argparse.Namespace) -> int:
-    a, b = (read(path, None, not args.trust_pickles).state for path in (args.a, args.b))
+    a, b = (open_checkpoint(path, args.trust_pickles).state for path in (args.a, args.b))
     say(f"A: {args.a}")
     say(f"B: {args.b}")
     pairing = _Pairing()
@@ -111,11 +132,15 @@ def run(args: argparse.Namespace) -> int:
     print_table(("Key", "Only in"), pairing.only_in_one, _ROWS_SHOWN)
     print_table(("Key", "A", "B"), pairing.mismatches, _ROWS_SHOWN)
     print_table(("Tensor", "Largest difference", "Elements that differ", "NaN in only one"), rows, _ROWS_SHOWN)
+    for message in pairing.unreadable:
+        warn(message)
     compared = counted(len(pairing.tensors), "tensor")
     if others := len(pairing.only_in_one) + len(pairing.mismatches):
         say(f"They differ in {counted(others, 'key')}, and in the values of {len(rows):,} of {compared}.")
     elif rows:
         say(f"They differ in the values of {len(rows):,} of {compared}.")
+    elif pairing.unreadable:
+        raise ValueError(f"No difference was found ({compared}), but not all could be compared.")
     else:
         say(f"They are the same ({compared}).")
     return FINDING if others or rows else SUCCESS
@@ -123,19 +148,41 @@ def run(args: argparse.Namespace) -> int:
 
 def _what_to_compare(a: Any, b: Any, key: str | None) -> tuple[Any, Any, Path]:
     """The two parts, and their path. If one checkpoint has only weights, they are compared with the other's model."""
-    if not (is_only_weights(a) or is_only_weights(b)):
+    is_weights = [kind_of(state) == WEIGHTS for state in (a, b)]
+    if is_weights[0] == is_weights[1]:
         if key is None:
             return a, b, ()
         entry = entry_at(a, key)
         return entry.state, entry_at(b, key).state, entry.path
-    if key is not None and is_only_weights(a) and is_only_weights(b):
-        return entry_at(a, key).state, entry_at(b, key).state, (key,)
-    models = [find_model(state, None if is_only_weights(state) else key) for state in (a, b)]
-    for side, model in zip("AB", models):
-        if model.path:
-            say(f"Only {show(model.path)!r} of {side} is compared, since the other has only weights.")
-    ours, theirs = map(bare_weights, models)
-    return _with_tied_names(ours, theirs), _with_tied_names(theirs, ours), ()
+    model = find_model(b if is_weights[0] else a, key)
+    say(f"Only {show(model.path)!r} of {'B' if is_weights[0] else 'A'} is compared, since the other has only weights.")
+    return (a, model.state, ()) if is_weights[0] else (model.state, b, ())
+
+
+def _under_same_names(a: Mapping[str, Any], b: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Formats differ in wrappers' prefixes, in the names of an adapter's weights, and in which tied names they keep."""
+    ours, theirs = bare_weights(a), bare_weights(b)
+    ours, theirs = _as_adapter_like(ours, theirs), _as_adapter_like(theirs, ours)
+    return _with_tied_names(ours, theirs), _with_tied_names(theirs, ours)
+
+
+def _as_adapter_like(weights: dict[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """If `weights` are a PEFT model's and `other` is the file of an adapter: what such a file has of `weights`."""
+    if has_adapter(weights) and not has_adapter(other):
+        adapter = adapter_weights(weights, (), {}, in_file=other.keys())
+        return weights if adapter.keys().isdisjoint(other) else adapter
+    return weights
+
+
+def _named_like(optimizer: Mapping[str, Any], other: Mapping[str, Any]) -> Mapping[str, Any]:
+    """torch numbers an optimizer's parameters. If `other` has names for as many, they are given those, in order."""
+    ours, theirs = ([list(group.get("params", ())) for group in each["param_groups"]] for each in (optimizer, other))
+    names = {key: name for keys, names in zip(ours, theirs) for key, name in zip(keys, names)}
+    if list(map(len, ours)) != list(map(len, theirs)) or not all(type(key) is int for key in names):
+        return optimizer
+    state = {names.get(key, key): slots for key, slots in optimizer.get("state", {}).items()}
+    groups = [{**group, "params": params} for group, params in zip(optimizer["param_groups"], theirs)]
+    return {**optimizer, "state": state, "param_groups": groups} if str in map(type, names.values()) else optimizer
 
 
 def _with_tied_names(weights: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,9 +193,13 @@ def _with_tied_names(weights: Mapping[str, Any], other: Mapping[str, Any]) -> di
 
 
 def _comparable(value: Any) -> Any:
-    """Containers and tensors in place of the objects that `==` does not compare by their contents."""
+    """`value` without a header's notes, and as containers if `==` would not compare it by its contents."""
     if isinstance(value, np.ndarray):
         return value.tolist()
+    if isinstance(value, Mapping) and isinstance(header := value.get(HEADER), Mapping):
+        rest = {key: item for key, item in value.items() if key != HEADER}
+        state = {key: item for key, item in header.items() if key not in _NOTES}
+        return {**rest, HEADER: state} if state else rest
     if isinstance(value, Composite):
         return {"class": value.kind, "shape": tuple(value.shape), "settings": value.context, **value.parts}
     is_object = hasattr(value, "__dict__") and not (isinstance(value, TENSOR_TYPES) or callable(value))

@@ -23,39 +23,44 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import reduce
 from typing import Any
-
-import torch
 
 from ...utils.constants import SAFE_WEIGHTS_NAME
 from ...utils.modeling import convert_file_size_to_int
+from ..files.hub import read_hub
 from ..files.hub_layout import hub_layout
 from ..files.progress import progress_bar
-from ..files.read import read
 from ..files.safetensors_io import Serialized, serialize_plain
 from ..files.storage import Location, locate
 from ..format.layout import HEADER, TRAINABLE_ONLY, show
 from ..format.placements import header_of
-from ..format.stored import LIBRARY, PEFT, TENSOR_TYPES, StoredTensor
+from ..format.stored import ADAPTER, LIBRARY, PEFT, TENSOR_TYPES, StoredTensor
 from ..format.tree import find, is_subclass
-from .adapter import adapter_weights
+from .adapter import adapter_weights, has_adapter, require_known_method
 from .config import ADAPTER_CONFIG, CONFIG, companion_files, parsed, with_dtype
-from .contents import OPTIMIZER, Entry, as_stored, bare_weights, dtype_name, entries_of, find_model, identity
+from .contents import (
+    Entry,
+    as_stored,
+    bare_weights,
+    dtype_name,
+    find_model,
+    identity,
+    stepped_parameters,
+)
 from .diff import compare_tensors
-from .saves import find_saves, opened_folder
-from .terminal import SUCCESS, counted, in_units, say
+from .dtypes import cast, choose_dtype
+from .saves import OWN, find_saves, open_checkpoint, opened_folder
+from .terminal import SUCCESS, counted, in_units, say, warn
+from .verify import check_archive
 
 
 _ADAPTER_NAME, _DIFFUSERS_NAME = "adapter_model.safetensors", "diffusion_pytorch_model.safetensors"
 # The files that `from_pretrained` could take for the weights, in place of ours or mixed with them.
 _WEIGHTS_FILE = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
-_USUAL_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
-# What bitsandbytes stores beside its 4-bit and 8-bit weights.
-_QUANTIZATION_STATE = re.compile(r".*\.(quant_state\.bitsandbytes__\w+|SCB)")
+# The kinds of checkpoint whose weights have the dtypes that the model is meant to have.
+_FINISHED_KINDS = ("save_pretrained", "diffusers pipeline")
 _HEAD = "lm_head.weight"
 
 
@@ -65,64 +70,99 @@ def run(args: argparse.Namespace) -> int:
     source, out = locate(args.path), locate(args.out)
 
     # 1. Find the model, and the files that go with it.
-    kind, state = read(args.path, None, not args.trust_pickles)
-    folder = opened_folder(source, find_saves(source)) if kind == "write_state_dict" else source
-    companions = companion_files([source.parent] if source.is_file() else [source, folder])
+    kind, state = open_checkpoint(args.path, args.trust_pickles)
     model = find_model(state, args.key)
-    adapter = _adapter_in(model, state, parsed(companions, ADAPTER_CONFIG))
-    # Each library takes the other's config as a sign that the folder has its own kind of weights.
-    config_name, other_name = (ADAPTER_CONFIG, CONFIG) if adapter else (CONFIG, ADAPTER_CONFIG)
-    companions.pop(other_name, None)
-    config = parsed(companions, config_name)
-    if not config:
-        warnings.warn(f"{source} has no {config_name}. `from_pretrained` needs one beside the weights.")
-    if not adapter and find(state, (HEADER, TRAINABLE_ONLY)):
-        warnings.warn(
-            "The checkpoint was saved with `trainable_only=True`, so the export lacks any parameter that was frozen. "
-            "Load it over the weights that the run began with, or `from_pretrained` gives those parameters random values."
-        )
+    folder = opened_folder(source, find_saves(source)) if kind == OWN else _folder_of(model, source)
+    companions = companion_files([locate(args.config)] if args.config else [source, folder])
+    if args.config and not companions:
+        raise ValueError(f"{args.config} has no config or tokenizer.")
 
-    # 2. Give the weights one dtype, and split them into files.
-    weights = _stored_weights(adapter or bare_weights(model), keep_ties=not adapter)
-    dtype = _choose_dtype(weights, config, args.dtype)
-    if config.get("tie_word_embeddings"):
-        _tie_head(weights)
-    _cast(weights, dtype, is_chosen=bool(args.dtype))
-    if adapter:
+    # 2. Choose what to write: an adapter, or the whole model.
+    require_known_method(model.state)
+    if has_adapter(model.state) or find(header_of(model.state), (LIBRARY,)) == PEFT:
+        config = _keep_config(companions, ADAPTER_CONFIG)
+        weights = _adapter(model, state, config, folder if kind == "Trainer" else None)
         # PEFT reads no index.
-        layout = hub_layout(weights, _ADAPTER_NAME, sys.maxsize)
+        filename, max_shard_size = _ADAPTER_NAME, sys.maxsize
     else:
-        layout = hub_layout(
-            weights, _DIFFUSERS_NAME if "_diffusers_version" in config else SAFE_WEIGHTS_NAME, max_shard_size
-        )
-    if dtype and "model_type" in config:
-        companions[CONFIG] = with_dtype(config, dtype_name(dtype))
+        config = _config_of_model(model, state, companions, is_chosen=bool(args.config))
+        weights = _stored_weights(bare_weights(model.state), keep_ties=True)
+        if config.get("tie_word_embeddings"):
+            _tie_head(weights)
+        filename = _DIFFUSERS_NAME if "_diffusers_version" in config else SAFE_WEIGHTS_NAME
+    if dtype := choose_dtype(weights, config, args.dtype, may_have_masters=kind not in _FINISHED_KINDS):
+        weights = cast(weights, dtype, may_round=bool(args.dtype))
+        if "model_type" in config:
+            companions[CONFIG] = with_dtype(config, dtype_name(dtype))
 
-    # 3. Write them. A folder is not loadable until it has the whole of its index, or of its only file of weights.
+    # 3. Write the files. A folder is not loadable until it has the whole of its index, or of its only file of weights.
+    layout = hub_layout(weights, filename, max_shard_size)
     files = {name: _whole(contents) for name, contents in companions.items()}
     for filename, names in layout.files.items():
         files[filename] = serialize_plain({name: weights[name] for name in names})
     if layout.index_file:
         files[layout.index_file[0]] = _whole(layout.index_file[1])
     _require_room(out, files)
+    _check_pickles([] if kind == OWN else _pickled_weights(source))
     _write_all_or_nothing(out, files)
 
-    what = f"{show(model.path)!r} of {folder}" if model.path else folder
+    what = f"{show(model.path)!r} of {source}" if model.path else source
     tensors = counted(len(weights) - len(layout.aliases), "tensor") + (f" in {dtype_name(dtype)}" if dtype else "")
     say(f"Exported {what} to {out}: {tensors}, {in_units(sum(file.size for file in files.values()))}.")
+    if kind == OWN and folder != source:
+        say(f"The save is that of {folder.name}.")
+    if companions:
+        say(f"Copied {', '.join(companions)}.")
     for alias, name in layout.aliases.items():
         say(f"{alias!r} is tied to {name!r}, and is stored under that name only.")
     return SUCCESS
 
 
-def _adapter_in(model: Entry, state: Any, config: Mapping[str, Any]) -> dict[str, Any] | None:
-    weights = bare_weights(model)
-    optimizers = [entry.state for entry in entries_of(state) if entry.kind == OPTIMIZER]
-    trained = {name for each in optimizers for group in each["param_groups"] for name in group.get("params", ())}
-    if (adapter := adapter_weights(weights, trained, config)) is not None:
-        return adapter
-    # In a file that PEFT has written, the weights already have the right names.
-    return weights if find(header_of(model.state), (LIBRARY,)) == PEFT else None
+def _folder_of(model: Entry, source: Location) -> Location:
+    """Where another tool has put the model's config. A named adapter, or a part of a pipeline, has a folder of its own."""
+    if source.is_file():
+        return source.parent
+    name = find(header_of(model.state), (ADAPTER,)) or show(model.path)
+    # The name comes from the checkpoint, so it counts only if the folder has an entry that is called just that.
+    return source / name if name in source.names() else source
+
+
+def _keep_config(companions: dict[str, bytes], name: str) -> dict[str, Any]:
+    """The config `name`. The other kind is dropped, or its library would look for its own weights in the folder."""
+    companions.pop(CONFIG if name == ADAPTER_CONFIG else ADAPTER_CONFIG, None)
+    if name not in companions:
+        warn(
+            f"The checkpoint has no {name}, which `from_pretrained` needs. Name a folder that has one with `--config`."
+        )
+    return parsed(companions, name)
+
+
+def _config_of_model(model: Entry, state: Any, companions: dict[str, bytes], is_chosen: bool) -> dict[str, Any]:
+    if find(state, (HEADER, TRAINABLE_ONLY, show(model.path))):
+        warn(
+            "The model was saved with `trainable_only=True`, and lacks its frozen parameters. The export gets no config, "
+            "with which `from_pretrained` would give them random values. Load it over the weights that the run began with."
+        )
+        companions.clear()
+        return {}
+    if CONFIG in companions and not is_chosen and model.path[:1] == ("models",) and len(state["models"]) > 1:
+        warn(f"The checkpoint has several models and one {CONFIG}. If that is another model's, use `--config`.")
+    return _keep_config(companions, CONFIG)
+
+
+def _adapter(model: Entry, state: Any, config: Mapping[str, Any], beside: Location | None) -> dict[str, StoredTensor]:
+    """`beside` is a folder in which PEFT itself may have saved the adapter at the same step."""
+    weights = bare_weights(model.state)
+    if has_adapter(weights):
+        # DeepSpeed's files have the adapter's masters, and only PEFT's have the frozen embeddings that it may need.
+        by_peft = read_hub(beside) if beside and beside.glob("adapter_model.*") else None
+        adapter = adapter_weights(weights, stepped_parameters(state), config, by_peft)
+        if left_out := len(weights) - len(adapter):
+            say(f"Only one adapter is exported, and not the model's other {counted(left_out, 'tensor')}.")
+        weights = {**(by_peft or {}), **adapter}
+    if model.path[:1] == ("models",) and (others := find(state, ("adapters",))):
+        say(f"To export another adapter, pass one of these as `--key`: {', '.join(f'adapters/{n}' for n in others)}.")
+    return _stored_weights(weights, keep_ties=False)
 
 
 def _stored_weights(weights: Mapping[str, Any], keep_ties: bool) -> dict[str, StoredTensor]:
@@ -153,28 +193,21 @@ def _tie_head(weights: dict[str, StoredTensor]) -> None:
                 return
 
 
-def _choose_dtype(
-    weights: Mapping[str, StoredTensor], config: Mapping[str, Any], asked: str | None
-) -> torch.dtype | None:
-    """The dtype for the floating-point weights, or `None` to leave each as it is."""
-    dtypes = {tensor.dtype for tensor in weights.values() if tensor.dtype.is_floating_point}
-    has_float8 = any(dtype.itemsize == 1 for dtype in dtypes)
-    if has_float8 or config.get("quantization_config") or any(map(_QUANTIZATION_STATE.fullmatch, weights)):
-        if asked:
-            raise ValueError("The weights are quantized, and a cast would spoil their scales. Leave out `--dtype`.")
-        return None
-    if asked:
-        return getattr(torch, asked)
-    # A job in mixed precision has fp32 masters of the trained weights, beside frozen weights and buffers in 16 bits.
-    return reduce(torch.promote_types, usual) if (usual := dtypes & _USUAL_DTYPES) else None
+def _pickled_weights(source: Location) -> list[Location]:
+    """The files from `torch.save` that the weights of another tool's checkpoint may come from."""
+    if source.is_file():
+        return [source]
+    latest = source / "latest"
+    tag = latest.read_bytes().decode(errors="replace").strip() if latest.is_file() else None
+    engines = [source / name for name in source.names() if name == tag or name.startswith("pytorch_model")]
+    return source.glob("*model*.bin") + [file for folder in (source, *engines) for file in folder.glob("*_states.pt")]
 
 
-def _cast(weights: Mapping[str, StoredTensor], dtype: torch.dtype | None, is_chosen: bool) -> None:
-    """float64 is narrowed only to a `dtype` that the user has chosen."""
-    for tensor in weights.values():
-        if dtype and (tensor.dtype in _USUAL_DTYPES or (is_chosen and tensor.dtype.is_floating_point)):
-            # Reading a `StoredTensor` copies its pieces into a tensor of its dtype.
-            tensor.dtype = dtype
+def _check_pickles(paths: list[Location]) -> None:
+    """`torch.load` does not compare their checksums, and in the exported files the damage could never be found again."""
+    with progress_bar("Checking the checkpoint", (path.open().size for path in paths)) as advance:
+        for path in paths:
+            check_archive(path, advance)
 
 
 def _whole(contents: bytes) -> Serialized:
@@ -187,17 +220,18 @@ def _require_room(out: Location, names: Iterable[str]) -> None:
     if find_saves(out):
         raise ValueError(f"{out} has the saves of a training run. Export to a folder of its own.")
     for name in out.names():
-        if name in names or _WEIGHTS_FILE.fullmatch(name):
+        # A config that is there already would keep its dtype, and may be of another library.
+        if name in (*names, CONFIG, ADAPTER_CONFIG) or _WEIGHTS_FILE.fullmatch(name):
             raise ValueError(f"{out} already has {name}, and nothing is replaced. Export to another folder.")
 
 
 def _write_all_or_nothing(out: Location, files: Mapping[str, Serialized]) -> None:
-    out.make_folder()
     begun = []
     try:
         with progress_bar("Exporting", (file.size for file in files.values())) as advance:
             for name, file in files.items():
                 begun.append(out / name)
+                begun[-1].parent.make_folder()
                 begun[-1].write(_reporting(file.chunks, advance), file.size)
         out.sync()
     except BaseException as error:

@@ -21,7 +21,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..files.read import read
+from ..errors import DamagedCheckpointError
 from ..files.storage import locate
 from ..format.layout import HEADER, Path, show
 from ..format.stored import TENSOR_TYPES
@@ -31,6 +31,7 @@ from .contents import (
     OPTIMIZER,
     OTHER,
     PER_PROCESS,
+    UNREADABLE,
     Entry,
     children,
     dtype_name,
@@ -39,8 +40,8 @@ from .contents import (
     size_of,
     tensors_in,
 )
-from .saves import find_saves, opened_folder
-from .terminal import SUCCESS, abridged, in_units, print_table, say
+from .saves import OWN, find_saves, open_checkpoint, opened_folder
+from .terminal import SUCCESS, abridged, in_units, print_table, say, warn
 
 
 _VALUES_SHOWN = 40
@@ -48,15 +49,22 @@ _VALUES_SHOWN = 40
 
 def run(args: argparse.Namespace) -> int:
     root = locate(args.path)
-    kind, state = read(args.path, None, not args.trust_pickles)
-    saves = find_saves(root) if kind == "write_state_dict" else []
+    saves = find_saves(root)
+    listing = [{"folder": save.folder.name, "status": save.status, "files": len(save.files)} for save in saves]
+    try:
+        kind, state = open_checkpoint(args.path, args.trust_pickles)
+    except DamagedCheckpointError:
+        # This is when a user most needs to know which other saves there are.
+        if len(saves) > 1 and not args.json:
+            _print_saves(listing)
+        raise
     entries = entries_of(state)
     report = {
-        "path": str(opened_folder(root, saves)),
+        "path": str(opened_folder(root, saves) if kind == OWN else root),
         "kind": kind,
         "num_processes": _as_json(find(state, (HEADER, "num_processes"))),
         **_totals(state),
-        "saves": [{"folder": save.folder.name, "status": save.status, "files": len(save.files)} for save in saves],
+        "saves": listing,
         "targets": [
             {"key": show(entry.path), "kind": entry.kind, **_totals(entry.state)}
             for entry in entries
@@ -71,6 +79,9 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2), flush=True)
     else:
         _print_report(report)
+    for entry in entries:
+        if entry.kind == UNREADABLE:
+            warn(f"{show(entry.path)}: {entry.state.reason}")
     return SUCCESS
 
 
@@ -105,7 +116,7 @@ def _plain_values(entry: Entry) -> Iterator[tuple[Path, Any]]:
         for i, group in (children(entry.state["param_groups"]) or {}).items():
             for option in ("lr", "weight_decay"):
                 yield from _leaves(find(group, (option,)), (*entry.path, "param_groups", i, option))
-    elif entry.kind not in (PER_PROCESS, NOT_RESHARDABLE):
+    elif entry.kind not in (PER_PROCESS, NOT_RESHARDABLE, UNREADABLE):
         yield from _leaves(entry.state, entry.path)
 
 
@@ -129,6 +140,10 @@ def _as_json(value: Any) -> Any:
     return list(map(_as_json, items.values()))
 
 
+def _print_saves(saves: list[dict[str, Any]]) -> None:
+    print_table(("Save", "Status", "Files"), [(save["folder"], save["status"], str(save["files"])) for save in saves])
+
+
 def _print_report(report: Mapping[str, Any]) -> None:
     say(f"Checkpoint: {report['path']}")
     say(f"Kind:       {report['kind']}")
@@ -136,9 +151,7 @@ def _print_report(report: Mapping[str, Any]) -> None:
         say(f"Processes:  {report['num_processes']}")
     say(f"Size:       {in_units(report['bytes'])}")
     say()
-    print_table(
-        ("Save", "Status", "Files"), [(save["folder"], save["status"], str(save["files"])) for save in report["saves"]]
-    )
+    _print_saves(report["saves"])
     print_table(
         ("Key", "Kind", "Tensors", "Elements", "Size", "Dtypes"),
         [

@@ -11,27 +11,40 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Lists the saves from `write_state_dict` that a folder has, itself and in its `step_<n>` folders."""
+"""Opens a checkpoint for a command, and lists the saves from `write_state_dict` in a folder and its `step_<n>` folders."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from ..errors import DamagedCheckpointError
+from ..files.folder import DAMAGED as DAMAGE_NOTE
 from ..files.folder import Listing
 from ..files.own import newest_save
-from ..files.storage import Location
+from ..files.read import Opened, read
+from ..files.storage import Location, locate
 
 
+# The kind that `read` gives to our own folders.
+OWN = "write_state_dict"
 COMPLETE, UNFINISHED, DAMAGED = "complete", "unfinished", "damaged"
 
 
 class FoundSave(NamedTuple):
     folder: Location
-    # As far as the names of the files tell.
+    # As far as the names in the folder tell.
     status: str
     # The data files of a complete save.
     files: list[Location]
+
+
+def open_checkpoint(path: str, trust_pickles: bool) -> Opened:
+    try:
+        return read(path, None, weights_only=not trust_pickles)
+    except FileNotFoundError as error:
+        raise ValueError(
+            f"{path}: {error.strerror}." if locate(path).exists() else f"{path} does not exist."
+        ) from None
 
 
 def find_saves(root: Location) -> list[FoundSave]:
@@ -47,7 +60,9 @@ def find_saves(root: Location) -> list[FoundSave]:
             continue
         if save:
             parts = save.finished.values()
-            status = COMPLETE if all(part.has_data for part in parts) else DAMAGED
+            # `Checkpointer` marks a step whose save did not load, and a read passes over such a step.
+            is_marked = folder != root and (folder / DAMAGE_NOTE).exists()
+            status = COMPLETE if all(part.has_data for part in parts) and not is_marked else DAMAGED
             found.append(FoundSave(folder, status, [folder / part.name for part in parts]))
         elif Listing(folder).parts:
             found.append(FoundSave(folder, UNFINISHED, []))

@@ -22,6 +22,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -45,15 +46,16 @@ def say(line: str = "", file: TextIO | None = None) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], limit: int | None = None) -> None:
-    """Print the first `limit` of `rows` in columns, and an empty line. With no rows, print nothing."""
+    """Print `rows` in columns, and an empty line. A terminal gets the first `limit`, and a pipe or a file all."""
     if not rows:
         return
+    limit = limit if sys.stdout.isatty() else None
     cells = [[printable(cell) for cell in row] for row in (headers, *rows[:limit])]
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in (cells[0], ["-" * width for width in widths], *cells[1:]):
         say("  ".join(map(str.ljust, row, widths)).rstrip())
     if limit is not None and len(rows) > limit:
-        say(f"... and {len(rows) - limit:,} more")
+        say(f"... and {len(rows) - limit:,} more, which are printed if the output goes to a pipe or a file.")
     say()
 
 
@@ -77,23 +79,35 @@ def abridged(text: str, width: int) -> str:
 
 
 def one_line(message: object) -> str:
-    """A message of the library's, which was written for Python programs, as a command shows it."""
-    return " ".join(str(message).splitlines()).replace("`weights_only=False`", "`--trust-pickles`")
+    """A message of the library's, which was written for training scripts, as a command shows it."""
+    text = " ".join(str(message).splitlines()).replace("`weights_only=False`", "`--trust-pickles`")
+    # The first is advice for a job, and the second a page of torch's on how to call `torch.load`.
+    return re.sub(r" To start afresh, [^.]*\.$| Weights only load failed\..*", "", text)
 
 
-class _WarningHandler(logging.Handler):
+def error_line(error: Exception) -> str:
+    return one_line(error if isinstance(error, (ValueError, OSError)) else f"{type(error).__name__}: {error}")
+
+
+def warn(message: object, *_: object) -> None:
+    say(f"warning: {one_line(message)}", sys.stderr)
+
+
+class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warnings.warn(record.getMessage())
+        # That module logs "nothing has been saved" for scripts that swallow the error. A command prints the error.
+        if not record.name.endswith(".files.read"):
+            warn(record.getMessage())
 
 
 def exit_status_of(command: Callable[[], int]) -> int:
-    """Run `command`. If it fails, print its error as one line. Otherwise print a line for each of its warnings."""
-    # The readers log some warnings, which Python would print as they are.
-    logger, handler = logging.getLogger("accelerate"), _WarningHandler(logging.WARNING)
+    """Run `command`, with one line for each warning and log message, and for its error if it fails."""
+    logger, handler = logging.getLogger("accelerate"), _LogHandler(logging.WARNING)
     logger.addHandler(handler)
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            status = command()
+        with warnings.catch_warnings():
+            warnings.showwarning = warn  # type: ignore[assignment]
+            return command()
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
@@ -102,11 +116,7 @@ def exit_status_of(command: Callable[[], int]) -> int:
         return _PIPE_CLOSED
     except Exception as error:
         # An error that got past this would end Python with the status 1, which here means a finding.
-        is_worded = isinstance(error, (ValueError, OSError))
-        say(f"error: {one_line(error if is_worded else f'{type(error).__name__}: {error}')}", sys.stderr)
+        say(f"error: {error_line(error)}", sys.stderr)
         return FINDING if isinstance(error, DamagedCheckpointError) else FAILURE
     finally:
         logger.removeHandler(handler)
-    for message in dict.fromkeys(one_line(each.message) for each in caught):
-        say(f"warning: {message}", sys.stderr)
-    return status

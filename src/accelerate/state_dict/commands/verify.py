@@ -22,64 +22,89 @@ compare those. Any other file is read to its end, and is named as not checked.
 from __future__ import annotations
 
 import argparse
+import json
 import zipfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..errors import DamagedCheckpointError
 from ..files.blocks import BlockFile, blocks_of
+from ..files.folder import Listing
 from ..files.hub import is_index
 from ..files.progress import progress_bar
-from ..files.read import read
 from ..files.single import read_safetensors, reading
 from ..files.storage import Location, locate
+from ..format.layout import show
 from ..format.stored import StoredTensor
 from ..geometry.extents import FileViews
-from .contents import tensors_in
-from .saves import UNFINISHED, find_saves
-from .terminal import FINDING, SUCCESS, counted, in_units, one_line, say
+from .config import is_companion
+from .contents import UNREADABLE, entries_of, tensors_in
+from .saves import DAMAGED, OWN, UNFINISHED, FoundSave, find_saves, open_checkpoint
+from .terminal import FAILURE, FINDING, SUCCESS, counted, error_line, in_units, one_line, say
 
 
-# How the names of the files that hold state end, in every format that can be read.
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp")
-_BLOCKS_AT_A_TIME, _BYTES_AT_A_TIME, _FILES_SHOWN = 64, 16 << 20, 5
+_BLOCKS_AT_A_TIME, _BYTES_AT_A_TIME, _FILES_SHOWN = 64, 1 << 20, 5
+# Deeper than any format goes. The limit ends a loop of links.
+_MAX_DEPTH = 6
 
 
 def run(args: argparse.Namespace) -> int:
     root = locate(args.path)
-    saves = find_saves(root)
+    saves = {save.folder: save for save in find_saves(root)}
     # A job falls back on an older save if the newest is damaged, so each of them counts.
-    finished = {save.folder: save.files for save in saves if save.status != UNFINISHED}
-    status = SUCCESS
-    for path in finished or [root]:
-        try:
-            _open(path, args.trust_pickles)
-            _check_files(path, finished.get(path) or _files_of(path))
-        except DamagedCheckpointError as error:
-            say(f"{path}: DAMAGED. {one_line(error)}")
-            status = FINDING
-    for save in saves:
-        if save.status == UNFINISHED:
-            say(f"{save.folder}: not checked, since this save was not finished.")
-    return status
+    steps = [step for step in Listing(root).step_folders() if step.names()] if root.is_dir() else []
+    if not steps:
+        return _verify(root, saves.get(root), args.trust_pickles)
+    statuses = {SUCCESS}
+    for path in (*steps, root):
+        save = saves.get(path)
+        if path != root and save and save.status == UNFINISHED:
+            say(f"{path}: not checked, since this save was not finished.")
+        # After damage in a step, opening the folder of the steps would only report that damage again.
+        elif path != root or save or FINDING not in statuses:
+            try:
+                statuses.add(_verify(path, save, args.trust_pickles))
+            except (ValueError, OSError) as error:
+                say(f"{path}: not checked. {error_line(error)}")
+                statuses.add(FAILURE)
+    return FINDING if FINDING in statuses else max(statuses)
 
 
-def _open(path: Location, trust_pickles: bool) -> None:
-    for _, tensor in tensors_in(read(str(path), None, not trust_pickles).state):
-        if isinstance(tensor, StoredTensor):
-            # Some readers look for a piece in its file only when it is asked for.
-            deque(tensor.views.pieces if isinstance(tensor.views, FileViews) else tensor.views, maxlen=0)
+def _verify(path: Location, save: FoundSave | None, trust_pickles: bool) -> int:
+    """`save` is what `path` itself has from `write_state_dict`."""
+    try:
+        kind, state = open_checkpoint(str(path), trust_pickles)
+        if kind == OWN and not save:
+            # What was opened is one of the steps, which has a line of its own.
+            return SUCCESS
+        for _, tensor in tensors_in(state):
+            if isinstance(tensor, StoredTensor):
+                # Some readers look for a piece in its file only when it is asked for.
+                deque(tensor.views.pieces if isinstance(tensor.views, FileViews) else tensor.views, maxlen=0)
+        _check_files(
+            path, save.files if save and save.files else list(_files_in(path.parent if is_index(path) else path))
+        )
+    except DamagedCheckpointError as error:
+        say(f"{path}: DAMAGED. {one_line(error)}")
+        return FINDING
+    for entry in entries_of(state):
+        if entry.kind == UNREADABLE:
+            say(f"  Not checked: whether {show(entry.path)!r} loads. {one_line(entry.state.reason)}")
+    if save and save.status == DAMAGED:
+        say("  But it is marked as damaged, so a resume passes over it.")
+        return FINDING
+    return SUCCESS
 
 
-def _files_of(path: Location) -> list[Location]:
-    """The files of another tool's checkpoint. No format has them deeper than in a folder inside its own."""
-    if is_index(path):
-        path = path.parent
+def _files_in(path: Location, depth: int = 0) -> Iterator[Location]:
+    """All that may belong to another tool's checkpoint. That leaves out hidden files, and steps that are checked apart."""
     if path.is_file():
-        return [path]
-    entries = path.glob("[!.]*")
-    entries += [inner for entry in entries if entry.is_dir() for inner in entry.glob("[!.]*")]
-    return [entry for entry in entries if entry.name.endswith(_SUFFIXES) and entry.is_file()]
+        yield path
+    elif depth < _MAX_DEPTH:
+        steps = [] if depth else Listing(path).step_folders()
+        for entry in path.glob("[!.]*"):
+            if entry not in steps:
+                yield from _files_in(entry, depth + 1)
 
 
 def _check_files(checkpoint: Location, paths: list[Location]) -> None:
@@ -87,12 +112,15 @@ def _check_files(checkpoint: Location, paths: list[Location]) -> None:
     files = {path: path.open() for path in paths}
     sizes = [file.size for file in files.values()]
     with progress_bar("Verifying", sizes) as advance:
-        unchecked = [path.name for path, file in files.items() if not _check_file(path, file, advance)]
+        unchecked = [path for path, file in files.items() if not _check_file(path, file, advance)]
     amount = f"{counted(len(files), 'file')}, {in_units(sum(sizes))}"
     if not unchecked:
         say(f"{checkpoint}: OK. Every checksum matches ({amount}).")
         return
-    names = ", ".join(unchecked[:_FILES_SHOWN]) + (", ..." if len(unchecked) > _FILES_SHOWN else "")
+    unchecked.sort(key=lambda path: -files[path].size)
+    names = ", ".join(path.name for path in unchecked[:_FILES_SHOWN]) + (
+        ", ..." if len(unchecked) > _FILES_SHOWN else ""
+    )
     say(f"{checkpoint}: no damage found ({amount}).")
     say(f"  Not checked: the values in {counted(len(unchecked), 'file')} with no checksums to compare ({names}).")
 
@@ -100,11 +128,11 @@ def _check_files(checkpoint: Location, paths: list[Location]) -> None:
 def _check_file(path: Location, file: BlockFile, advance: Callable[[int], object]) -> bool:
     """Read all of `file`, and return whether it has checksums."""
     with reading(path):
-        start = bytes(file.read(0, 9))
-        # A `.distcp` file begins like an archive too, but is many of them in a row.
-        if start.startswith(b"PK\3\4") and not path.name.endswith(".distcp") and _check_archive(path, advance):
+        if check_archive(path, advance):
             return True
-        if start[8:] == b"{":
+        if path.name.endswith(".json") and is_companion(path.name):
+            json.loads(path.read_bytes())
+        elif path.name.endswith(".safetensors") and bytes(file.read(0, 9))[8:] == b"{":
             # The header says whether the file has checksums, which every later read then compares.
             read_safetensors(file)
         blocks = blocks_of(0, file.end)
@@ -114,8 +142,12 @@ def _check_file(path: Location, file: BlockFile, advance: Callable[[int], object
         return file.has_checksums
 
 
-def _check_archive(path: Location, advance: Callable[[int], object]) -> bool:
-    with path.on_disk() as name, zipfile.ZipFile(name) as archive:
+def check_archive(path: Location, advance: Callable[[int], object]) -> bool:
+    """If `path` is from `torch.save` and has checksums, compare them and return `True`."""
+    # A `.distcp` file begins like an archive too, but is many of them in a row.
+    if bytes(path.open().read(0, 4)) != b"PK\3\4" or path.name.endswith(".distcp"):
+        return False
+    with reading(path), path.on_disk() as name, zipfile.ZipFile(name) as archive:
         # After `torch.serialization.set_crc32_options(False)`, torch writes the same placeholder for every checksum.
         if len({record.CRC for record in archive.infolist() if record.file_size}) < 2:
             return False

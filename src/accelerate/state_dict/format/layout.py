@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 # its gradients would resume without them, so it has to refuse that state. It can still load any other.
 GRADIENTS_VERSION = 2
 HEADER = "_accelerate"
-# In a header: the models in this state were taken without their frozen parameters, if they have any.
+# In a header: by their paths, the models of which `trainable_only=True` has left something out.
 TRAINABLE_ONLY = "trainable_only"
 # Real state nests about 10 deep. The limit also stops a dict that contains itself.
 MAX_DEPTH = 100

@@ -24,7 +24,7 @@ import torch
 from ..collector import collector_paused
 from ..errors import NotReshardableError
 from ..files import job
-from ..format.layout import HEADER, TRAINABLE_ONLY, new_header
+from ..format.layout import HEADER, new_header
 from ..format.non_reshardable import with_advice
 from ..format.placements import as_header, with_header
 from ..format.tree import find
@@ -194,8 +194,6 @@ def _assemble(targets: Targets, parts: Mapping[Target, Described], form: str, ct
             header.setdefault(key, {}).update(entries)
     if ctx.engine.traits.scales_loss:
         header[ENGINE_SCALES_LOSS] = True
-    if ctx.trainable_only:
-        header[TRAINABLE_ONLY] = True
     if not isinstance(targets.tree, Target) or targets.tree.has_header:
         whole.state = {**whole.state, HEADER: {**whole.state.get(HEADER, {}), **header}}
     return whole

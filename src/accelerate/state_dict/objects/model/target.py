@@ -20,7 +20,7 @@ from typing import Any
 
 from torch import nn
 
-from ...format.layout import HEADER
+from ...format.layout import HEADER, TRAINABLE_ONLY, show
 from ...torch_adapter import module_versions
 from ..base import LoadPlan, Section, Target
 from ..context import Described, GetContext, LoadContext
@@ -47,6 +47,8 @@ class ModelTarget(Target):
         leaves = {name: cast[weight] if cast else weight.leaf for name, weight in live.weights.items()}
         described = ctx.describe({name: v for name, v in live.entries.items() if name not in leaves}, self.path)
         described.state = {name: leaves[name] if name in leaves else described.state[name] for name in live.entries}
+        if len(live.entries) < len(live.keys):
+            described.header[TRAINABLE_ONLY] = {show(self.path): True}
         return described
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
