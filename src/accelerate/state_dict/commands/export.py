@@ -38,6 +38,7 @@ from ..format.layout import HEADER, TRAINABLE_ONLY, show
 from ..format.placements import header_of
 from ..format.stored import ADAPTER, LIBRARY, PEFT, TENSOR_TYPES, StoredTensor
 from ..format.tree import find, is_subclass
+from ..transport.heap import trim_heap
 from .adapter import adapter_weights, has_adapter, require_known_method
 from .config import ADAPTER_CONFIG, CONFIG, companion_files, parsed, with_dtype
 from .contents import (
@@ -62,6 +63,7 @@ _WEIGHTS_FILE = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model(-\d+-of-\d+)
 # The kinds of checkpoint whose weights have the dtypes that the model is meant to have.
 _FINISHED_KINDS = ("save_pretrained", "diffusers pipeline")
 _HEAD = "lm_head.weight"
+_TRIM_BYTES = 1 << 20
 
 
 def run(args: argparse.Namespace) -> int:
@@ -246,3 +248,6 @@ def _reporting(chunks: Iterator[memoryview], advance: Callable[[int], object]) -
     for chunk in chunks:
         yield chunk
         advance(len(chunk))
+        if len(chunk) >= _TRIM_BYTES:
+            # The C library keeps the memory of freed tensors, and often cannot fit the next tensor into it.
+            trim_heap()
