@@ -167,6 +167,8 @@ def base_model_under_adapters(folder):
         ((read_state_dict(folder / "run")["models"][0], model), {}),
     ]:
         assert_raises_everywhere(ValueError, message, accelerator.load_from_state_dict, *arguments, **options)
+    with pytest.raises(ValueError, match="would replace .*modules_to_save.* has been trained or loaded"):
+        load(folder / "base", randomized(model))
     for options in ({"use_dora": True}, {"init_lora_weights": "pissa"}, {"trainable_token_indices": [1]}):
         with pytest.raises(ValueError, match="Load the base model first"):
             load(folder / "base", wrapped(llama(1), **options), strict=False)
@@ -195,6 +197,9 @@ def adapters_of_each_kind(folder):
                 assert_same(logits(model), logits(saved))
     with pytest.raises(ValueError, match="o_proj.lora_A.default.weight: is missing"):
         load(folder / "pickle", adapted(2, False, target_modules=["q_proj", "v_proj", "o_proj"]).requires_grad_(False))
+
+    with pytest.raises(ValueError, match="`init_lora_weights=True`, and this one has pissa"):
+        load(folder / "pickle", adapted(2, False, init_lora_weights="pissa"))
 
     saved = adapted(1, False)
     saved.get_input_embeddings().weight.data.normal_()
@@ -246,8 +251,10 @@ def distributed_checkpoint(folder):
     assert len(list(folder.glob("shards/shard-*"))) == 2
     load(folder / "shards", model := llama(1))
     assert_same(model.state_dict(), saved.state_dict())
-    on_main(lambda: min(folder.glob("shards/shard-*")).unlink())
-    refused(folder / "shards", "shard-* files is missing")
+    for path in sorted(folder.glob("shards/shard-*")):
+        on_main(path.rename, folder / "lost")
+        refused(folder / "shards", "shard-* files is missing")
+        on_main((folder / "lost").rename, path)
 
 
 def unet(seed, adapter=None):
@@ -324,6 +331,15 @@ def hooks_of_diffusers(folder):
 
     average = EMAModel(model.parameters(), model_cls=type(model), model_config=model.config)
     average.save_pretrained(folder / "ema" / "unet_ema")
+    # Here the model's own file stays, and the other folder is only an export.
+    accelerator = job(model)
+    accelerator.save_state(folder / "ema")
+    model.save_pretrained(folder / "ema" / "unet")
+    with pytest.raises(ValueError, match="unet_ema: is in the state, but not here"):
+        accelerator.load_from_state_dict(state := read_state_dict(folder / "ema"))
+    del state["unet_ema"]
+    assert warnings_of(accelerator.load_from_state_dict, state)[0].skipped_keys == ["unet"]
+    (folder / "ema" / "model.safetensors").unlink()
     state, expected = saved("ema", lambda path: model.save_pretrained(path / "unet"), model)
     with pytest.raises(ValueError, match="unet_ema: is in the state, but not here"):
         job(unet(1)).load_from_state_dict(state)

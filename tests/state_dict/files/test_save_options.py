@@ -36,6 +36,7 @@ from accelerate.utils import (
     save_fsdp_optimizer,
     write_state_dict,
 )
+from accelerate.utils.other import TORCH_SAFE_GLOBALS
 
 from ..checks import Box, assert_raises_everywhere, warnings_of
 from ..harness import (
@@ -71,11 +72,28 @@ def test_a_foreign_object_blocks_only_itself(tmp_path):
         for key in foreign:
             with pytest.raises(ValueError, match="file.pt: it holds a `(argparse|collections).*weights_only=False"):
                 use(state[key])
+    for use in (bool, len, lambda entry: entry == 1, lambda entry: entry.rate):
+        with pytest.raises((ValueError, AttributeError), match="file.pt: it holds a `argparse.Namespace`"):
+            use(state["args"])
     assert read_state_dict(path, weights_only=False)["args"].rate == 1
+    torch.save({"history": collections.deque([1.0])}, path)
+    refused(path, path, "collections.deque")
     # Nothing can stand in for these.
     for value in (argparse.Namespace(), {"counts": collections.defaultdict(int, a=1)}, {range(2): 1}):
         torch.save(value, path)
         refused(path, path, "weights_only=False")
+
+
+@pytest.mark.parametrize("allowed", [[], TORCH_SAFE_GLOBALS])
+def test_numpy_values(tmp_path, allowed):
+    arrays = [np.arange(6.0).reshape(2, 3).T, np.arange(3, dtype=">u2"), np.zeros(0), np.array(True), np.float16(2)]
+    torch.save(arrays, tmp_path / "file.pt")
+    with torch.serialization.safe_globals(allowed):
+        read = read_state_dict(tmp_path / "file.pt")
+    for ours, theirs in zip(read, arrays, strict=True):
+        assert type(ours) is type(theirs) and ours.dtype.name == theirs.dtype.name and np.array_equal(ours, theirs)
+    torch.save([np.array([None])], tmp_path / "file.pt")
+    refused(tmp_path / "file.pt", "weights_only=False")
 
 
 @pytest.mark.parametrize("has_crcs", [True, False])
@@ -200,6 +218,9 @@ def save_with_a_foreign_object(folder):
         assert_raises_everywhere(ValueError, "custom_checkpoint_1.pkl.*argparse.Namespace", load, state, strict=strict)
     load(state, {"models": [job.model], "optimizers": [job.optimizer]})
     assert_same(job.accelerator.get_state_dict(job.model, all_processes=True), expected)
+
+    result, cautions = warnings_of(load, {**state["custom"][1], "step": 1}, {"args": None, "step": 0})
+    assert result.skipped_keys == ["args"] and "argparse.Namespace" in cautions
 
     # What is missing is not blamed on the optimizer.
     message = assert_raises_everywhere(

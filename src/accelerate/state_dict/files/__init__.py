@@ -91,7 +91,7 @@ def read_state_dict(path: str | os.PathLike[str], *, form: str | None = None, we
 
             - A folder from [`~utils.write_state_dict`], or a folder of those that are named `step_<n>`
             - A safetensors file, or a file from `torch.save`
-            - A folder from [`Accelerator.save_model`], or from the `save_pretrained` of transformers or PEFT
+            - A folder from [`Accelerator.save_model`], or from the `save_pretrained` of transformers, diffusers or PEFT
             - A folder from [`Accelerator.save_state`], DeepSpeed's `save_checkpoint` or `torch.distributed.checkpoint`
             - A `checkpoint-<step>` folder from the `Trainer` of transformers
         form (`str`, *optional*):

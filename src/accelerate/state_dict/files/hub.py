@@ -44,7 +44,7 @@ _SINGLE = re.compile(r"(?P<stem>\w+)(\.(?P<variant>.+))?\.(?P<format>safetensors
 # Earlier releases of diffusers put the variant before "index".
 _INDEX = re.compile(r"(?P<stem>\w+)\.(?P<format>safetensors|bin)(\.(?P<old>.+))?\.index(\.(?P<variant>.+))?\.json")
 _NUMBERED = re.compile(r"-\d{5}-of-\d{5}")
-_SCALING_OPTIONS = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
+_SCALING_OPTIONS = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling", "init_lora_weights")
 INDEX_SUFFIX = ".index.json"
 
 
@@ -58,7 +58,8 @@ def read_hub(folder: Location) -> Any:
             raise unreadable(
                 folder, f"{weights.name} and {shards[0].name} are from different saves. Remove the older files."
             )
-        return with_header(read_hub_shards(folder), {LIBRARY: TRANSFORMERS})
+        vocab_size = read_config(folder / "config.json").get("vocab_size")
+        return with_header(read_hub_shards(folder, vocab_size), {LIBRARY: TRANSFORMERS})
     # Repositories of diffusers often have a LoRA as an extra beside the model.
     path = weights or adapter or _find(folder, _ADAPTERS[1:])
     return read_weights(path) if path else None
@@ -98,15 +99,14 @@ def read_config(path: Location) -> dict[str, Any]:
 
 
 def _scaling(path: Location) -> dict[str, Any]:
-    """The options that scale the adapter in `path`."""
+    """The options on which the effect of the adapter's weights in `path` depends."""
     with reading(path):
         if path.name == "pytorch_lora_weights.safetensors":
-            # A pipeline puts the name of its component before each option.
-            saved = json.loads(read_header(path.open())[1].get("lora_adapter_metadata", "{}"))
-            options = {key.rpartition(".")[2]: value for key, value in saved.items()}
+            options = json.loads(read_header(path.open())[1].get("lora_adapter_metadata", "{}"))
         else:
             options = read_config(path.parent / "adapter_config.json")
-    return {key: options[key] for key in _SCALING_OPTIONS if options.get(key) is not None}
+    # A pipeline puts the name of its component before each option.
+    return {k: v for k, v in options.items() if k.rpartition(".")[2] in _SCALING_OPTIONS and v is not None}
 
 
 def _find(folder: Location, stems: tuple[str, ...]) -> Location | None:

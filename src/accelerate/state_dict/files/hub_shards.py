@@ -37,7 +37,7 @@ from .storage import Location
 SHARD_FILES = "shard-?????-model-?????-of-?????.safetensors"
 
 
-def read_hub_shards(folder: Location) -> dict[str, Any]:
+def read_hub_shards(folder: Location, vocab_size: int | None) -> dict[str, Any]:
     pieces: dict[str, dict[Box, Extent]] = defaultdict(dict)
     for path in folder.glob(SHARD_FILES):
         require_file(path)
@@ -46,7 +46,15 @@ def read_hub_shards(folder: Location) -> dict[str, Any]:
             places = json.loads(metadata["DCP_SHARDING_INFO"])
             for name, extent in find_tensors(file, entries, data_start).items():
                 pieces[name][tuple(places[name]["saved_offsets"]), tuple(extent.shape)] = extent
-    return {name: _joined(name, found, folder) for name, found in pieces.items()}
+    state = {name: _joined(name, found, folder) for name, found in pieces.items()}
+    # Without the last process's files, the tensors only look smaller. The config has the true size of a few.
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        if vocab_size and name in state and state[name].shape[0] < vocab_size:
+            why = (
+                f"{name!r} has fewer rows than the config's `vocab_size`, so the last of its shard-* files is missing."
+            )
+            raise damaged(folder, why)
+    return state
 
 
 def _joined(name: str, pieces: dict[Box, Extent], folder: Location) -> Any:

@@ -23,6 +23,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -32,10 +33,10 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from ...utils.other import TORCH_SAFE_GLOBALS
 from ...utils.versions import is_torch_version
 from ..format.stored import UnreadableEntry
 from ..format.tree import rebuild
+from .numpy_pickles import DTYPE_CLASSES, REPLACEMENTS, Unfinished
 
 
 # Set for the whole of one `read_state_dict`, whose readers open pickles in many places.
@@ -43,20 +44,6 @@ _weights_only: ContextVar[bool] = ContextVar("weights_only", default=True)
 _TRUST = "If you trust whoever made this checkpoint, pass `weights_only=False`."
 # Python 3.11.0 to 3.11.4 pickle an enum's member as a call of this.
 ENUM_MEMBER = "builtins.getattr"
-
-
-def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
-    # Unlike NumPy's own function, `frombuffer` refuses a dtype that holds objects.
-    return np.frombuffer(data, dtype)[0]
-
-
-# NumPy's arrays and scalars of numbers, as in a generator's state or a best score. NumPy 2 has renamed `core`.
-_NUMPY = [
-    *TORCH_SAFE_GLOBALS,
-    *{type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]},
-    *((np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
-    *((_numpy_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-]
 
 
 class Stub:
@@ -112,24 +99,28 @@ def load_pickle(file: str | bytes, label: str, allowed: Iterable[Any] = (), mmap
             "It is a pickle, and before torch 2.10 a crafted pickle can run code even with `weights_only=True` "
             f"(CVE-2026-24747). Upgrade torch. {_TRUST}"
         )
-    allowed = [*_NUMPY, *allowed]
+    allowed = [*allowed, *(DTYPE_CLASSES if np.dtype in torch.serialization.get_safe_globals() else ())]
     try:
         with _allowing(allowed):
             return torch.load(_opened(file), map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
-        refusal = NotImplementedError(f"It holds more than tensors and plain values. {_TRUST}\n{error}")
+        # torch's text has terminal codes.
+        details = re.sub(r"\x1b\[\d*m", "", str(error))
+
+    # Try again, with something harmless for each name that torch has refused.
     try:
         with _allowing(allowed):
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(_opened(file))
-        with _allowing([*allowed, *((_stand_in(name, label), name) for name in names)]):
+            names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(_opened(file)))
+        details = f"It names {names}."
+        with _allowing([*allowed, *((REPLACEMENTS.get(name) or _stand_in(name, label), name) for name in names)]):
             state = torch.load(_opened(file), map_location="cpu", weights_only=True, mmap=mmap)
-        state = rebuild(state, _as_entry)
-    except (pickle.UnpicklingError, ValueError, TypeError, AttributeError, RuntimeError):
-        # No stand-in can take the place of a dict's subclass, a key or a part of a tensor.
-        raise refusal from None
-    if isinstance(state, UnreadableEntry):
-        raise refusal
-    return state
+        state = rebuild(state, _finished)
+        if not isinstance(state, UnreadableEntry):
+            return state
+    except (pickle.UnpicklingError, ValueError, TypeError, AttributeError, LookupError, RuntimeError):
+        # No stand-in can take the place of a key, a part of a tensor, or a container such as a `defaultdict`.
+        pass
+    raise NotImplementedError(f"It holds more than tensors and plain values. {_TRUST}\n{details}")
 
 
 def _opened(file: str | bytes) -> str | IO[bytes]:
@@ -161,7 +152,9 @@ def _stand_in(name: str, label: str) -> type[UnreadableEntry]:
     return StandIn
 
 
-def _as_entry(value: Any, _: object) -> Any:
+def _finished(value: Any, _: object) -> Any:
+    if isinstance(value, Unfinished):
+        return value.value
     # A pickle may also hold the class or function itself, without calling it.
     is_stand_in = issubclass(value if isinstance(value, type) else type(value), UnreadableEntry)
     return UnreadableEntry(value.reason) if is_stand_in else value

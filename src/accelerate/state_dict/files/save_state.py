@@ -61,16 +61,17 @@ def read_save_state(folder: Location) -> Any:
 
     models = [engine.model for engine in engines] or models or _plain_models(folder)
     own_schedulers = [engine.scheduler for engine in engines if engine.scheduler is not None]
+    of_hooks, beside_models = _folders_of_hooks(folder, models)
     entries = {
-        **({"models": models} if models else _models_of_hooks(folder)),
-        "optimizers": [engine.optimizer for engine in engines if engine.optimizer] or optimizers,
+        **of_hooks,
+        "optimizers": [engine.optimizer for engine in engines if engine.optimizer is not None] or optimizers,
         "schedulers": own_schedulers + list(map(_read, _numbered(folder, "scheduler{}.bin"))),
         "custom": list(map(_read, _numbered(folder, "custom_checkpoint_{}.pkl"))),
         "scaler": _read(folder / "scaler.pt") if (folder / "scaler.pt").exists() else None,
     }
     processes, generators = _random_states(folder, engines)
     extras = engines[0].extras if engines else {}
-    optional = ["dataloaders", *extras, *(["schedulers"] if own_schedulers else [])]
+    optional = ["dataloaders", *extras, *beside_models, *(["schedulers"] if own_schedulers else [])]
     state = training_state(
         {**entries, **generators, **extras}, processes, optional, bool(engines), len(own_schedulers)
     )
@@ -140,23 +141,26 @@ def _is_of_peft(weights: Any) -> bool:
     return isinstance(weights, dict) and all(str(key).startswith(("base_model.", "prompt_")) for key in weights)
 
 
-def _models_of_hooks(folder: Location) -> dict[str, Any]:
+def _folders_of_hooks(folder: Location, models: list[Any]) -> tuple[dict[str, Any], list[str]]:
     """
-    The entry `models`, where a hook has saved each model into a folder, as the scripts of diffusers do. The weights of a
-    folder that cannot be given a place in that list are an entry of their own, so that no load passes over them.
+    The entry `models`, and one for each other folder of weights, so that no load passes over it in silence. If `models`
+    is empty, a hook has saved each model into a folder, as the scripts of diffusers do. Otherwise such a folder may be
+    only an export, and is listed in the second result, which a load may skip.
     """
     found = read_subfolders(folder)
     # diffusers' `EMAModel` saves a whole model, and adds its own counters to the config.
     names = [name for name in found if "optimization_step" not in read_config(folder / name / "config.json")]
+    if models:
+        return {**found, "models": models}, [name for name in names if name != "models"]
     if len(names) <= 1:
         models = [found.pop(name) for name in names]
-        return {**found, "models": models}
+        return {**found, "models": models}, []
     pops = ", ".join(f"state.pop({name!r})" for name in names)
     why = (
         f"Cannot read {folder}: a hook has saved its models into folders, and no file says in which order they were "
         f"prepared. Set `state['models'] = [{pops}]`, in the order of your call of `prepare`."
     )
-    return {**found, "models": UnreadableEntry(why)}
+    return {**found, "models": UnreadableEntry(why)}, []
 
 
 def _plain_models(folder: Location) -> list[Any]:

@@ -57,7 +57,7 @@ _READ_ELEMENTS = 1 << 22
 class UnreadableEntry:
     """
     Stands for an entry of another tool's checkpoint that cannot be read here, such as an object of a foreign class. The
-    other entries stay usable. Loading, indexing, copying or saving this one raises `reason`, which names the file.
+    other entries stay usable. Any use of this one but `repr` raises `reason`, which names the file.
     """
 
     __slots__ = ("reason",)
@@ -68,7 +68,11 @@ class UnreadableEntry:
     def refuse(self, *_: object) -> NoReturn:
         raise StateMismatchError(self.reason)
 
-    __getitem__ = __iter__ = __reduce_ex__ = __hash__ = refuse
+    __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __hash__ = __reduce_ex__ = refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        # Of this type, so that `hasattr` works.
+        raise AttributeError(self.reason)
 
     def __repr__(self) -> str:
         return f"UnreadableEntry({self.reason!r})"

@@ -56,7 +56,8 @@ def check_the_rest(model_plans: Plans, targets: Targets, outline: Outline, ctx: 
         with _reporting(ctx):
             plan.finish_check(ctx)
     plans = model_plans | _check([target for target in targets.own if target.kind != "model"], outline, ctx)
-    _excuse_unsaved(outline.unsaved, ctx)
+    for why, unsaved in outline.unsaved.items():
+        _excuse_unsaved(unsaved, why, ctx)
     if targets.on_some_ranks:
         # A process that lacks a target cannot know whether the others have anything to write to it. So every process
         # takes the steps of every target, if only to do nothing.
@@ -119,13 +120,12 @@ def _report_unmatched(targets: Targets, outline: Outline, ctx: LoadContext) -> N
         ctx.report.hint("If this is the state of one object, pass that object as the second argument.")
 
 
-def _excuse_unsaved(unsaved: list[Path], ctx: LoadContext) -> None:
+def _excuse_unsaved(unsaved: list[Path], why: str, ctx: LoadContext) -> None:
     """A model's library leaves some keys out of its files. Those that no tied weight has supplied count as skipped."""
     result, keys = ctx.report.result, set(map(show, unsaved))
     if skipped := [key for key in result.missing_keys if key in keys]:
         result.missing_keys = [key for key in result.missing_keys if key not in keys]
         result.skipped_keys += skipped
         ctx.warnings.append(
-            f"{len(skipped)} entries, such as {skipped[0]}, were skipped and stay as they are, since the model's "
-            "library does not save them in such a file."
+            f"{len(skipped)} entries, such as {skipped[0]}, were skipped and stay as they are, since {why}"
         )

@@ -74,8 +74,8 @@ class Outline:
     unexpected: list[Path] = field(default_factory=list)
     # What only one side has, where that is no fault. Each comes with its warning, if it needs one.
     skipped: dict[Path, str | None] = field(default_factory=dict)
-    # The keys of pretrained models that their library leaves out of its files.
-    unsaved: list[Path] = field(default_factory=list)
+    # The keys of pretrained models that their library leaves out of its files, by the reason to give.
+    unsaved: dict[str, list[Path]] = field(default_factory=dict)
     # Likely causes, in case the load fails.
     hints: list[str] = field(default_factory=list)
     # The sections with plain values that have no target, since the job has `None` or nothing in their place so far.
@@ -232,6 +232,9 @@ class _Reader:
             if child is None:
                 if (entry := find(entries, (key,))) is not None and is_plain(entry):
                     self._add_new_value(entry, header, (*path, key))
+                elif isinstance(entry, UnreadableEntry):
+                    # `None` may be waiting for a saved value, and the script would go on as if there were none.
+                    outline.skipped[(*path, key)] = f"was skipped. {entry.reason}"
             elif key in entries:
                 self.read(child, Section(entries[key], header, (*saved_path, key)), (*path, key), is_unpacked)
             elif is_optional(key):
@@ -263,7 +266,7 @@ class _Reader:
         outline = self.saved.outline
         converted = convert(section.state, target.obj, target.path, self.only_models, self.ctx)
         outline.skipped.update({(*target.path, key): None for key in converted.unused})
-        outline.unsaved += [(*target.path, key) for key in converted.unsaved]
+        outline.unsaved.setdefault(converted.why_unsaved, []).extend((*target.path, key) for key in converted.unsaved)
         outline.hints += converted.hints
         section = self._read_target(target, section._replace(state=converted.state))
         # Only a process that has the tensors' data can compare them.

@@ -63,7 +63,7 @@ def read_deepspeed(folder: Location) -> Any:
         folder /= tag
     model, optimizer, scheduler, processes, extras = read_checkpoint(folder)
     schedulers = [] if scheduler is None else [scheduler]
-    entries = {"models": [model], "optimizers": [optimizer] if optimizer else [], "schedulers": schedulers}
+    entries = {"models": [model], "optimizers": [] if optimizer is None else [optimizer], "schedulers": schedulers}
     optional = ("schedulers", "dataloaders", "custom", "rng", "step", *extras)
     return training_state({**entries, "scaler": None, **extras}, processes, optional, True, len(schedulers))
 
@@ -103,7 +103,7 @@ def _zero_optimizer(partitions: ZeroPartitions) -> dict[str, Any]:
 
 
 def _client_state(saved: dict[str, Any]) -> dict[str, Any]:
-    """DeepSpeed adds the program's entries to its own, of which these two are the last."""
+    """DeepSpeed adds the program's entries after its own, which end in `ds_version` and at times one more."""
     keys = list(saved)[list(saved).index("ds_version") + 1 :]
     entries = {key: saved[key] for key in keys if key != "universal_checkpoint_info"}
     return {"client_state": entries} if entries else {}

@@ -44,6 +44,10 @@ _NO_ADAPTER = (
     "The state has only the base model's weights, and no adapter. To start a new adapter on them, load the model alone "
     "from a `save_pretrained` folder. To resume, load the adapter's folder."
 )
+_NO_BASE = (
+    "an adapter's file does not have the base model. Load that separately. `trainable_only=True` avoids this warning."
+)
+_NEW_ADAPTER = "a base model's files have no adapter. An adapter on the meta device has no values until you load or initialize it."
 
 
 def is_pretrained(state: Any) -> bool:
@@ -57,6 +61,8 @@ class Converted:
     # The keys that the model's library passes over: those that only the files have, and those that only the model has.
     unused: list[str] = field(default_factory=list)
     unsaved: list[str] = field(default_factory=list)
+    # How the warning about `unsaved` ends.
+    why_unsaved: str = "the model's library does not save them."
     # The weights that the library ties to another one, unless the files have different values for the two.
     ties: dict[str, str] = field(default_factory=dict)
     # Likely causes, in case the load fails.
@@ -80,7 +86,7 @@ def convert(state: Mapping[str, Any], model: nn.Module, path: Path, only_models:
             return _adapter(state, header, bare, index, live, ctx) if has_adapters else Converted(state)
         if has_adapters and peft_names.is_base_model(state):
             is_fresh_start = only_models and not (ctx.trainable_only or header.get(FROM_TRAINING))
-            return _base_model(state, bare, index, live, is_fresh_start)
+            return _base_model(state, bare, index, live, is_fresh_start, ctx)
         return _model(state, bare, index, live)
     except (ValueError, RuntimeError, LookupError, AttributeError) as error:
         why = error if isinstance(error, StateMismatchError) else f"{type(error).__name__}: {error}"
@@ -105,7 +111,9 @@ def _model(state: Mapping[str, Any], model: Any, index: ModelIndex, live: Mappin
     elif _inherits(model, "diffusers", "ModelMixin") and state.keys() - live.keys():
         state = diffusers_adapter.renamed(state, model, index)
         unused = diffusers_adapter.ignored(model, state.keys() - live.keys())
-    return Converted({k: v for k, v in state.items() if k not in unused} if unused else state, unused, unsaved, ties)
+    return Converted(
+        {k: v for k, v in state.items() if k not in unused} if unused else state, unused, unsaved, ties=ties
+    )
 
 
 def _adapter(
@@ -124,7 +132,7 @@ def _adapter(
     has_own_names = bool(adapters)
     if header.get(SCALING) or not has_own_names:
         adapter = peft_adapter.adapter_for(model, header.get(ADAPTER))
-        peft_adapter.check_scaling(model, adapter, header.get(SCALING, {}))
+        peft_adapter.check_scaling(model, adapter, diffusers_adapter.own_options(header.get(SCALING, {}), state))
     if not has_own_names:
         state = peft_adapter.renamed(diffusers_adapter.lora_as_in_peft(state, live), model, adapter, index, live)
         adapters = {adapter}
@@ -139,7 +147,7 @@ def _adapter(
         layers = quantized_layers(index, {name: live[name] for name in frozen if name not in state}, ())
         scales = dict.fromkeys(name for layer in layers.values() for name in layer.entries)
         state, frozen = {name: value for name, value in state.items() if name not in scales}, [*frozen, *scales]
-    converted = Converted(state, unsaved=[name for name in frozen if name not in state])
+    converted = Converted(state, unsaved=[name for name in frozen if name not in state], why_unsaved=_NO_BASE)
     if ctx.trainable_only and any(name in state and name not in index.buffers for name in frozen):
         converted.hints.append(
             "The adapter was saved with frozen weights, such as resized embeddings, which `strict=False` would drop. "
@@ -149,7 +157,12 @@ def _adapter(
 
 
 def _base_model(
-    state: Mapping[str, Any], model: Any, index: ModelIndex, live: Mapping[str, torch.Tensor], is_fresh_start: bool
+    state: Mapping[str, Any],
+    model: Any,
+    index: ModelIndex,
+    live: Mapping[str, torch.Tensor],
+    is_fresh_start: bool,
+    ctx: LoadContext,
 ) -> Converted:
     """A base model's weights, for a model with adapters. The result is that of loading them before PEFT wraps them."""
     peft_names.require_independent_adapters(model, index)
@@ -160,14 +173,38 @@ def _base_model(
     tied = {name: base.state[source] for name, source in base.ties.items() if name in own and source in base.state}
     weights = {own.get(name, name): value for name, value in {**tied, **base.state}.items()}
     # PEFT starts each of its `modules_to_save` as a copy.
-    weights |= {copy: weights[name] for copy, name in peft_names.copied_entries(live).items() if name in weights}
+    copies = {copy: name for copy, name in peft_names.copied_entries(live).items() if name in weights}
+    for copy, name in copies.items():
+        if _has_changed(live[copy], live[name], ctx):
+            raise StateMismatchError(
+                f"They are a base model's, and would replace {copy!r}, which has been trained or loaded. Load the "
+                "base model first, and the adapter afterwards."
+            )
+        weights[copy] = weights[name]
 
-    unsaved = [own[name] for name in base.unsaved]
-    ties = {own[name]: own[source] for name, source in base.ties.items() if name in own and source in own}
+    converted = Converted(weights, base.unused, [own[name] for name in base.unsaved])
+    converted.ties = {own[name]: own[source] for name, source in base.ties.items() if name in own and source in own}
     # Were a resume to go on with a new adapter, it would lose all that it had learned.
     if is_fresh_start:
-        return Converted(weights, base.unused, unsaved + peft_names.added_entries(live), ties)
-    return Converted(weights, base.unused, unsaved, ties, [_NO_ADAPTER])
+        converted.unsaved += peft_names.added_entries(live)
+        converted.why_unsaved = _NEW_ADAPTER
+        if copies:
+            converted.why_unsaved += (
+                f" Its `modules_to_save`, such as {min(copies)}, now have the base model's values."
+            )
+    else:
+        converted.hints.append(_NO_ADAPTER)
+    return converted
+
+
+def _has_changed(copy: torch.Tensor, original: torch.Tensor, ctx: LoadContext) -> bool:
+    """Whether this process's part of `copy` shows that it is no longer a copy. A stand-in has no values to show."""
+    ours, theirs = map(ctx.engine.tensors.local, (copy, original))
+    if ours.is_meta or ours.shape != theirs.shape:
+        return False
+    if theirs.is_meta:
+        return not ctx.engine.partitioned
+    return not torch.equal(ours.to(theirs), theirs)
 
 
 def _shape(tensor: torch.Tensor) -> torch.Size | None:

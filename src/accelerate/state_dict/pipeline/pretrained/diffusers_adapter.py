@@ -48,6 +48,16 @@ def ignored(model: Any, unexpected: Collection[str]) -> list[str]:
     return sorted(key for key in unexpected if any(re.search(pattern, key) for pattern in patterns))
 
 
+def own_options(options: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    """A pipeline saves an adapter's options for each component. These are the ones for the weights in `state`."""
+    found = {}
+    for key, value in options.items():
+        component, _, option = key.rpartition(".")
+        if not component or all(name.startswith(f"{component}.") for name in state):
+            found[option] = value
+    return found
+
+
 def lora_as_in_peft(state: Mapping[str, Any], live: Collection[str]) -> Mapping[str, Any]:
     """`state` with PEFT's names, if it is from `save_lora_weights`. Any other adapter has those already."""
     matches = [_COMPONENT.match(key) for key in state]

@@ -25,7 +25,7 @@ from torch import nn
 
 from ...errors import StateMismatchError
 from ...objects.names import ModelIndex
-from .peft_names import PREFIX
+from .peft_names import PLAIN_INITS, PREFIX
 
 
 class _ModelProxy:
@@ -91,6 +91,9 @@ def check_scaling(model: Any, adapter: str, saved: Mapping[str, Any]) -> None:
             # Where PEFT has turned targeted modules into fused experts, it has added patterns of its own.
             fused = getattr(config, "target_parameters", None)
             live = {pattern: alpha for pattern, alpha in (live or {}).items() if pattern in value or not fused}
+        if option == "init_lora_weights" and live in PLAIN_INITS and value in PLAIN_INITS:
+            # Any other, such as PiSSA's, changes the base model's weights, and the adapter fits only those.
+            continue
         if live != value:
             raise StateMismatchError(
                 f"The adapter was saved with `{option}={value}`, and this one has {live}. Build it from the "

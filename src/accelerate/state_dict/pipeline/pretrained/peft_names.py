@@ -33,6 +33,8 @@ from ...objects.names import ModelIndex, without_peft_layers
 
 
 PREFIX = "base_model.model."
+# The values of `init_lora_weights` that leave the base model's weights as they are.
+PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")
 _ADDED = re.compile(r"\.(lora_\w+|ia3_l)\.")
 _COPY = re.compile(r"\.modules_to_save\.[^.]+")
 
@@ -73,7 +75,7 @@ def require_independent_adapters(model: Any, index: ModelIndex) -> None:
     for name, config in model.peft_config.items():
         is_independent = (
             config.peft_type in ("LORA", "IA3")
-            and getattr(config, "init_lora_weights", True) in (True, False, "gaussian", "orthogonal")
+            and getattr(config, "init_lora_weights", True) in PLAIN_INITS
             and not getattr(config, "trainable_token_indices", None)
             and not getattr(config, "layer_replication", None)
             and not any(name in vars(module).get("lora_variant", ()) for _, module in index.modules)
