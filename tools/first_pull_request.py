@@ -41,7 +41,7 @@ from .workspace import BUILD, commit_all, emptied, our_files, scratch_git, start
 SOURCE = ROOT / "first_pull_request"
 OUTPUT = BUILD / "first-pull-request"
 TEST_FILE = "tests/test_state_dict.py"
-_MARKER = re.compile(r"^ *# splice (above|below|instead of|at the end|nothing)(?:: (.+))?\n", re.MULTILINE)
+_MARKER = re.compile(r"^ *# splice (.+?)(?:: (.+))?\n", re.MULTILINE)
 
 
 class Commit(NamedTuple):
@@ -75,6 +75,8 @@ def splice(target: str, ours: str, name: str) -> str:
         if place == "at the end":
             lines += ["\n", "\n", *added]
             continue
+        if place not in ("above", "below", "instead of") or anchor is None:
+            raise ForkError(f"{name}: `# splice {place}` is none of the comments in tools/first_pull_request.py.")
         index = next((i for i in range(position, len(lines)) if lines[i].lstrip().startswith(anchor)), None)
         if index is None:
             raise ForkError(f"{name}: no line after the last splice begins with {anchor!r}.")
@@ -99,14 +101,14 @@ def write_patches(release: Release) -> list[Path]:
 
 
 def run_checks(release: Release, pytest_arguments: Sequence[str]) -> None:
-    """Applies the patches to the release. Each must pass Accelerate's `make quality`, and the last one the tests."""
+    """Applies the patches to the release. Each must pass Accelerate's `make quality`, and its own tests."""
     patches, folder = write_patches(release), OUTPUT / "applied"
     start_repository(folder, release.source_tree(), release)
     for patch in patches:
         scratch_git(folder, "am", "--quiet", "--whitespace=error", str(patch))
         _run(folder, "ruff", "check", "--no-cache", ".")
         _run(folder, "ruff", "format", "--no-cache", "--diff", ".")
-    _run(folder, "pytest", "--config-file=pyproject.toml", "-rs", TEST_FILE, *pytest_arguments)
+        _run(folder, "pytest", "--config-file=pyproject.toml", "-rs", TEST_FILE, *pytest_arguments)
 
 
 def _run(folder: Path, *command: str) -> None:

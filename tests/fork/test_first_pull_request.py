@@ -136,6 +136,28 @@ def test_its_own_checks_pass_on_the_engines_that_its_launcher_needs_gpus_for(tre
     launch(run_own_checks, 2, tree, engine)
 
 
+def move(tree, engines, state=None):
+    """Loads `state` on each of `engines` and checks that it comes back. With no `state`, takes one on the first."""
+    use_first_pull_request(tree)
+    for engine in engines:
+        accelerator = importlib.import_module("state_dict.harness.engines").make_accelerator(engine)
+        job = importlib.import_module("state_dict.harness.job").Job(accelerator)
+        targets = {"model": job.model, "optimizer": job.optimizer}
+        if state is None:
+            job.train(2)
+            return job.accelerator.get_state_dict(targets)
+        job.accelerator.load_from_state_dict(state, targets)
+        if found := job.accelerator.get_state_dict(targets):
+            assert_same(found["model"], state["model"])
+            assert_same(found["optimizer"]["state"], state["optimizer"]["state"])
+
+
+@slow
+def test_its_state_moves_to_other_engines_and_more_processes(tree):
+    state = launch(move, 2, tree, ["fsdp2"])[0]
+    launch(move, 3, tree, ["ddp", "fsdp1", "fsdp1_flat", "zero2", "zero3"], state)
+
+
 def resume_with_separate_calls(tree):
     use_first_pull_request(tree)
     job = new_job("zero3", seed=0)
@@ -187,9 +209,19 @@ def refuse(tree, states):
     job.progress.batches = job.accelerator.process_index
     with pytest.raises(NotImplementedError, match="custom/0 differs between the processes"):
         get()
+    stage = torch.nn.Linear(2, 2)
+    for target in (stage, torch.optim.SGD(stage.parameters())):
+        with pytest.raises(NotImplementedError, match="stage differs between the processes"):
+            get({"stage": target})
+    with pytest.raises(NotImplementedError, match="bitsandbytes"):
+        get({"model": torch.nn.Sequential(importlib.import_module("bitsandbytes.nn").Linear4bit(2, 2))})
     job.train(1)
     with pytest.raises(NotImplementedError, match="middle of a gradient accumulation"):
         get(job.optimizer)
+    job = new_job("zero3", seed=0)
+    job.progress.batches = job.model.module.state_dict()
+    with pytest.raises(NotImplementedError, match="is a weight under ZeRO"):
+        job.accelerator.get_state_dict()
     job = new_job("zero0", seed=0)
     with pytest.raises(NotImplementedError, match="ZeRO stage 0"):
         job.accelerator.get_state_dict()
@@ -222,3 +254,5 @@ def test_splicing():
     assert first_pull_request.splice(target, ours, "x.py") == expected
     with pytest.raises(ForkError, match="x.py: no line .* begins with 'five'"):
         first_pull_request.splice(target, "# splice below: five\nsix\n", "x.py")
+    with pytest.raises(ForkError, match="`# splice bellow` is none"):
+        first_pull_request.splice(target, "# splice bellow: one\nsix\n", "x.py")

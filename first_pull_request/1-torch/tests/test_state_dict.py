@@ -176,6 +176,7 @@ def check_errors(make_accelerator):
         "extra": lambda state: state["model"].update(extra=torch.ones(1)),
         "block.2.weight": lambda state: state["model"].update({"block.2.weight": torch.ones(7, 1)}),
         "exp_avg": lambda state: state["optimizer"]["state"]["head.bias"].update(exp_avg=torch.ones(1)),
+        "exp_avg_sq": lambda state: state["optimizer"]["state"]["head.bias"].pop("exp_avg_sq"),
         "betas": lambda state: state["optimizer"]["param_groups"][1].pop("betas"),
         "version 99": lambda state: state["_accelerate"].update(version=99),
     }
@@ -241,6 +242,26 @@ class StateDictTester(AccelerateTestCase):
         params = [models[0].weight, models[1].weight, nn.Parameter(torch.ones(1))]
         state = accelerator.get_state_dict(accelerator.prepare(torch.optim.SGD(params)))
         assert state["param_groups"][0]["params"] == ["0.weight", "1.weight", "_loose.0"]
+
+    def test_parameters_without_state(self):
+        accelerator, model = Accelerator(), nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+        model[0].bias.requires_grad_(False)
+        model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+        model[0].weight.sum().backward()
+        optimizer.step()
+        state = accelerator.get_state_dict(optimizer)
+        assert list(state["state"]) == ["0.weight"]
+
+        model[1].weight.sum().backward()
+        optimizer.step()
+        accelerator.load_from_state_dict(state, optimizer)
+        assert [slots["step"] for slots in optimizer.state.values()] == [1]
+
+    def test_compiled_model(self):
+        accelerator, model = Accelerator(), nn.Sequential(nn.Linear(2, 2))
+        compiled = torch.compile(nn.Sequential(torch.compile(nn.Linear(2, 2))))
+        accelerator.load_from_state_dict(model.state_dict(), compiled)
+        torch.testing.assert_close(accelerator.get_state_dict({"model": compiled})["model"], dict(model.state_dict()))
 
     def test_not_strict(self):
         accelerator = Accelerator()

@@ -49,7 +49,7 @@ class Accelerator:
         # splice instead of: model (`torch.nn.Module`):
             model (`torch.nn.Module`, *optional*):
         # splice instead of: A PyTorch model sent through
-                Another name for `obj` when that is one model.
+                Another name for `obj` when that is one model. `unwrap=False` is only meant for one model too.
         # splice below: >>> state_dict = accelerator.get_state_dict(net)
 
         >>> optimizer = accelerator.prepare(torch.optim.AdamW(net.parameters()))
@@ -69,8 +69,8 @@ class Accelerator:
     ) -> LoadResult:
         """
         Loads a state from [`~Accelerator.get_state_dict`], which may have been taken with another distributed setup.
-        Keys and shapes are checked first, so a state that does not fit raises on all processes and changes nothing.
-        All processes must make the call, after [`Accelerator.prepare`].
+        Keys and shapes are checked before anything is changed, except those of a custom object, which are left to its
+        own `load_state_dict`. All processes must make the call, after [`Accelerator.prepare`].
 
         Args:
             state_dict (`dict`):
@@ -79,21 +79,12 @@ class Accelerator:
                 What to load, as passed to [`~Accelerator.get_state_dict`] and with the same default. If it is a dict,
                 the entries of `state_dict` that it does not name are left alone.
             strict (`bool`, *optional*, defaults to `True`):
-                Whether missing and unexpected keys are an error. A wrong shape always is.
+                Whether missing and unexpected keys are an error. A weight of the wrong shape always is.
             map_location (`str`, *optional*):
                 `"cpu"` or `"on_device"`. Each tensor goes to the device of the one that it replaces, and this says
                 where the new tensors of a custom object go. Defaults to `"on_device"` with several processes.
 
         Returns:
             [`~utils.LoadResult`]: The keys that were not loaded, and the saved bools, numbers and strings.
-
-        Example:
-
-        ```python
-        >>> state = torch.load("checkpoint.pt") if accelerator.is_main_process else None
-        >>> result = accelerator.load_from_state_dict(state, {"net": net, "optimizer": optimizer, "epoch": 0})
-        >>> result.values["epoch"]
-        3
-        ```
         """
         return load_accelerator_state_dict(self, state_dict, into, strict, map_location)

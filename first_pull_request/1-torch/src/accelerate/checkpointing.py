@@ -48,14 +48,14 @@ from .scheduler import AcceleratedScheduler
 # splice at the end
 # The default target. It is not `None`, which is what `accelerator.scaler` is without fp16.
 ALL = object()
-# The key under which a state describes itself.
+# The key under which a state describes itself. Entries that are only written or refused here are for later releases.
 HEADER = "_accelerate"
 FORMAT_VERSION = 1
 _PLAIN_TYPES = (bool, int, float, str, type(None))
 
 
 class _FailTogether:
-    """Raises the error of any process on all of them, so that none is left waiting in a later collective."""
+    """Raises the error of any process on all of them, so that none is left waiting. The body must not communicate."""
 
     def __enter__(self):
         pass
@@ -127,6 +127,15 @@ def _checksum(state) -> str:
     return digest.hexdigest()
 
 
+def _unsynchronized(accelerator, params) -> list:
+    """Returns those of `params` that neither DDP nor FSDP2 keeps in step between the processes."""
+    synchronized = set()
+    for module in (module for model in accelerator._models for module in model.modules()):
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            synchronized |= {p for n, p in module.module.named_parameters() if n not in module.parameters_to_ignore}
+    return [param for param in params if param not in synchronized and not _is_dtensor(param)]
+
+
 class _Sender:
     """Sends large tensors from the main process one at a time, so that no device needs room for all of them."""
 
@@ -135,7 +144,8 @@ class _Sender:
 
     def hold_back(self, tensor):
         """Returns a meta tensor to send in place of `tensor`. Small tensors are sent as they are."""
-        if tensor.numel() <= 8192:
+        # Pickle cannot restore tensors of every dtype. Step counts and random states have these.
+        if tensor.numel() <= 8192 and tensor.dtype in (torch.uint8, torch.int64, torch.float32, torch.float64):
             return _copy(tensor)
         placeholder = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         placeholder.position = len(self.tensors)
@@ -166,7 +176,7 @@ class _Target:
     An object whose state is taken or loaded. This class serves custom objects, and its subclasses the other kinds.
 
     `__init__` refuses what is not supported, and `check` a saved state that does not fit. Neither changes the object.
-    A method that communicates does so before anything in it can fail on one process alone.
+    Only `get` and `load` communicate.
     """
 
     load_order = 2
@@ -176,16 +186,19 @@ class _Target:
         # The models in the same call.
         self.models = models
         self.name = _key(*path) or type(obj).__name__
-        # What must be equal on all processes for their collectives to match.
-        self.layout = None
+        # What the processes must agree on for their collectives to match, and for one copy of the state to do for all.
+        self.layout = self.replicated = None
         self.inspect()
 
     def inspect(self):
-        self.live = self.obj.state_dict()
+        self.live = self.replicated = self.obj.state_dict()
         _require_supported(self.live, self.name)
 
     def get(self):
-        return tree_map(_copy, self.live)
+        return tree_map(self.copy, self.live)
+
+    def copy(self, value):
+        return _copy(value, keep=self.accelerator.is_main_process)
 
     def check(self, saved, result: LoadResult):
         if isinstance(saved, Mapping) and (HEADER in saved or {"num_processes", "process_0"} <= saved.keys()):
@@ -199,7 +212,9 @@ class _Target:
                 return sender.receive(value).to(live[path].device if path in live else sender.map_location)
             return value
 
-        self.obj.load_state_dict(tree_map_with_path(place, saved))
+        saved = tree_map_with_path(place, saved)
+        with _FailTogether():
+            self.obj.load_state_dict(saved)
 
     def compare_keys(self, live, saved, result: LoadResult, *path):
         result.missing_keys += [_key(*self.path, *path, key) for key in live if key not in saved]
@@ -238,6 +253,7 @@ class _Attributes(_Target):
         # Some schedulers list their functions too. The object that is loaded has its own.
         self.live = {key: value for key, value in self.obj.state_dict().items() if not callable(value)}
         _require_supported(self.live, self.name)
+        self.replicated = self.live
 
     def check(self, saved, result):
         # Private attributes come and go with the releases of torch, and other libraries add attributes as they step.
@@ -245,8 +261,9 @@ class _Attributes(_Target):
         live = [key for key in self.live if not key.startswith("_")]
         found = [key for key in saved if key in live or (is_torch and not str(key).startswith("_"))]
         self.compare_keys(live, found, result)
-        if "base_lrs" in live and "base_lrs" in saved and len(saved["base_lrs"]) != len(self.live["base_lrs"]):
-            raise ValueError(f"{self.name} was saved with another number of parameter groups.")
+        for key in {"base_lrs", "_schedulers"} & self.live.keys() & saved.keys():
+            if len(saved[key]) != len(self.live[key]):
+                raise ValueError(f"{self.name} has {len(self.live[key])} `{key}`, and the state {len(saved[key])}.")
 
     def load(self, saved, sender):
         saved = {key: tree_map(sender.receive, value) for key, value in saved.items() if key != HEADER}
@@ -307,6 +324,7 @@ class _Model(_Target):
         self.remember(self.module.state_dict(keep_vars=True))
         _require_supported(self.live, self.name, allow_dtensors=True)
         self.layout = list(self.shapes.items())
+        self.replicated = _unsynchronized(self.accelerator, self.module.parameters())
 
     def remember(self, state):
         self.keys = {_bare_name(key): key for key in state}
@@ -318,8 +336,7 @@ class _Model(_Target):
     def get(self):
         # Tied weights are copied once, and stay one tensor.
         unique = {id(value): value for value in self.live.values()}
-        keep = self.accelerator.is_main_process
-        copies = {key: tree_map(lambda leaf: _copy(leaf, keep), value) for key, value in unique.items()}
+        copies = {key: tree_map(self.copy, value) for key, value in unique.items()}
         return {name: copies[id(value)] for name, value in self.live.items()}
 
     def check(self, saved, result):
@@ -347,20 +364,12 @@ class _FSDP1Model(_Model):
         params = dict(self.module.named_parameters())
         _require_supported(params, self.name)
         self.layout = list(params)
+        self.replicated = [param for param in params.values() if param in self.module._ignored_params]
 
     def gather(self):
         with fsdp1_full_state_dict_type(self.module, self.accelerator.device, rank0_only=True):
             self.remember(self.module.state_dict())
         self.keys, self.shapes = broadcast_object_list([self.keys, self.shapes])
-
-    def get(self):
-        self.gather()
-        return super().get()
-
-    def check(self, saved, result):
-        self.gather()
-        self.live = {}
-        super().check(saved, result)
 
     def load(self, saved, sender):
         with fsdp1_full_state_dict_type(self.module, self.accelerator.device, rank0_only=False):
@@ -419,7 +428,7 @@ class _Optimizer(_Target):
 
     def inspect_slots(self):
         """A slot is one entry of a parameter's state, such as `exp_avg`. A sharded one must match its parameter."""
-        self.layout = [self.names]
+        self.layout, self.replicated = [self.names], _unsynchronized(self.accelerator, self.stepped)
         for index, slots in sorted(self.live["state"].items()):
             param = self.stepped[index]
             for path, value in tree_leaves_with_path(slots):
@@ -429,11 +438,8 @@ class _Optimizer(_Target):
                         raise NotImplementedError(f"{self.name}: `{self.kind}` cannot gather {keystr(path)}.")
 
     def gather_slots(self):
-        keep = self.accelerator.is_main_process
-        return {
-            next(iter(self.members[self.stepped[index]])): tree_map(lambda value: _copy(value, keep), slots)
-            for index, slots in sorted(self.live["state"].items())
-        }
+        states = sorted(self.live["state"].items())
+        return {next(iter(self.members[self.stepped[i]])): tree_map(self.copy, slots) for i, slots in states}
 
     def get(self):
         state = {name: slots for name, slots in self.gather_slots().items() if slots}
@@ -454,16 +460,20 @@ class _Optimizer(_Target):
             if moved := [name for name in self.names[i] if group_of.get(name, i) != i]:
                 raise ValueError(f"{self.name}: {moved} were saved in another parameter group.")
         # Some setups leave frozen parameters out of the optimizer, so those may be on either side alone.
-        shapes = {name: shape for members in self.members.values() for name, shape in members.items()}
+        known = {name for names in self.names for name in names}
         trained = [name for tensor in self.stepped if tensor.requires_grad for name in self.members[tensor]]
         self.missing = [name for name in trained if name not in group_of]
-        self.compare_keys(self.missing, [name for name in saved["state"] if name not in shapes], result, "state")
-        # Other optimizers may have slots of any shape, as long as nothing has to shard them.
-        is_elementwise = type(self.optimizer).__module__.startswith("torch.") and not self.mixes_elements
-        if self.is_sharded or is_elementwise:
-            for name, shape in shapes.items():
-                for key, value in saved["state"].get(name, {}).items():
-                    if getattr(value, "ndim", 0) or isinstance(value, Mapping):
+        self.compare_keys(self.missing, [name for name in saved["state"] if name not in known], result, "state")
+        # Other optimizers than torch's may have slots of any shape, as long as nothing has to shard them.
+        bases = [base.__module__ for base in type(self.optimizer).__mro__ if base is not torch.optim.Optimizer]
+        is_elementwise = self.is_sharded or any(b.startswith("torch.") for b in bases) and not self.mixes_elements
+        for index, tensor in enumerate(self.stepped):
+            for name, shape in self.members[tensor].items():
+                slots = saved["state"].get(name, {})
+                if slots and (lacking := [key for key in self.live["state"].get(index, {}) if key not in slots]):
+                    raise ValueError(f"{self.name}: the state of {name} has no {lacking}.")
+                for key, value in slots.items():
+                    if is_elementwise and (getattr(value, "ndim", 0) or isinstance(value, Mapping)):
                         self.require_shape(value, shape, "state", name, key)
 
     def require_elementwise(self):
@@ -547,6 +557,8 @@ class _FSDP1Optimizer(_Optimizer):
 def _target_class(accelerator, obj, path: tuple) -> type[_Target]:
     name = _key(*path) or type(obj).__name__
     is_fsdp1 = accelerator.distributed_type == DistributedType.FSDP and not accelerator.is_fsdp2
+    if isinstance(obj, torch.nn.Module) and any("bitsandbytes" in type(each).__module__ for each in obj.modules()):
+        raise NotImplementedError(f"{name}: models with layers from bitsandbytes are not supported.")
     if isinstance(obj, (torch.nn.Module, torch.optim.Optimizer)):
         if accelerator.distributed_type == DistributedType.DEEPSPEED:
             raise NotImplementedError(f"{name}: models and optimizers are not supported under DeepSpeed.")
@@ -563,7 +575,7 @@ def _target_class(accelerator, obj, path: tuple) -> type[_Target]:
     if isinstance(obj, RNGState):
         return _Random
     if isinstance(obj, torch.utils.data.DataLoader):
-        raise NotImplementedError(f"{name}: dataloaders are not supported. Use `accelerator.skip_first_batches`.")
+        raise NotImplementedError(f"{name}: dataloaders are not supported. Take the state between two epochs.")
     if hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict") and not isinstance(obj, type):
         return _Target
     if path and isinstance(obj, _PLAIN_TYPES):
@@ -593,29 +605,30 @@ def _find_targets(accelerator, obj, call: str) -> list[_Target]:
         else:
             objects = {(): obj}
         models = [item for item in objects.values() if isinstance(item, torch.nn.Module)]
-        if accelerator.is_fsdp2:
-            # After a forward pass with no backward pass, a module still holds a gathered copy of its parameters.
-            for module in (module for model in accelerator._models + models for module in model.modules()):
-                if isinstance(module, torch.distributed.fsdp.FSDPModule):
-                    module.reshard()
+        for module in (module for model in accelerator._models + models for module in model.modules()):
+            # After a forward pass with no backward pass, FSDP2 still holds a gathered copy of the parameters.
+            if hasattr(module, "_get_fsdp_state"):
+                module.reshard()
         classes = {path: _target_class(accelerator, item, path) for path, item in objects.items()}
         targets = [classes[path](accelerator, item, path, models) for path, item in objects.items()]
     layouts = gather_object([(call, [(target.path, type(target), target.layout) for target in targets])])
     if any(layout != layouts[0] for layout in layouts):
         raise ValueError(f"{call} needs the same arguments, and the same keys and shapes, on all processes.")
+    for target in targets:
+        if isinstance(target, _FSDP1Model):
+            target.gather()
     return targets
 
 
 def get_accelerator_state_dict(accelerator, obj):
     """Copies the state of `obj` to the main process. See [`~Accelerator.get_state_dict`]."""
-    states = {}
-    for target in _find_targets(accelerator, obj, "`get_state_dict`"):
-        with _FailTogether():
-            states[target.path] = target.get()
-            is_compared = type(target) in (_Target, _Attributes) and accelerator.num_processes > 1
-            checksum = _checksum(states[target.path]) if is_compared else None
-        if len(set(gather_object([checksum]))) > 1:
+    targets = _find_targets(accelerator, obj, "`get_state_dict`")
+    with _FailTogether():
+        checksums = [_checksum(target.replicated) for target in targets if accelerator.num_processes > 1]
+    for target, *values in zip(targets, *gather_object([checksums])):
+        if len(set(values)) > 1:
             raise NotImplementedError(f"{target.name} differs between the processes, so each has to save its own.")
+    states = {target.path: target.get() for target in targets}
     if not accelerator.is_main_process:
         return {}
 
@@ -623,7 +636,7 @@ def get_accelerator_state_dict(accelerator, obj):
     if () in states:
         state = states[()]
         # The `load_state_dict` of a custom object would not expect another key.
-        if type(target) is _Target:
+        if type(targets[0]) is _Target:
             return state
     elif obj is ALL:
         state = {key: [states[key, i] for i in range(len(items))] for key, items in _prepared(accelerator).items()}
@@ -676,25 +689,23 @@ def load_accelerator_state_dict(accelerator, state_dict, into, strict: bool, map
 
     with _FailTogether():
         message = _read_state(state_dict, into, targets, sender) if accelerator.is_main_process else None
-    with _FailTogether():
-        sections, unexpected, saved_processes = pickle.loads(broadcast_object_list([message])[0])
+    sections, unexpected, saved_processes = pickle.loads(broadcast_object_list([message])[0])
     missing = [_key(*each.path) for each in targets if sections[each.path] is None and each.obj is not None]
     result = LoadResult(missing, unexpected)
     targets = [target for target in targets if sections[target.path] is not None]
-    for target in targets:
-        with _FailTogether():
-            target.check(sections[target.path], result)
     with _FailTogether():
+        for target in targets:
+            target.check(sections[target.path], result)
         if strict and (result.missing_keys or result.unexpected_keys):
             raise ValueError(f"Missing keys: {result.missing_keys}. Unexpected keys: {result.unexpected_keys}.")
 
     # Nothing has been changed up to here.
     for target in sorted(targets, key=lambda target: target.load_order):
-        with _FailTogether():
-            target.load(sections[target.path], sender)
+        target.load(sections[target.path], sender)
     if into is ALL and (step := result.values.pop("step", None)) is not None:
         # The state is from the end of an accumulation, which may have had another length.
         accelerator.step = 0 if step % accelerator.gradient_accumulation_steps else step
-    if accelerator._schedulers and saved_processes not in (None, accelerator.num_processes):
+    has_scheduler = any(isinstance(target.obj, AcceleratedScheduler) for target in targets)
+    if has_scheduler and saved_processes not in (None, accelerator.num_processes):
         logger.warning(f"The state is from {saved_processes} processes. A prepared scheduler steps once for each.")
     return result

@@ -26,6 +26,24 @@ from .utils.deepspeed import ZeroPartitions
 # splice nothing
 
 
+class _Target:
+    def inspect(self):
+        # splice below: self.live = self.replicated = self.obj.state_dict()
+        if self.accelerator.distributed_type == DistributedType.DEEPSPEED:
+            # A model's own `state_dict` has no master weights, and at stage 3 no data at all.
+            params = [param for model in self.accelerator._models for param in model.parameters()]
+            storages = {param.untyped_storage().data_ptr() for param in params}
+            for path, value in tree_leaves_with_path(self.live):
+                if (
+                    type(value) in (torch.Tensor, torch.nn.Parameter)
+                    and value.untyped_storage().data_ptr() in storages
+                ):
+                    raise NotImplementedError(
+                        f"{self.name}{keystr(path)} is a weight under ZeRO. Pass its model itself."
+                    )
+
+
+# splice nothing
 class _Optimizer(_Target):
     def inspect(self):
         # splice instead of: self.live = self.optimizer.state_dict()
@@ -73,14 +91,15 @@ class _ZeroModel(_Model):
                 )
         self.shapes.update({name: param.ds_shape for name, param in self.params.items() if hasattr(param, "ds_shape")})
         self.layout = list(self.shapes.items())
+        self.replicated = [param for param in self.module.parameters() if param not in owned]
 
     def get(self):
-        keep = self.accelerator.is_main_process
         copies = {
-            param: _copy(self.partitions.gather_weight(param), keep) for param in dict.fromkeys(self.params.values())
+            param: self.copy(self.partitions.gather_weight(param)) for param in dict.fromkeys(self.params.values())
         }
         return {
-            name: copies[value] if name in self.params else tree_map(_copy, value) for name, value in self.live.items()
+            name: copies[value] if name in self.params else tree_map(self.copy, value)
+            for name, value in self.live.items()
         }
 
     def load(self, saved, sender):
@@ -129,7 +148,7 @@ class _ZeroOptimizer(_Optimizer):
         self.layout = [self.names, [list(slots) for slots in self.live["state"].values()]]
 
     def gather_slots(self):
-        state, keep = {}, self.accelerator.is_main_process
+        state = {}
         for master, slots in zip(self.stepped, self.live["state"].values()):
             for name in self.members[master]:
                 state[name] = {}
@@ -139,7 +158,7 @@ class _ZeroOptimizer(_Optimizer):
                         value = torch.tensor(float(value))
                     elif getattr(value, "ndim", 0):
                         value = self.piece(name).gather(value, self.accelerator.device)
-                    state[name][key] = _copy(value, keep)
+                    state[name][key] = self.copy(value)
         return state
 
     def get(self):
@@ -149,7 +168,7 @@ class _ZeroOptimizer(_Optimizer):
         in_call = {param for model in self.models for param in model.parameters()}
         for name, param in self.params.items():
             if param.dtype != torch.float32 and param not in in_call:
-                master = _copy(self.partitions.gather_weight(param), self.accelerator.is_main_process)
+                master = self.copy(self.partitions.gather_weight(param))
                 state.setdefault("master_weights", {})[name] = master
         return state
 
