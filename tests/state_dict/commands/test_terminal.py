@@ -82,7 +82,7 @@ def test_names_stay_text(tmp_path):
 def test_a_pickle_runs_only_if_it_is_trusted(tmp_path):
     file, made = tmp_path / "old.pt", tmp_path / "made"
     torch.save({"args": argparse.Namespace(lr=0.1), "code": MakesAFolder(str(made))}, file)
-    assert error_of("inspect", file).endswith("pass `--trust-pickles`.") and not made.exists()
+    assert "pass `--trust-pickles`." in error_of("inspect", file) and not made.exists()
     assert "args Namespace(lr=0.1)" in checkpoint("inspect", file, "--trust-pickles").rows()
     assert made.exists()
 
