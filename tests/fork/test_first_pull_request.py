@@ -220,7 +220,7 @@ def refuse(tree, states):
         get(job.optimizer)
     job = new_job("zero3", seed=0)
     job.progress.batches = job.model.module.state_dict()
-    with pytest.raises(NotImplementedError, match="is a weight under ZeRO"):
+    with pytest.raises(NotImplementedError, match="a weight under ZeRO"):
         job.accelerator.get_state_dict()
     job = new_job("zero0", seed=0)
     with pytest.raises(NotImplementedError, match="ZeRO stage 0"):

@@ -69,7 +69,7 @@ class Accelerator:
     ) -> LoadResult:
         """
         Loads a state from [`~Accelerator.get_state_dict`], which may have been taken with another distributed setup.
-        Keys and shapes are checked before anything is changed, except those of a custom object, which are left to its
+        Keys and the shapes of weights are checked before anything is changed. A custom object's state is left to its
         own `load_state_dict`. All processes must make the call, after [`Accelerator.prepare`].
 
         Args:

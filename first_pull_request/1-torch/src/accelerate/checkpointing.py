@@ -94,7 +94,8 @@ def _is_dtensor(value) -> bool:
 def _require_supported(state, name: str, allow_dtensors: bool = False):
     """Refuses what could not be copied or put together as it is, such as quantized and offloaded weights."""
     for path, value in tree_leaves_with_path(state):
-        if allow_dtensors and _is_dtensor(value):
+        # On a smaller mesh, other processes may have other values under the same name, as pipeline stages do.
+        if allow_dtensors and _is_dtensor(value) and value.device_mesh.size() == PartialState().num_processes:
             if all(type(placement).__name__ in ("Shard", "Replicate") for placement in value.placements):
                 value = value.to_local()
         if isinstance(value, torch.Tensor):
@@ -125,15 +126,6 @@ def _checksum(state) -> str:
             value = (value.shape, value.dtype)
         digest.update(pickle.dumps((keystr(path), value)))
     return digest.hexdigest()
-
-
-def _unsynchronized(accelerator, params) -> list:
-    """Returns those of `params` that neither DDP nor FSDP2 keeps in step between the processes."""
-    synchronized = set()
-    for module in (module for model in accelerator._models for module in model.modules()):
-        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-            synchronized |= {p for n, p in module.module.named_parameters() if n not in module.parameters_to_ignore}
-    return [param for param in params if param not in synchronized and not _is_dtensor(param)]
 
 
 class _Sender:
@@ -324,7 +316,7 @@ class _Model(_Target):
         self.remember(self.module.state_dict(keep_vars=True))
         _require_supported(self.live, self.name, allow_dtensors=True)
         self.layout = list(self.shapes.items())
-        self.replicated = _unsynchronized(self.accelerator, self.module.parameters())
+        self.replicated = [param for param in self.module.parameters() if not _is_dtensor(param)]
 
     def remember(self, state):
         self.keys = {_bare_name(key): key for key in state}
@@ -428,7 +420,9 @@ class _Optimizer(_Target):
 
     def inspect_slots(self):
         """A slot is one entry of a parameter's state, such as `exp_avg`. A sharded one must match its parameter."""
-        self.layout, self.replicated = [self.names], _unsynchronized(self.accelerator, self.stepped)
+        self.layout = [self.names]
+        compared = {param for model in self.models for param in model.parameters()}
+        self.replicated = [param for param in self.stepped if param not in compared and not _is_dtensor(param)]
         for index, slots in sorted(self.live["state"].items()):
             param = self.stepped[index]
             for path, value in tree_leaves_with_path(slots):

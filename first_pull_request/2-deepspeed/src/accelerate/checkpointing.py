@@ -39,7 +39,7 @@ class _Target:
                     and value.untyped_storage().data_ptr() in storages
                 ):
                     raise NotImplementedError(
-                        f"{self.name}{keystr(path)} is a weight under ZeRO. Pass its model itself."
+                        f"{self.name}{keystr(path)} is empty, or a weight under ZeRO. Pass its model itself."
                     )
 
 
