@@ -40,6 +40,8 @@ TREE = OUTPUT / "tree"
 TOCTREE = "docs/source/_toctree.yml"
 # pytest's exit status if it has skipped every file, as it does XLA's without torch_xla.
 _NO_TESTS_COLLECTED = 5
+# The folders whose added lines the cover letter gives for each patch.
+_SIZE_COLUMNS = (["src"], ["tests"], ["docs", "examples", "benchmarks"])
 
 
 class FollowUp(NamedTuple):
@@ -60,7 +62,7 @@ XLA = FollowUp(
     "Get and load state dicts on XLA",
     "XLA has collectives and a generator of its own, so it needs an engine and a transport of its own. The previous "
     "patches import both only in a job on XLA.",
-    ("src/accelerate/state_dict/engines/xla.py", "src/accelerate/state_dict/transport/xla/*", "tests/*/test_*xla.py"),
+    ("src/accelerate/state_dict/engines/xla.py", "src/accelerate/state_dict/transport/xla/*", "tests/*/test_*xla*.py"),
 )
 FOLLOW_UPS = (
     CORE,
@@ -105,6 +107,7 @@ def commits(release: Release) -> Iterator[Commit]:
     yield from first
 
     # The core replaces the first pull request's source, so the files that the fork leaves alone go back to the release's.
+    # The first pull request adds no source file.
     files = {name: base[name] if name.startswith("src/") else content for name, content in first[-1].files.items()}
     for follow_up in FOLLOW_UPS:
         if own := {name: content for name, content in final.items() if follow_up_of(name) == follow_up}:
@@ -135,10 +138,12 @@ def run_tests(release: Release, pytest_arguments: Sequence[str]) -> None:
         scratch_git(folder, "am", "--quiet", "--whitespace=error", str(patch))
         added = scratch_git(folder, "diff", "--name-only", "HEAD~", "--", "tests/state_dict").splitlines()
         own = [name for name in added if Path(name).match("test_*.py")]
-        passed = _pytest(folder, TEST_FILE) == 0
-        if passed and own:
-            passed = _pytest(folder, *own, *pytest_arguments) in (0, _NO_TESTS_COLLECTED)
-        if not passed:
+        status = _pytest(folder, TEST_FILE)
+        if own and not status:
+            status = _pytest(folder, *own, *pytest_arguments)
+            if status == _NO_TESTS_COLLECTED and follow_up_of(own[0]) == XLA:
+                continue
+        if status:
             raise ForkError(f"The tests fail in {folder}, which is the release with the patches up to {patch.name}.")
 
 
@@ -158,7 +163,7 @@ def write_cover_letter(release: Release) -> None:
     values = {"version": release.version, "edits": edits()}
     for number, commit in enumerate(scratch_git(TREE, "rev-list", "--reverse", "release..").split(), start=1):
         subject = scratch_git(TREE, "log", "-1", "--format=%s", commit).strip()
-        sizes = [f"{_lines_added(commit, folder):,}" for folder in ("src", "tests")]
+        sizes = [f"{_lines_added(commit, folders):,}" for folders in _SIZE_COLUMNS]
         values[f"patch {number}"] = " | ".join([f"{number}. {subject}", *sizes])
 
     def fill(match: re.Match[str]) -> str:
@@ -173,7 +178,7 @@ def write_cover_letter(release: Release) -> None:
     (OUTPUT / "cover-letter.md").write_text(letter, encoding="utf-8")
 
 
-def _lines_added(commit: str, folder: str) -> int:
-    changes = scratch_git(TREE, "show", "--numstat", "--format=", commit, "--", folder).splitlines()
+def _lines_added(commit: str, folders: Sequence[str]) -> int:
+    changes = scratch_git(TREE, "show", "--numstat", "--format=", commit, "--", *folders).splitlines()
     # git gives a dash for a binary file.
     return sum(int(added) for added, *_ in map(str.split, changes) if added != "-")

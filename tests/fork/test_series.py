@@ -98,6 +98,15 @@ def test_each_patch_runs_its_own_tests_and_the_first_ones(toy):
 
 
 @slow
+def test_only_xla_may_skip_all_of_its_tests(toy):
+    skipping = "import pytest\n\npytest.skip(allow_module_level=True)\n"
+    toy.write("tests/state_dict/engines/test_xla_spmd.py", skipping)
+    toy.write(COMMAND_TEST, skipping)
+    toy.tools("series")
+    assert "with the patches up to 0004-Add-the-accelerate-checkpoint" in toy.tools("test-series", fails=True)
+
+
+@slow
 def test_a_follow_up_must_not_break_the_first_pull_request(toy):
     toy.edit("a.py", "a = 1\nours = 4\nb = 2\n")
     toy.tools("series")
@@ -109,7 +118,7 @@ def test_the_cover_letter_has_the_sizes_and_quotes_the_docs(toy):
     page = "docs/source/usage_guides/ours.md"
     toy.write("patches/cover-letter.md", "{{ version }}\n{{ patch 1 }}\n{{ " + page + "#Figures }}\n")
     toy.tools("series")
-    expected = "1.0\n1. Add it by hand | 2 | 4\n```\n# a comment\n```\n\n### Detail\n\n42\n"
+    expected = "1.0\n1. Add it by hand | 2 | 4 | 1\n```\n# a comment\n```\n\n### Detail\n\n42\n"
     assert toy.read("build/series/cover-letter.md") == expected
     toy.write(page, "# Our guide\n")
     assert 'has no section "Figures"' in toy.tools("series", fails=True)

@@ -92,7 +92,7 @@ class Script:
             self.names.update(zip(objects, self.accelerator.prepare(*objects.values())))
             if engine not in ("single", "ddp"):
                 assert_sharded(engine, self["model"])
-            self.run(BLOCKS[OWN_KEYS][0])
+            self.run(BLOCKS[OWN_KEYS][0], scheduler=None)
         set_seed(seed, device_specific=True)
 
     def __getitem__(self, name):
