@@ -171,7 +171,9 @@ def train_until_stopped(engine, path, epochs, stop):
     dataloader = DataLoader(Tokens(SAMPLES, augments=False), BATCH_SIZE, shuffle=True, num_workers=1)
     model, optimizer, dataloader = accelerator.prepare(*new_model_and_optimizer(), dataloader)
     accelerator.register_for_checkpointing(history := History())
-    with Checkpointer(accelerator, path.format(rank=accelerator.process_index), every=1, keep=3) as checkpoints:
+    # Only a run that is going to be stopped needs many saves.
+    every = 1 if stop else 20
+    with Checkpointer(accelerator, path.format(rank=accelerator.process_index), every=every, keep=3) as checkpoints:
         checkpoints.resume()
         first = len(history)
         for _ in range(dataloader.iteration, epochs):
