@@ -27,7 +27,7 @@ from tools.release import Release
 
 
 # The N of `<release>+statedict.N`. Raise it for each version of the fork that is handed out.
-REVISION = 1
+REVISION = 2
 
 release = Release.pinned()
 tree.assemble(release)
