@@ -145,7 +145,9 @@ def ten_lines(engine, code):
 
 
 def checkpointer(engine, code):
-    whole = Script(engine, 0)
+    # `prepare` draws the seed of the shuffle, so here too it comes after the script's own seeding.
+    whole = Script(engine, 0, prepare=False)
+    whole.run("model, optimizer, dataloader = accelerator.prepare(model, optimizer, dataloader)")
     expected = whole.finish_epoch() + whole.finish_epoch()
 
     def fail_in_the_eighth(batch):
