@@ -231,9 +231,9 @@ def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
     return list(found)
 
 
-def parameters_of(modules: Iterable[nn.Module]) -> dict[int, nn.Parameter]:
-    """The parameters that `modules` hold themselves, by their `id`."""
-    return {id(p): p for module in modules for p in own_parameters(module).values() if p is not None}
+def parameters_of(models: Iterable[nn.Module]) -> dict[int, nn.Parameter]:
+    """Each parameter once, by its `id`."""
+    return {id(p): p for module in modules_of(models) for p in own_parameters(module).values() if p is not None}
 
 
 def stand_in(shape: Shape, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:

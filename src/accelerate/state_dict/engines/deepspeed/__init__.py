@@ -127,7 +127,7 @@ class DeepSpeedEngine(Engine):
 
     def _owners(self, model: nn.Module) -> Iterator[Wrapper]:
         """The wrappers that have masters for `model`, in an order that all processes share."""
-        owners = set(map(self._parameters.owners.get, parameters_of(modules_of([model]))))
+        owners = set(map(self._parameters.owners.get, parameters_of([model])))
         return (wrapper for wrapper in self._wrappers if wrapper in owners)
 
     def before_get(self) -> None:
@@ -138,7 +138,7 @@ class DeepSpeedEngine(Engine):
         for wrapper in self._owners(model):
             wrapper.refresh_weights()
         # ZeRO-3 may also hold gathered copies of the partitions, from before the load.
-        own, stand_ins = parameters_of(modules_of([model])), self._parameters.stand_ins
+        own, stand_ins = parameters_of([model]), self._parameters.stand_ins
         loaded = {key: p for key, p in own.items() if key in stand_ins and adapter.is_partitioned(p)}
         if loaded:
             engines = (wrapper.engine for wrapper in self._wrappers)

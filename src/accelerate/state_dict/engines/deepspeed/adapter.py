@@ -44,7 +44,7 @@ from torch import nn
 
 from ...geometry.boxes import Shape
 from ...geometry.zero import end_to_end, span_in_group, span_of_piece
-from ..base import modules_of, parameters_of
+from ..base import parameters_of
 from ..flat import Member
 
 
@@ -216,7 +216,7 @@ def regather(parameters: Iterable[ZeroParameter], outers: Sequence[Outer]) -> No
     """
     offloads = [outer.parameter_offload if isinstance(outer, Stage3) else outer for outer in outers]
     offloads = [offload for offload in offloads if isinstance(offload, DeepSpeedZeRoOffload)]
-    managed = parameters_of(modules_of(offload.module for offload in offloads)).values()
+    managed = parameters_of(offload.module for offload in offloads).values()
     everything: dict[int, ZeroParameter] = {id(p): p for p in (*managed, *parameters) if is_partitioned(p)}
     persistent = {id(parameter) for offload in offloads for parameter in offload.persistent_parameters}
     # An open `GatheredParameters` block may write its copies back to the partitions when it ends.

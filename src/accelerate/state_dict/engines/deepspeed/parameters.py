@@ -35,7 +35,7 @@ from ...geometry.ranges import FlatTensor
 from ...geometry.shard import Shard, whole_shard
 from ...geometry.slices import Slice
 from ...torch_adapter import own_parameters
-from ..base import Partitioned, modules_of, parameters_of, stand_in
+from ..base import Partitioned, parameters_of, stand_in
 from ..tensors import PlainTensors, is_just_its_data
 from . import adapter, support
 from .parallel import slice_of
@@ -88,7 +88,7 @@ class Parameters:
     def _survey_engines(self, engines: Iterable[deepspeed.DeepSpeedEngine]) -> dict[int, _EngineFacts]:
         found = {}
         for engine in engines:
-            keys = parameters_of(modules_of([engine]))
+            keys = parameters_of([engine])
             if problem := support.engine_problem(engine):
                 self.problems.update(dict.fromkeys(keys, f"cannot be described. {problem}"))
             else:
