@@ -33,7 +33,7 @@ from accelerate.state_dict.transport import rendezvous
 from accelerate.test_utils.testing import slow
 from accelerate.utils import DamagedCheckpointError, read_state_dict, write_state_dict
 
-from ..harness import launch, make_accelerator, on_emulated_device, processes_for
+from ..harness import change_files, launch, make_accelerator, on_emulated_device, processes_for
 from ..harness.job import global_batch
 from .runs import Run, files_in, flip_a_byte, log_lines, own_folder, steps_in
 
@@ -260,13 +260,8 @@ def pass_over_damage(engine, folder, is_shared):
             run.train(checkpoints, epochs)
         return run
 
-    def on_main(action):
-        if dist.get_rank() == 0:
-            action()
-        dist.barrier()
-
     first = job(2)
-    on_main(lambda: flip_a_byte(path / "step_00000010"))
+    change_files(flip_a_byte, path / "step_00000010")
     damaged = files_in(path / "step_00000010")
     with log_lines() as lines:
         assert job(2).losses == first.losses[9:]
@@ -280,8 +275,8 @@ def pass_over_damage(engine, folder, is_shared):
         after = files_in(path / "step_00000010")
         assert b"state-" in after.pop(path / "step_00000010/damaged.txt") and after == damaged
 
-    on_main(lambda: flip_a_byte(path / "step_00000015"))
-    on_main(lambda: next(path.glob("step_00000012/*.safetensors")).unlink())
+    change_files(flip_a_byte, path / "step_00000015")
+    change_files(lambda: next(path.glob("step_00000012/*.safetensors")).unlink())
     for _ in range(2):
         with pytest.raises(DamagedCheckpointError, match="all its saves are damaged"):
             job(4)

@@ -26,10 +26,10 @@ from accelerate.test_utils.testing import slow
 from accelerate.utils import read_state_dict, save_fsdp_model
 
 from ..checks import assert_raises_everywhere, warnings_of
-from ..harness import ROUNDING, assert_same, launch, make_accelerator, require_peft, temporary_folder
+from ..harness import ROUNDING, assert_same, change_files, launch, make_accelerator, require_peft, temporary_folder
 from .other_tools import without_offloading
 from .saves import refused
-from .test_pretrained import TEXT, TOKENS, build, logits, on_main, prepare
+from .test_pretrained import TEXT, TOKENS, build, logits, prepare
 
 
 def llama(seed, head="LlamaForCausalLM", **options):
@@ -128,7 +128,8 @@ def refuse_to_untie(folder):
 
 
 def untie_a_small_t5(folder):
-    on_main(save_t5_with_its_own_head, folder)
+    make_accelerator("ddp")
+    change_files(save_t5_with_its_own_head, folder)
     untie(folder)
     refuse_to_untie(folder)
 
@@ -146,7 +147,7 @@ def base_model_under_adapters(folder):
 
     # FSDP2 cannot run a model whose tied head is among the `modules_to_save`.
     for engine, is_injected, is_tied in [("fsdp2", False, False), ("zero3", True, True)]:
-        on_main((base := llama(0, tie_word_embeddings=is_tied)).save_pretrained, folder / "base")
+        change_files((base := llama(0, tie_word_embeddings=is_tied)).save_pretrained, folder / "base")
         expected = logits(wrapped(type(base).from_pretrained(folder / "base"), is_injected))
         accelerator, model = prepare(engine, wrapped(llama(1, tie_word_embeddings=is_tied), is_injected))
         state = read_state_dict(folder / "base") if accelerator.is_main_process or is_injected else None
@@ -245,16 +246,16 @@ def adapters_of_fsdp(folder):
 def distributed_checkpoint(folder):
     from transformers.distributed import DistributedConfig
 
-    on_main((saved := llama(0)).save_pretrained, folder / "whole")
+    change_files((saved := llama(0)).save_pretrained, folder / "whole")
     sharded = type(saved).from_pretrained(folder / "whole", distributed_config=DistributedConfig(tp_size=2))
     sharded.save_pretrained(folder / "shards", distributed_checkpoint=True)
     assert len(list(folder.glob("shards/shard-*"))) == 2
     load(folder / "shards", model := llama(1))
     assert_same(model.state_dict(), saved.state_dict())
     for path in sorted(folder.glob("shards/shard-*")):
-        on_main(path.rename, folder / "lost")
+        change_files(path.rename, folder / "lost")
         refused(folder / "shards", "shard-* files is missing")
-        on_main((folder / "lost").rename, path)
+        change_files((folder / "lost").rename, path)
 
 
 def unet(seed, adapter=None):

@@ -29,6 +29,7 @@ from ..harness import (
     AnonymousPeak,
     assert_same,
     assert_sharded,
+    change_files,
     launch,
     make_accelerator,
     require_peak_memory,
@@ -89,13 +90,6 @@ def prepare(engine, model):
     return accelerator, model
 
 
-def on_main(function, *args):
-    accelerator = make_accelerator("ddp")
-    if accelerator.is_main_process:
-        function(*args)
-    accelerator.wait_for_everyone()
-
-
 def assert_loads(engines, cls, folder):
     # Under ZeRO-3 `from_pretrained` would partition the model, so this goes first.
     make_accelerator("ddp")
@@ -120,7 +114,8 @@ def assert_loads(engines, cls, folder):
 
 def load_models(engines, names, folder):
     for name in names:
-        on_main(export, name, folder / name)
+        make_accelerator("ddp")
+        change_files(export, name, folder / name)
         model = build(name)
         assert read_state_dict(folder / name).keys() - model.state_dict().keys(), f"{name} needs no conversion"
         assert_loads(engines, type(model), folder / name)
@@ -177,7 +172,7 @@ def load_adapters(engines, names, folder):
         return model
 
     for name in names:
-        on_main(adapted(name, 1).save_pretrained, folder / name)
+        change_files(adapted(name, 1).save_pretrained, folder / name)
         path = folder / name / "mine"
         expected = logits(PeftModel.from_pretrained(base(name), path))
         for engine in engines:
@@ -230,7 +225,8 @@ def load_large_and_empty(folder):
     from transformers import MixtralConfig, MixtralForCausalLM
 
     config = MixtralConfig(**{**TEXT, "hidden_size": 512, "intermediate_size": 4096})
-    on_main(lambda: MixtralForCausalLM(config).save_pretrained(folder))
+    make_accelerator("ddp")
+    change_files(lambda: MixtralForCausalLM(config).save_pretrained(folder))
     with init_empty_weights():
         model = MixtralForCausalLM(config)
     total = sum(parameter.nbytes for parameter in model.parameters())

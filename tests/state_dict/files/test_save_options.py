@@ -44,6 +44,7 @@ from ..harness import (
     Job,
     PlainJob,
     assert_same,
+    change_files,
     launch,
     make_accelerator,
     require_deepspeed,
@@ -125,13 +126,6 @@ def test_what_dcp_cannot_load_either(tmp_path):
     refused(tmp_path, ".metadata", "SerializationFormat.SAFETENSORS")
 
 
-def on_main(accelerator, function, *args):
-    accelerator.wait_for_everyone()
-    if accelerator.is_main_process:
-        function(*args)
-    accelerator.wait_for_everyone()
-
-
 def dcp_without_collectives(folder):
     job = Job(make_accelerator("fsdp2"))
     accelerator, rank = job.accelerator, job.accelerator.process_index
@@ -147,9 +141,9 @@ def dcp_without_collectives(folder):
                 copy.deepcopy(entry)
         assert_same(state, {"model": expected, "step": 3, "only_0": 0, "only_1": 1})
 
-    on_main(accelerator, os.remove, path / "__1.metadata")
+    change_files(os.remove, path / "__1.metadata")
     refused(path, "__1.metadata", "missing")
-    on_main(accelerator, os.remove, path / "__1_0.distcp")
+    change_files(os.remove, path / "__1_0.distcp")
     refused(path, "do not add up")
 
 
@@ -255,7 +249,7 @@ def save_with_deepspeed(folder):
     job.train(1)
     job.model.save_checkpoint(folder / "bare")
     expected = {name: tensor.clone() for name, tensor in job.model.module.state_dict().items()}
-    on_main(job.accelerator, lambda: [path.unlink() for path in folder.glob("bare/*/*optim_states.pt")])
+    change_files(lambda: [path.unlink() for path in folder.glob("bare/*/*optim_states.pt")])
     assert_loads_without_optimizer(folder / "bare", expected)
 
 

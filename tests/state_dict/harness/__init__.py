@@ -27,9 +27,9 @@ Real engines in real processes, with the same test bodies on GPUs and CPUs.
             losses, state = launch(train, processes_for(engine), engine)[0]
 
 `processes` starts the processes, `engines` builds the `Accelerator`, `job` has the standard job and its plain torch
-oracle, `compare` compares nested states, `memory` reads the peak, `tiers` says which cases are slow, and `emulated` is
-the device that `@on_accelerator` gives a test on a machine with no GPU. The other `require_*` decorators are those
-of `accelerate.test_utils.testing`.
+oracle, `compare` compares nested states, `folders` changes shared files between barriers, `memory` reads the peak,
+`tiers` says which cases are slow, and `emulated` is the device that `@on_accelerator` gives a test on a machine with no
+GPU. The other `require_*` decorators are those of `accelerate.test_utils.testing`.
 """
 
 from accelerate.test_utils.testing import require_deepspeed, require_peft, require_transformers
@@ -45,7 +45,7 @@ from .engines import (
     make_accelerator,
     processes_for,
 )
-from .folders import temporary_folder
+from .folders import change_files, temporary_folder
 from .job import Job, Model, PlainJob, global_batch
 from .memory import AnonymousPeak, HostPeak, require_peak_memory
 from .processes import CAN_EMULATE, NUM_GPUS, launch, launch_outcomes, on_accelerator, on_emulated_device
