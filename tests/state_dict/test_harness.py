@@ -125,6 +125,10 @@ class LaunchTest(unittest.TestCase):
         assert died.died and died.error is None
         assert returned.value == 0.5
 
+    def test_a_death_may_end_the_job(self):
+        died, waiting = launch_outcomes(end_as_told, 2, "die", 600, until_a_death=True)
+        assert died.died and waiting is None
+
 
 class AssertSameTest(unittest.TestCase):
     @parameterized.expand(

@@ -190,10 +190,11 @@ def train_until_stopped(engine, path, epochs, stop):
 
 
 def damage_the_newest(path, chance):
-    """Returns the name of the folder, or `None` if no save would be left."""
+    """Returns the name of the folder, or `None` if no save would be left or the next job would not meet the damage."""
     run = RunFolder(path)
-    whole = [candidate.name for candidate in run.survey().candidates if run.newest(candidate.name)]
-    if len(whole) < 2:
+    whole = [candidate.name for candidate in run.survey().candidates]
+    # A kill just before the last record leaves a save that loads, but that damage would turn into an unfinished one.
+    if len(whole) < 2 or not run.newest(whole[0]):
         return None
     storage, file = fsspec.url_to_fs(f"{run.path(whole[0])}/{run.newest(whole[0]).finished[0].name}")
     data = storage.cat_file(file)
@@ -210,11 +211,14 @@ def test_a_run_that_moves_and_loses_saves_sees_each_sample_once(path):
     setups = [setup for _ in range(STOPS) for setup in chance.sample(SETUPS, len(SETUPS))]
     for number, (engine, count) in zip(random_signals(chance, STOPS + 1), setups):
         stop = number, chance.randint(6, 9), chance.uniform(0, 0.01), chance.randrange(count)
-        outcomes = launch_outcomes(train_until_stopped, count, engine, path, epochs, stop, timeout=120)
+        # Only the launcher ends a process that waits in the store for a killed peer, or for a peer that has raised.
+        outcomes = launch_outcomes(train_until_stopped, count, engine, path, epochs, stop, until_a_death=True)
         if number == signal.SIGTERM:
-            assert [getattr(outcome.error, "code", outcome.traceback) for outcome in outcomes] == [143] * count
+            assert [outcome and getattr(outcome.error, "code", None) for outcome in outcomes] == [143] * count, (
+                outcomes
+            )
         else:
-            assert outcomes[stop[3]].exit_code == -signal.SIGKILL, outcomes[stop[3]].traceback
+            assert getattr(outcomes[stop[3]], "exit_code", None) == -signal.SIGKILL, outcomes
         damaged |= {damage_the_newest(path.format(rank=0), chance)} - {None}
     history, weights = launch(train_until_stopped, 2, "ddp", path, epochs, None, timeout=240)[0]
     assert damaged and RunFolder(path.format(rank=0)).survey().damaged == damaged

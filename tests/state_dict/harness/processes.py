@@ -96,15 +96,16 @@ def launch(fn, num_processes, /, *args, timeout=60, **kwargs):
     return [outcome.value for outcome in _run(fn, num_processes, args, kwargs, timeout, fail_fast=True)]
 
 
-def launch_outcomes(fn, num_processes, /, *args, timeout=60, **kwargs):
+def launch_outcomes(fn, num_processes, /, *args, timeout=60, until_a_death=False, **kwargs):
     """
     Like `launch`, but lets every process finish and returns an `Outcome` for each. Only a timeout fails the test. A
     process that has returned or raised stays alive until the end, so its exit cannot free a peer that waits for it.
+    With `until_a_death`, one death ends the job as it would under torchrun, and unfinished processes have no outcome.
     """
-    return _run(fn, num_processes, args, kwargs, timeout, fail_fast=False)
+    return _run(fn, num_processes, args, kwargs, timeout, fail_fast=False, until_a_death=until_a_death)
 
 
-def _run(fn, num_processes, args, kwargs, timeout, fail_fast):
+def _run(fn, num_processes, args, kwargs, timeout, fail_fast, until_a_death=False):
     if num_processes == "all":
         # The standard job's batch must divide evenly, so 5 or 7 GPUs leave one idle.
         num_processes = max(count for count in (2, 3, 4, 6, 8) if count <= max(NUM_GPUS, 2))
@@ -126,7 +127,7 @@ def _run(fn, num_processes, args, kwargs, timeout, fail_fast):
         try:
             for rank in range(num_processes):
                 workers.append(_Worker(rank, call, _environment(rank, num_processes, store), Path(logs), timeout))
-            _wait(workers, timeout, fail_fast)
+            _wait(workers, timeout, fail_fast, until_a_death)
         finally:
             for worker in workers:
                 worker.kill()
@@ -178,7 +179,7 @@ def _environment(rank, num_processes, store):
     }
 
 
-def _wait(workers, timeout, fail_fast):
+def _wait(workers, timeout, fail_fast, until_a_death):
     deadline = time.monotonic() + timeout
     while running := [worker for worker in workers if worker.outcome is None]:
         handles = [handle for worker in running for handle in (worker.pipe, worker.process.sentinel)]
@@ -193,6 +194,8 @@ def _wait(workers, timeout, fail_fast):
                 raise worker.outcome.error
         if failed and fail_fast:
             raise AssertionError("\n\n".join(worker.report() for worker in failed))
+        if until_a_death and any(worker.outcome.died for worker in failed):
+            return
 
 
 class _Worker:
