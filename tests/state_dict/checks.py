@@ -17,7 +17,9 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from accelerate.state_dict.transport import rendezvous
 from accelerate.utils import gather_object
 
 from .harness import Job, assert_same, make_accelerator
@@ -74,6 +76,20 @@ def assert_refused(job, state, into, pattern, kind=ValueError, **options):
 
 def on_main(accelerator, state):
     return state if accelerator.is_main_process else None
+
+
+def come_late(rank):
+    """Holds process `rank` back until another has warned that it is waiting in the next call. Every process calls this."""
+    store = dist.distributed_c10d._get_default_store()
+    rendezvous.PATIENCE = 0.2
+
+    def release(record):
+        store.set("has warned", "")
+        return True
+
+    rendezvous.logger.addFilter(release)
+    if dist.get_rank() == rank:
+        store.wait(["has warned"])
 
 
 def warnings_of(call, *args, **kwargs):

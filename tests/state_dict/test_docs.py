@@ -37,6 +37,7 @@ from .harness import (
     PlainJob,
     assert_same,
     assert_sharded,
+    change_files,
     configure_process,
     global_batch,
     launch,
@@ -265,8 +266,7 @@ def ema(engine, define, swap):
 def with_trainer(code):
     stopped = trainer_jobs.make_trainer("ddp", "output", mixin=False)
     expected = trainer_jobs.train(stopped)
-    with stopped.accelerator.main_process_first():
-        shutil.rmtree(f"output/checkpoint-{trainer_jobs.STEPS}", ignore_errors=True)
+    change_files(shutil.rmtree, f"output/checkpoint-{trainer_jobs.STEPS}")
     names = {"model": trainer_jobs.llama(), "arguments": stopped.args, "dataset": trainer_jobs.samples()}
     exec(code, names)
     assert trainer_jobs.losses(names["trainer"]) == expected

@@ -29,10 +29,10 @@ import torch.distributed as dist
 from accelerate import Checkpointer
 from accelerate.state_dict.checkpointer import checks
 from accelerate.state_dict.files.storage import LocalPath
-from accelerate.state_dict.transport import rendezvous
 from accelerate.test_utils.testing import slow
 from accelerate.utils import DamagedCheckpointError, read_state_dict, write_state_dict
 
+from ..checks import come_late
 from ..harness import change_files, launch, make_accelerator, on_emulated_device, processes_for
 from ..harness.job import global_batch
 from .runs import Run, files_in, flip_a_byte, log_lines, own_folder, steps_in
@@ -471,8 +471,8 @@ def test_a_write_or_a_read_may_outlast_the_timeout(tmp_path):
 
 def load_alone(folder):
     run = Run("ddp")
-    with mock.patch.object(rendezvous, "PATIENCE", 0.1), log_lines() as lines:
-        time.sleep(run.accelerator.process_index)
+    come_late(1)
+    with log_lines() as lines:
         run.accelerator.load_from_state_dict({"step": 1}, {"step": 0})
     return lines
 

@@ -21,7 +21,6 @@ import subprocess
 import sys
 import textwrap
 import threading
-import time
 from unittest import mock
 
 import pytest
@@ -156,16 +155,17 @@ def other_children(folder):
 
         # An evaluation on a dataloader that was not prepared, with a signal as its workers start, and no `step` after it.
         next(run.batches(1))
-        batches = iter(DataLoader(Tokens(40), num_workers=2, persistent_workers=True))
+        loader = DataLoader(Tokens(40), num_workers=2, persistent_workers=True)
+        batches = iter(loader)
         signal_the_group()
         assert len(list(batches)) == 40
     assert checkpoints.global_step == 1
 
-    # The workers are torch's own again.
-    worker, deadline = batches._workers[0], time.monotonic() + 20
-    while worker.is_alive() and time.monotonic() < deadline:
-        worker.terminate()
-        worker.join(0.05)
+    # The workers are torch's own again. They are told so through their queue, which another epoch makes them read.
+    assert len(list(loader)) == 40
+    worker = batches._workers[0]
+    worker.terminate()
+    worker.join(20)
     assert worker.exitcode == 0
 
 

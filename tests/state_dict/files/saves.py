@@ -96,8 +96,8 @@ def _kill_writers(template, path, seed, rounds, set_up):
             write_state_dict(template[rank], path)
             done[rank] = step
 
-    found = 0
-    for first in range(10_000, 10_000 * (rounds + 1), 10_000):
+    found, firsts = 0, range(10_000, 10_000 * (rounds + 1), 10_000)
+    for first in firsts:
         children = []
         for rank in range(2):
             if not (child := os.fork()):
@@ -107,8 +107,8 @@ def _kill_writers(template, path, seed, rounds, set_up):
                     traceback.print_exc()
                     os._exit(1)
             children.append(child)
-        # The first job always completes a save. Of the others, some are killed before that.
-        while (min if first == 10_000 else max)(done) < first:
+        # The first job and the last always complete a save. Of the others, some are killed before that.
+        while (min if first in (firsts[0], firsts[-1]) else max)(done) < first:
             assert not any(os.waitpid(child, os.WNOHANG)[0] for child in children)
             time.sleep(0.001)
         for child in rng.sample(children, 2):
@@ -119,7 +119,7 @@ def _kill_writers(template, path, seed, rounds, set_up):
         # A save counts if both processes were told that it is written.
         assert step >= max(found, min(done) if min(done) >= first else 0)
         found = step
-    assert found > 10_000
+    assert found >= firsts[-1]
 
 
 def _one_weight():

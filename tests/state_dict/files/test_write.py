@@ -27,10 +27,11 @@ import time
 import unittest
 import warnings
 from collections import OrderedDict
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -279,13 +280,23 @@ def test_a_reader_beside_a_writer_always_gets_a_save(tmp_path):
     def write(step):
         write_state_dict({"values": torch.full((5,), step)}, tmp_path)
 
+    def write_the_rest():
+        for step in range(1, 100):
+            write(step)
+            # On a fast disk, each save could be replaced before the reader has opened it.
+            while step % 33 == 0 and step not in seen and not has_stopped.is_set():
+                time.sleep(0.001)
+
     write(0)
-    writer = threading.Thread(target=lambda: list(map(write, range(1, 100))))
-    writer.start()
-    seen = []
-    while writer.is_alive():
-        seen.append(read_state_dict(tmp_path)["values"][0].item())
-    assert seen == sorted(seen) and len(set(seen)) > 1
+    seen, has_stopped = [], threading.Event()
+    (writer := threading.Thread(target=write_the_rest)).start()
+    try:
+        while writer.is_alive():
+            seen.append(read_state_dict(tmp_path)["values"][0].item())
+    finally:
+        has_stopped.set()
+        writer.join()
+    assert seen == sorted(seen) and {33, 66, 99} <= set(seen)
 
 
 def test_a_reader_whose_save_is_removed_takes_the_next(tmp_path, monkeypatch):
@@ -321,12 +332,21 @@ def test_a_full_disk_raises_and_keeps_the_previous_save(tmp_path):
     launch(fill_the_disk, 1, tmp_path)
 
 
-@pytest.fixture
-def slow_disk(monkeypatch):
-    """Background writes wait until this is set."""
+@contextmanager
+def held_writes():
+    """Background writes wait until the block ends, or until the event that it gives is set."""
     ready, finish = threading.Event(), commit.finish
-    monkeypatch.setattr(commit, "finish", lambda *args: (ready.wait(30), finish(*args)))
-    return ready
+    try:
+        with mock.patch.object(commit, "finish", lambda *args: (ready.wait(), finish(*args))):
+            yield ready
+    finally:
+        ready.set()
+
+
+@pytest.fixture
+def slow_disk():
+    with held_writes() as ready:
+        yield ready
 
 
 def test_background_writes_keep_their_order_and_their_dict(tmp_path, slow_disk):
@@ -344,37 +364,41 @@ def test_background_writes_keep_their_order_and_their_dict(tmp_path, slow_disk):
 
 def reuse_at_once(folder):
     trained = Job(make_accelerator("single"))
-    get, finish = trained.accelerator.get_state_dict, commit.finish
-    commit.finish = lambda *args: (time.sleep(0.3), finish(*args))
+    get = trained.accelerator.get_state_dict
     for form in ("full", "sharded"):
         trained.train(1)
         expected, state, other = get(), get(form=form), get(form=form)
-        writing = write_state_dict(state, folder / form, blocking=False)
-        # A snapshot is not copied, and only a get into that snapshot waits.
-        assert writing.tensor_ids
-        trained.train(1)
-        get(form=form, out=other)
-        assert not writing.done()
-        get(form=form, out=state)
+        with held_writes() as ready:
+            writing = write_state_dict(state, folder / form, blocking=False)
+            # A snapshot is not copied, and only a get into that snapshot waits.
+            assert writing.tensor_ids
+            trained.train(1)
+            get(form=form, out=other)
+            assert not writing.done()
+            threading.Timer(0.3, ready.set).start()
+            get(form=form, out=state)
         writing.result()
         assert_same(read_state_dict(folder / form, form="full"), expected)
 
 
 def write_adopted_snapshots(folder):
-    accelerator, model, finish = make_accelerator("single"), torch.nn.Linear(3, 3), commit.finish
-    commit.finish = lambda *args: (time.sleep(0.3), finish(*args))
+    accelerator, model = make_accelerator("single"), torch.nn.Linear(3, 3)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     model(torch.ones(3)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
     state = accelerator.get_state_dict({"model": model, "optimizer": optimizer})
-    assert len(write_state_dict(state, folder, blocking=False).tensor_ids) == 8
+    with held_writes():
+        writing = write_state_dict(state, folder, blocking=False)
+        assert len(writing.tensor_ids) == 8
+    writing.result()
     # Now the weights serve as an average, and the optimizer steps the tensors of the snapshot.
     for tensor in state["model"].values():
         tensor.mul_(0.5)
     optimizer.state[model.bias] = state["optimizer"]["state"]["bias"]
     live = {"model": state["model"], "optimizer": optimizer.state_dict()}
-    assert not write_state_dict(live, folder, blocking=False).tensor_ids
+    with held_writes():
+        assert not write_state_dict(live, folder, blocking=False).tensor_ids
 
 
 def test_a_snapshot_that_training_uses_is_copied(tmp_path):

@@ -21,7 +21,6 @@ import os
 import resource
 import signal
 import sys
-import time
 import unittest
 from datetime import timedelta
 
@@ -36,7 +35,7 @@ from accelerate.state_dict.transport import rendezvous
 from accelerate.test_utils.testing import slow
 from accelerate.utils import gather_object, is_deepspeed_available
 
-from ..checks import Box, assert_raises_everywhere, assert_refused, on_main, snapshot, trained, warnings_of
+from ..checks import Box, assert_raises_everywhere, assert_refused, come_late, on_main, snapshot, trained, warnings_of
 from ..harness import NUM_GPUS, Job, assert_same, launch, launch_outcomes, make_accelerator, tiered
 
 
@@ -64,9 +63,7 @@ def only_on_main():
 def slow_reader():
     job = trained("ddp")
     state, expected = snapshot(job), job.train(1)
-    rendezvous.PATIENCE = 0.2
-    if job.accelerator.is_main_process:
-        time.sleep(1.5)
+    come_late(0)
     job.accelerator.load_from_state_dict(on_main(job.accelerator, state), job.targets)
     assert job.train(1) == expected
 

@@ -14,6 +14,7 @@
 """A job that is slow, large or being debugged, and in which nothing is wrong."""
 
 import itertools
+import threading
 import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
@@ -99,6 +100,20 @@ class CountingStore:
         return self.store.check(keys)
 
 
+class SleepClock(threading.local):
+    """Counts only a thread's own sleeps, so a pause of the whole process, as for a garbage collection, ends no wait."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        seconds = max(seconds, 0.001)
+        self.now += seconds
+        time.sleep(seconds)
+
+
 class WaitingTest(unittest.TestCase):
     @slow
     def test_transfer_may_take_longer_than_the_timeout(self):
@@ -111,7 +126,7 @@ class WaitingTest(unittest.TestCase):
     def test_blobs_that_span_chunks(self):
         launch(blobs, 3)
 
-    @mock.patch.multiple(rendezvous, PATIENCE=0.2, ROLL_CALL=0.5, _calls=itertools.repeat(0))
+    @mock.patch.multiple(rendezvous, PATIENCE=0.2, ROLL_CALL=0.5, _calls=itertools.repeat(0), time=SleepClock())
     def test_one_process_finds_out_who_is_absent(self):
         store, size = CountingStore(), 16
 
