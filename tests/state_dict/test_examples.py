@@ -18,7 +18,6 @@ import os
 import re
 import runpy
 import shutil
-import socket
 import subprocess
 import sys
 import unittest
@@ -37,6 +36,7 @@ from .harness import (
     launcher_environment,
     require_peft,
     require_transformers,
+    reserved_port,
     tiered,
 )
 from .scripts import EXAMPLES, run_script
@@ -123,14 +123,13 @@ class ExampleTest(unittest.TestCase):
             node.mkdir()
 
         def run_on_nodes(*args):
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port = probe.getsockname()[1]
             # `--multi_gpu` selects the launcher that spans machines, and `ON_CPU` keeps its processes off the GPUs.
             launcher = "-m accelerate.commands.launch --multi_gpu --num_machines=2 --num_processes=2 --same_network"
-            launcher = [*launcher.split(), "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
             script = [str(EXAMPLES / "train.py"), "--steps=6", *args]
-            commands = [([*launcher, f"--machine_rank={rank}", *script], node) for rank, node in enumerate(nodes)]
-            return losses_in(run_commands(*commands)[0])
+            with reserved_port() as port:
+                launcher = [*launcher.split(), "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+                commands = [([*launcher, f"--machine_rank={rank}", *script], node) for rank, node in enumerate(nodes)]
+                return losses_in(run_commands(*commands)[0])
 
         whole = run_on_nodes("--checkpoint=other")
         run_on_nodes("--stop-at=3")

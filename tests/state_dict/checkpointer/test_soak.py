@@ -21,7 +21,6 @@ import contextlib
 import os
 import random
 import signal
-import socket
 import threading
 import time
 
@@ -38,7 +37,7 @@ from accelerate.state_dict.checkpointer.folders import RunFolder
 from accelerate.test_utils.testing import slow
 from accelerate.utils import is_deepspeed_available
 
-from ..harness import NUM_GPUS, ROUNDING, Model, assert_same, launch, launch_outcomes, make_accelerator
+from ..harness import NUM_GPUS, ROUNDING, Model, assert_same, launch, launch_outcomes, make_accelerator, reserved_port
 from . import soak_script
 from .runs import Tokens, wait_until_ended
 
@@ -94,12 +93,12 @@ def accelerate_launch(folder, arguments, forks, stop=None):
 
     if stop:
         threading.Thread(target=send, args=stop, daemon=True).start()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     # `--multi_gpu` selects torchrun, and the environment keeps the processes on the CPU.
-    options = f"--multi_gpu --num_processes=2 --main_process_ip=127.0.0.1 --main_process_port={port}".split()
+    options = "--multi_gpu --num_processes=2 --main_process_ip=127.0.0.1".split()
     try:
-        launch_command(launch_command_parser().parse_args([*options, soak_script.__file__, *map(str, arguments)]))
+        with reserved_port() as port:
+            command = [*options, f"--main_process_port={port}", soak_script.__file__, *map(str, arguments)]
+            launch_command(launch_command_parser().parse_args(command))
     except SystemExit as exit:
         return exit.code, members
     except ChildFailedError:

@@ -48,5 +48,13 @@ from .engines import (
 from .folders import change_files, temporary_folder
 from .job import Job, Model, PlainJob, global_batch
 from .memory import AnonymousPeak, HostPeak, require_peak_memory
-from .processes import CAN_EMULATE, NUM_GPUS, launch, launch_outcomes, on_accelerator, on_emulated_device
+from .processes import (
+    CAN_EMULATE,
+    NUM_GPUS,
+    launch,
+    launch_outcomes,
+    on_accelerator,
+    on_emulated_device,
+    reserved_port,
+)
 from .tiers import tiered

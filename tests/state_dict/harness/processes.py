@@ -105,6 +105,18 @@ def launch_outcomes(fn, num_processes, /, *args, timeout=60, until_a_death=False
     return _run(fn, num_processes, args, kwargs, timeout, fail_fast=False, until_a_death=until_a_death)
 
 
+@contextlib.contextmanager
+def reserved_port():
+    """
+    A port for a real launcher, which takes a number and not a socket. While this socket is bound the system gives the port to
+    no other test, and since it does not listen, the launcher's store still can.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def _run(fn, num_processes, args, kwargs, timeout, fail_fast, until_a_death=False):
     if num_processes == "all":
         # The standard job's batch must divide evenly, so 5 or 7 GPUs leave one idle.
