@@ -12,7 +12,7 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tools import patch
@@ -23,6 +23,7 @@ LINES = [b"a\n", b"b\n", b"\n", b"c\r\n", b"\x0c\n", b"++ b/x\n", b"-- a/x\n", b
 files = st.lists(st.sampled_from(LINES)).map(b"".join)
 
 
+@settings(derandomize=True, deadline=None, database=None)
 @given(files, files)
 def test_applying_a_patch_gives_the_file_that_it_was_made_from(old, new):
     assert patch.apply(old, patch.make("x.py", old, new)) == new

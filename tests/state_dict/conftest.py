@@ -19,9 +19,10 @@ from collections import Counter
 import pytest
 import torch
 
+from accelerate.state_dict.files import job
 from accelerate.utils import is_deepspeed_available
 
-from .harness import CAN_EMULATE, ENGINES, NUM_GPUS, ZERO_ENGINES
+from .harness import CAN_EMULATE, ENGINES, NUM_GPUS, ZERO_ENGINES, seed_generators
 
 
 # Each launch takes longer to start on GPUs.
@@ -41,6 +42,13 @@ def time_limit(request):
     yield
     signal.alarm(0)
     signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.fixture(autouse=True)
+def new_job(monkeypatch):
+    """Whatever ran before it in this worker, a test is a job that has neither saved, resumed nor drawn a number."""
+    monkeypatch.setattr(job, "has_progress", False)
+    seed_generators()
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -16,14 +16,6 @@ import uuid
 import fsspec
 import pytest
 
-from accelerate.state_dict.files import job
-
-
-@pytest.fixture(autouse=True)
-def new_job(monkeypatch):
-    """Each test is a job that has neither saved nor resumed."""
-    monkeypatch.setattr(job, "has_progress", False)
-
 
 @pytest.fixture
 def url():

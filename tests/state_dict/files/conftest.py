@@ -13,15 +13,7 @@
 # limitations under the License.
 import pytest
 
-from accelerate.state_dict.files import job
-
 from .bucket import serve_bucket
-
-
-@pytest.fixture(autouse=True)
-def new_job(monkeypatch):
-    """Each test is a job that has neither saved nor resumed."""
-    monkeypatch.setattr(job, "has_progress", False)
 
 
 @pytest.fixture

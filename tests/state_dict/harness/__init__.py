@@ -56,5 +56,6 @@ from .processes import (
     on_accelerator,
     on_emulated_device,
     reserved_port,
+    seed_generators,
 )
 from .tiers import tiered

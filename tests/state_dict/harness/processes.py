@@ -33,6 +33,7 @@ import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import pickle
+import random
 import signal
 import socket
 import sys
@@ -44,6 +45,7 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 
 from accelerate.utils import is_torch_version, patch_environment
@@ -60,6 +62,17 @@ _START_SECONDS = 120 if NUM_GPUS else 0
 
 def is_emulated():
     return _EMULATE in os.environ
+
+
+def seed_generators(rank=0):
+    """
+    Gives a test that sets no seed the same draws in every run. The seed is none that a test would choose. As after a fork,
+    only Python's generator differs between the processes.
+    """
+    seed = 987_654
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed + rank)
 
 
 def on_emulated_device(test):
@@ -283,6 +296,7 @@ def _main(call, environment, pipe, log, stacks, timeout):
     faulthandler.register(signal.SIGUSR1, stacks_fd)
     # A resumed run is compared bit for bit.
     torch.backends.cudnn.deterministic = True
+    seed_generators(int(environment["RANK"]))
 
     # Plain pickle copies tensors. The pipe's own pickler would share memory with a process that is about to end.
     try:

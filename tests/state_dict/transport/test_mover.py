@@ -25,6 +25,7 @@ from accelerate.state_dict.transport.comm import BUCKET_BYTES
 from accelerate.state_dict.transport.plan import in_rounds
 from accelerate.state_dict.transport.runtime import Runtime
 
+from ..geometry.strategies import quick
 from ..harness import assert_same, launch, make_accelerator, on_accelerator
 
 
@@ -56,6 +57,7 @@ class MoverTest(unittest.TestCase):
         launch(send_columns, 2)
 
 
+@quick
 @given(st.lists(st.integers(0, 9), max_size=60), st.integers(0, 12), st.integers(0, 40))
 def test_rounds_have_each_tensor_once_and_fit(sizes, small, room):
     groups = alike(sizes)
