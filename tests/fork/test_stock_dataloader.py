@@ -44,4 +44,4 @@ def test_random_loops(num_processes, first, last):
     source = Release.pinned().files()["data_loader.py"]
     # Stock's own loop has been seen to hang there, on a process whose persistent workers are never read from.
     seeds = [s for s in range(first, last) if num_processes == 1 or Program.draw(s).name != "persistent_dispatch"]
-    launch(compare_loops, num_processes, source, seeds, timeout=200)
+    launch(compare_loops, num_processes, source, seeds)

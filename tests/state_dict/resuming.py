@@ -94,10 +94,10 @@ def _go_on(engine, files, everything, options):
 
 def check_resumes(engine, processes=None, steps=3, everything=False, form="full", **options):
     processes = processes or processes_for(engine)
-    results = launch(_uninterrupted_then_stop, processes, engine, steps, everything, form, options, timeout=180)
+    results = launch(_uninterrupted_then_stop, processes, engine, steps, everything, form, options)
     (expected, *_), losses, files = zip(*results)
     assert losses[0] == expected[0], "Taking the state changed the run"
-    assert_same(launch(_go_on, processes, engine, files, everything, options, timeout=180)[0], expected)
+    assert_same(launch(_go_on, processes, engine, files, everything, options)[0], expected)
 
 
 def _train_without_dropout(engine, options):

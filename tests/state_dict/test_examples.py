@@ -39,6 +39,7 @@ from .harness import (
     reserved_port,
     tiered,
 )
+from .harness.processes import TIMEOUT
 from .scripts import EXAMPLES, run_script
 
 
@@ -78,7 +79,7 @@ class ExampleTest(unittest.TestCase):
         self.folder = tmp_path
         self.checkpoint = tmp_path / "checkpoint"
 
-    def run_example(self, script, engine, *args, num_processes=2, checkpoint=None, timeout=60, **environment):
+    def run_example(self, script, engine, *args, num_processes=2, checkpoint=None, timeout=TIMEOUT, **environment):
         """Returns the loss that the script printed for each step."""
         args = [*args, f"--checkpoint={checkpoint or self.checkpoint}"]
         environment |= launcher_environment(engine, self.folder)

@@ -114,7 +114,7 @@ FORKS = not NUM_GPUS
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("uninterrupted")
-    assert launch(accelerate_launch, 1, folder, [folder / "run", EPOCHS, 0], FORKS, timeout=240)[0][0] == 0
+    assert launch(accelerate_launch, 1, folder, [folder / "run", EPOCHS, 0], FORKS)[0][0] == 0
     return torch.load(folder / "weights.pt")
 
 
@@ -129,7 +129,7 @@ def test_a_run_that_is_stopped_at_random_ends_with_the_same_weights(tmp_path, pa
         stop = number and (number, chance.randint(1, soak_script.BATCHES), chance.uniform(0, 0.02), ranks)
         # Once there is a save, another seed would show whatever it lacks.
         seed = chance.randrange(1, 100) if run.survey().candidates else 0
-        ((status, members),) = launch(accelerate_launch, 1, tmp_path, [path, EPOCHS, seed], forks, stop, timeout=240)
+        ((status, members),) = launch(accelerate_launch, 1, tmp_path, [path, EPOCHS, seed], forks, stop)
         assert status == {signal.SIGTERM: 143, signal.SIGKILL: 1, None: 0}[number]
         wait_until_ended(members)
         batches = batches_in(tmp_path)
@@ -219,7 +219,7 @@ def test_a_run_that_moves_and_loses_saves_sees_each_sample_once(path):
         else:
             assert getattr(outcomes[stop[3]], "exit_code", None) == -signal.SIGKILL, outcomes
         damaged |= {damage_the_newest(path.format(rank=0), chance)} - {None}
-    history, weights = launch(train_until_stopped, 2, "ddp", path, epochs, None, timeout=240)[0]
+    history, weights = launch(train_until_stopped, 2, "ddp", path, epochs, None)[0]
     assert damaged and RunFolder(path.format(rank=0)).survey().damaged == damaged
 
     seen = torch.tensor(history).view(epochs, -1, BATCH_SIZE)

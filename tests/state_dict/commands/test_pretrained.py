@@ -237,8 +237,8 @@ class PretrainedTest(unittest.TestCase):
 
         names = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
         original = snapshot_download("distilbert/distilgpt2", allow_patterns=names)
-        logits = launch(train_distilgpt2, 2, original, self.saved, timeout=120)[0]
-        launch(open_distilgpt2, 1, original, self.saved / "checkpoint-1", self.out, logits, timeout=120)
+        logits = launch(train_distilgpt2, 2, original, self.saved)[0]
+        launch(open_distilgpt2, 1, original, self.saved / "checkpoint-1", self.out, logits)
 
     @tiered(["fsdp2", "zero2", "zero3"], quick=[])
     @require_transformers

@@ -253,13 +253,13 @@ class ExactResumeTest(unittest.TestCase):
     @parameterized.expand([(1,), (2,)])
     @slow
     def test_samplers_and_datasets(self, num_processes):
-        launch(resume, num_processes, list(CASES), PAUSES[num_processes], timeout=200)
+        launch(resume, num_processes, list(CASES), PAUSES[num_processes])
 
     @parameterized.expand([(1,), (2,)])
     @slow
     @require_torchdata_stateful_dataloader
     def test_stateful_dataloader(self, num_processes):
-        launch(resume, num_processes, list(STATEFUL_CASES), PAUSES[num_processes], timeout=200)
+        launch(resume, num_processes, list(STATEFUL_CASES), PAUSES[num_processes])
 
     # Workers are slow to start, so these cases resume only where they differ from those above. Pause 0 is before the
     # first batch, 1 after it, and -4 two batches before the end.
@@ -267,7 +267,7 @@ class ExactResumeTest(unittest.TestCase):
     @slow
     def test_workers(self):
         cases = {"workers": [-4], "workers_buckets": [-4], "workers_lazy": [-7], "workers_stream": [-4]}
-        launch(resume_at, 1, cases | {"persistent": [2, 7, -4], "persistent_stream": [-4]}, timeout=200)
+        launch(resume_at, 1, cases | {"persistent": [2, 7, -4], "persistent_stream": [-4]})
         launch(resume_at, 2, {"persistent_dispatch": [-4, 4]})
 
     @slow
@@ -280,7 +280,7 @@ class ExactResumeTest(unittest.TestCase):
             "stateful_persistent": [2, 7],
             "stateful_persistent_stream": [4, 1],
         }
-        launch(resume_at, 1, cases, timeout=200)
+        launch(resume_at, 1, cases)
         launch(resume_at, 2, {"stateful_workers_seedable": [-4, 1]})
 
     @slow

@@ -85,7 +85,7 @@ class StoredStateTest(unittest.TestCase):
         quick=[("released", 1, False), ("version_2", 1, True)],
     )
     def test_it_resumes_exactly(self, file, num_processes, with_workers):
-        launch(resume_stored, num_processes, file, num_processes, with_workers, timeout=200)
+        launch(resume_stored, num_processes, file, num_processes, with_workers)
 
     @slow
     def test_what_version_1_lacks(self):

@@ -80,4 +80,4 @@ def resume_at_every_micro_batch():
 @require_transformers
 class SequenceParallelTest(unittest.TestCase):
     def test_it_resumes_at_every_micro_batch(self):
-        launch(resume_at_every_micro_batch, 2, timeout=120)
+        launch(resume_at_every_micro_batch, 2)

@@ -146,7 +146,7 @@ class WorkerTest(unittest.TestCase):
 
     @tiered(["fork", "spawn"], quick=[])
     def test_a_program_that_never_saves_draws_as_on_plain_torch(self, context):
-        launch(compare_with_torch, 1, context, timeout=200)
+        launch(compare_with_torch, 1, context)
 
     @tiered(
         [

@@ -153,7 +153,7 @@ def check_layouts(*layouts):
         saves = [(layout, Path(folder, str(i))) for i, layout in enumerate(layouts)]
         for phase in (_save, _resume):
             for count in sorted({layout.processes for layout in layouts}):
-                launch(_run_phase, count, phase, saves, count, timeout=60)
+                launch(_run_phase, count, phase, saves, count)
 
 
 def check_same_setup(start, folder, bound=None):

@@ -145,7 +145,7 @@ class MatrixTest(unittest.TestCase):
     def test_loads_from_other_setups(self, engine, processes, tier):
         files = {case: files_of(*case.saver) for case in cases_of(engine, processes, tier)}
         assert files
-        launch(load_each, processes, files, PlainJob().train(5)[3:], timeout=180)
+        launch(load_each, processes, files, PlainJob().train(5)[3:])
 
     @tiered(SETUPS, quick=[case.saver for case in QUICK])
     def test_saves_the_state_of_plain_torch(self, engine, processes):

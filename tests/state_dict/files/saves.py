@@ -129,7 +129,7 @@ def _one_weight():
 
 
 def check_random_kills(path, rounds, set_up=tuple):
-    launch(_kill_writers, 1, launch(_one_weight, 2), path, 0, rounds, set_up, timeout=200)
+    launch(_kill_writers, 1, launch(_one_weight, 2), path, 0, rounds, set_up)
 
 
 def refused(path, *parts):

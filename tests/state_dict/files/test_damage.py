@@ -88,7 +88,7 @@ def test_a_damaged_save_gives_an_error_or_the_right_state(tmp_path):
 @slow
 @pytest.mark.parametrize("form", ["full", "sharded"])
 def test_much_more_damage(tmp_path, form):
-    launch(damage_and_load, 1, form, tmp_path, 300, timeout=200)
+    launch(damage_and_load, 1, form, tmp_path, 300)
 
 
 def test_damage_to_the_save_of_several_processes(tmp_path):

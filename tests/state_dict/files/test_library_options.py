@@ -400,4 +400,4 @@ class LibraryOptionsTest(unittest.TestCase):
     @slow
     @unittest.skipUnless(importlib.util.find_spec("diffusers"), "test requires diffusers")
     def test_diffusers(self):
-        launch(all_of_diffusers, 1, self.folder, timeout=120)
+        launch(all_of_diffusers, 1, self.folder)

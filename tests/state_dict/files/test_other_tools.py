@@ -284,16 +284,16 @@ class OtherToolsTest(unittest.TestCase):
     @tiered(MOVES, quick=["one_of_each_format"])
     def test_resumes_on_another_setup(self, name):
         writers, readers, cases = MOVES[name]
-        launch(write, writers, cases, self.folder, timeout=120)
+        launch(write, writers, cases, self.folder)
         for case in cases:
             with self.subTest(case.writer):
                 assert_opens(case, self.folder)
-        launch(resume, readers, cases, self.folder, timeout=120)
+        launch(resume, readers, cases, self.folder)
 
     @slow
     def test_resumes_exactly_on_the_same_setup(self):
         writers = ["ddp_fp16", "zero0_fp16", "zero3_fp16", "zero2_torch_from_config", "zero2_torch_hidden_scheduler"]
-        launch(resume_in_place, 2, writers, self.folder, timeout=120)
+        launch(resume_in_place, 2, writers, self.folder)
 
     @slow
     def test_fused_optimizers(self):

@@ -249,7 +249,7 @@ class PretrainedTest(unittest.TestCase):
     @slow
     def test_models(self):
         names = ["mixtral", "qwen3_moe", "llava", "gpt2"]
-        launch(load_models, 2, ["fsdp2", "zero3"], names, self.folder, timeout=120)
+        launch(load_models, 2, ["fsdp2", "zero3"], names, self.folder)
         # `prepare` fails on this one under FSDP2.
         launch(load_models, 2, ["zero3"], ["nomic_bert"], self.folder)
 
@@ -258,7 +258,7 @@ class PretrainedTest(unittest.TestCase):
         from huggingface_hub import snapshot_download
 
         folder = snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safetensors"])
-        launch(load_distilgpt2, 2, folder, timeout=120)
+        launch(load_distilgpt2, 2, folder)
 
     @slow
     def test_what_does_not_fit(self):

@@ -56,6 +56,8 @@ from . import emulated
 NUM_GPUS = torch.cuda.device_count()
 CAN_EMULATE = not NUM_GPUS and is_torch_version(">=", "2.13")
 _EMULATE = "STATE_DICT_TESTS_EMULATE"
+# Seconds until a launch counts as hung. The longest take about 50 while two workers share two cores.
+TIMEOUT = 240
 # Added to each launch's timeout. On GPUs every process imports the engines, starts CUDA and connects NCCL by itself.
 _START_SECONDS = 120 if NUM_GPUS else 0
 
@@ -101,7 +103,7 @@ class Outcome:
         return self.exit_code is not None
 
 
-def launch(fn, num_processes, /, *args, timeout=60, **kwargs):
+def launch(fn, num_processes, /, *args, timeout=TIMEOUT, **kwargs):
     """
     Returns what `fn(*args, **kwargs)` returned in each of `num_processes` new processes. `"all"` means one for each
     GPU, from 2 to 8. The test fails as soon as one raises or dies, or after `timeout` seconds.
@@ -109,7 +111,7 @@ def launch(fn, num_processes, /, *args, timeout=60, **kwargs):
     return [outcome.value for outcome in _run(fn, num_processes, args, kwargs, timeout, fail_fast=True)]
 
 
-def launch_outcomes(fn, num_processes, /, *args, timeout=60, until_a_death=False, **kwargs):
+def launch_outcomes(fn, num_processes, /, *args, timeout=TIMEOUT, until_a_death=False, **kwargs):
     """
     Like `launch`, but lets every process finish and returns an `Outcome` for each. Only a timeout fails the test. A
     process that has returned or raised stays alive until the end, so its exit cannot free a peer that waits for it.

@@ -41,7 +41,7 @@ def _launcher():
 
 def _launch(variables, fn, processes, args, kwargs):
     with patch_environment(**variables):
-        return launch(fn, processes, *args, timeout=120, **kwargs)
+        return launch(fn, processes, *args, **kwargs)
 
 
 def on_xla(fn, *args, **kwargs):

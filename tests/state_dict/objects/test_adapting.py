@@ -296,5 +296,5 @@ class AdaptingTest(unittest.TestCase):
 
     @slow
     def test_torchs_own_module_samples(self):
-        kinds, samples = launch(module_samples, 1, timeout=240)[0]
+        kinds, samples = launch(module_samples, 1)[0]
         assert samples > kinds > 100

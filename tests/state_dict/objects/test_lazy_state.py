@@ -205,13 +205,13 @@ def on_two_processes():
 
 class LazyStateTest(unittest.TestCase):
     def test_comes_back_sharded(self):
-        launch(on_two_processes, 2, timeout=120)
+        launch(on_two_processes, 2)
 
     @slow
     def test_another_number_of_processes_or_engine(self):
         with tempfile.TemporaryDirectory() as folder:
             launch(save, 2, folder)
-            launch(load, 4, folder, ["fsdp2", "hsdp", "ddp"], timeout=120)
+            launch(load, 4, folder, ["fsdp2", "hsdp", "ddp"])
 
     @slow
     def test_tensor_parallelism_under_fsdp2(self):

@@ -82,4 +82,4 @@ def resume_all():
 class OptimDbTest(unittest.TestCase):
     @slow
     def test_samples_resume(self):
-        assert launch(resume_all, 1, timeout=180)[0] > 100
+        assert launch(resume_all, 1)[0] > 100

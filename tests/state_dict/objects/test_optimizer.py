@@ -285,7 +285,7 @@ def before_prepare(engine):
 class OptimizerTest(unittest.TestCase):
     @tiered(ENGINES, quick=["ddp"])
     def test_every_optimizer(self, engine):
-        launch(optimizers, 2, engine, timeout=180)
+        launch(optimizers, 2, engine)
 
     @slow
     def test_optimizers_that_need_one_process(self):

@@ -158,7 +158,7 @@ def on_pipeline_stages():
 class WrappedOptimizersTest(unittest.TestCase):
     @tiered(["ddp", "fsdp2", "fsdp1", "zero2", "zero3"], quick=["fsdp2"])
     def test_wrappers_resume(self, engine):
-        launch(wrappers, 2, engine, timeout=120)
+        launch(wrappers, 2, engine)
 
     def test_stages_with_tensors_outside_their_slots_keep_them(self):
         launch(on_pipeline_stages, 2)

@@ -250,11 +250,11 @@ class DamageTest(unittest.TestCase):
 
     @tiered(CHANGES, quick=CHANGES[:1])
     def test_any_change_is_refused_or_trains(self, engine, form, count):
-        launch(any_change, processes_for(engine), engine, form, count, timeout=180)
+        launch(any_change, processes_for(engine), engine, form, count)
 
     @slow
     def test_every_change_to_torchs_optimizers_and_schedulers(self):
-        launch(every_change, 1, timeout=180)
+        launch(every_change, 1)
 
     @slow
     def test_one_group_for_each_parameter_takes_linear_time(self):

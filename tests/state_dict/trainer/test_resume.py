@@ -239,7 +239,7 @@ class ResumeTest(unittest.TestCase):
         self.root = temporary_folder(self)
 
     def run_on(self, engine, function, *args, **kwargs):
-        return launch(function, processes_for(engine), engine, *args, timeout=200, **kwargs)[0]
+        return launch(function, processes_for(engine), engine, *args, **kwargs)[0]
 
     def assert_moves(self, source, target, runs, expected_warnings=()):
         """Each of `runs` is saved on `source`, and resumed on `target`."""

@@ -134,7 +134,7 @@ class EmulatedTest(unittest.TestCase):
         launch(pairs, 3)
 
     def test_device_with_no_free_byte(self):
-        launch(no_free_byte, 2, timeout=30)
+        launch(no_free_byte, 2)
 
     @slow
     def test_group_that_also_has_gloo_uses_one_backend(self):

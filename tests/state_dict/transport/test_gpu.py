@@ -184,7 +184,7 @@ class GPUTest(unittest.TestCase):
 
     @tiered(VARIANTS, quick=[("zero3", "offload")])
     def test_resume_from_each_source(self, engine, variant):
-        launch(resume_from_each_source, processes(engine), engine, variant, timeout=180)
+        launch(resume_from_each_source, processes(engine), engine, variant)
 
     @tiered(["ddp", "fsdp2", "fsdp1", "zero3"], quick=[])
     def test_load_code_fetches_what_it_reads(self, engine):
@@ -192,7 +192,7 @@ class GPUTest(unittest.TestCase):
 
     @tiered(["single", *ENGINES], quick=["single"])
     def test_where_loaded_tensors_land(self, engine):
-        launch(placement, processes(engine), engine, timeout=180)
+        launch(placement, processes(engine), engine)
 
     def test_each_process_gets_its_own_device_generators(self):
         first, *others = launch(device_generators, "all")
@@ -205,7 +205,7 @@ class GPUTest(unittest.TestCase):
 
     @tiered(ENGINES, quick=[])
     def test_peak_device_memory_is_bounded(self, engine):
-        launch(device_memory, "all", engine, timeout=240)
+        launch(device_memory, "all", engine)
 
     @tiered(ENGINES, quick=["fsdp1"])
     @unittest.skipUnless(NUM_GPUS > 1, "test requires several GPUs")

@@ -116,9 +116,9 @@ class TransferTest(unittest.TestCase):
 
     @tiered(ENGINES, quick=["zero2"])
     def test_messages_follow_bytes_and_not_tensors(self, engine):
-        launch(messages, 2, engine, timeout=120)
+        launch(messages, 2, engine)
 
     @tiered(["fsdp2", "zero3"], quick=[])
     @require_peak_memory
     def test_one_large_tensor_takes_bounded_memory(self, engine):
-        launch(host_memory, 2, engine, timeout=120)
+        launch(host_memory, 2, engine)

@@ -117,7 +117,7 @@ class SleepClock(threading.local):
 class WaitingTest(unittest.TestCase):
     @slow
     def test_transfer_may_take_longer_than_the_timeout(self):
-        launch(slow_source, 3, timeout=120)
+        launch(slow_source, 3)
 
     @slow
     def test_torchs_debug_mode(self):

@@ -56,17 +56,17 @@ def refusals():
 class ReleasesTest(unittest.TestCase):
     @slow
     def test_resume(self):
-        launch(resume_on_each_wrapper, 2, timeout=120)
+        launch(resume_on_each_wrapper, 2)
 
     @slow
     def test_its_folders_open(self):
         folder = temporary_folder(self)
         setups = ("zero0_fp16", "zero1_fp32_gradients", "zero2_round_robin", "zero2_fp16", "zero3", "zero3_bf16")
         cases = [Case(name, "fsdp2") for name in setups]
-        launch(write_each_layout, 2, cases, folder, timeout=120)
+        launch(write_each_layout, 2, cases, folder)
         for case in cases:
             assert_opens(case, folder)
-        launch(resume, 3, cases, folder, timeout=120)
+        launch(resume, 3, cases, folder)
 
     def test_refusals(self):
         launch(refusals, 2)
