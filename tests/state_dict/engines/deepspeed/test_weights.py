@@ -13,6 +13,7 @@
 # limitations under the License.
 """Weights that are loaded reach their masters, and every other copy that DeepSpeed keeps."""
 
+import importlib
 import unittest
 
 import pytest
@@ -137,6 +138,34 @@ def read_persistent_parameter():
     assert job.model.module.embed.weight.numel() == 0
 
 
+def many_persistent_parameters():
+    def layers(seed):
+        torch.manual_seed(seed)
+        # Neither size divides by 3, and the last process has no part of a bias.
+        return nn.Sequential(*(nn.Linear(2, 2) for _ in range(100)))
+
+    # A stack has room for 64 weights.
+    gather_adapter = importlib.import_module("accelerate.state_dict.engines.deepspeed.gather_adapter")
+    gather_adapter.BUCKET_BYTES = 1024
+    accelerator = make_accelerator("zero3")
+    model = layers(0)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    x = torch.ones(1, 2, device=accelerator.device)
+    # The engine is fresh at the first load, has run only a forward pass at the second, and has stepped at the third.
+    for seed in (1, 2, 3):
+        plain = layers(seed)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            accelerator.load_from_state_dict(plain.state_dict(), model)
+        assert sum(event.name.startswith("c10d::") for event in profile.events()) < 50
+        assert_same([p.data for p in model.parameters()], [p.data for p in plain.parameters()])
+        assert all(p.untyped_storage().nbytes() == p.nbytes for p in model.parameters())
+        loss = model(x).sum()
+        assert_same(loss.detach(), plain(x.cpu()).sum().detach(), **ROUNDING)
+        if seed > 1:
+            accelerator.backward(loss)
+            optimizer.step()
+
+
 def transpose_on_save(module, state, prefix, _):
     state[f"{prefix}transposed"] = state.pop(f"{prefix}weight").detach().T.clone(memory_format=torch.contiguous_format)
 
@@ -234,6 +263,10 @@ class WeightsTest(unittest.TestCase):
     @slow
     def test_persistent_parameters_are_gathered_again(self):
         launch(read_persistent_parameter, 2)
+
+    @slow
+    def test_many_persistent_parameters_take_few_collectives(self):
+        launch(many_persistent_parameters, 3)
 
     @slow
     def test_hpz_copies_of_frozen_and_trained_weights_are_dropped(self):

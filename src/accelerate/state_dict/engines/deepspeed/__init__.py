@@ -21,7 +21,8 @@ DeepSpeed: ZeRO at stages 0 to 3, with or without AutoTP, mixtures of experts an
     extras.py       the step counters, the loss scale and a scheduler from the config
     parallel.py     the names and shapes of the unsplit model, for a model that DeepSpeed has split
     support.py      which setups are refused, and why
-    adapter.py      all else that depends on DeepSpeed's insides
+    adapter.py      all else that depends on DeepSpeed's insides, but for the parameters that ZeRO-3 keeps gathered,
+                    which gather_adapter.py refreshes
 
 In this folder, a variable named `engine` is a `deepspeed.DeepSpeedEngine`: the module that `prepare` returns.
 """
@@ -45,6 +46,7 @@ from ..gradients import Gradients
 from ..optimizer import LocalOptimizer
 from . import adapter, support
 from .extras import Extras, has_loaded_masters
+from .gather_adapter import regather
 from .gradients import DeepSpeedGradients
 from .optimizer import DeepSpeedOptimizer
 from .parallel import SplitModules
@@ -143,7 +145,7 @@ class DeepSpeedEngine(Engine):
         if loaded:
             engines = (wrapper.engine for wrapper in self._wrappers)
             outers = [engine.optimizer for engine in engines if any(id(p) in loaded for p in engine.parameters())]
-            adapter.regather(loaded.values(), outers)
+            regather(loaded.values(), outers)
 
     def keeps_masters(self, model: nn.Module) -> bool:
         return any(has_loaded_masters(wrapper.engine) for wrapper in self._owners(model))

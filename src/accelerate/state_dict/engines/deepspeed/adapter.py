@@ -44,7 +44,6 @@ from torch import nn
 
 from ...geometry.boxes import Shape
 from ...geometry.zero import end_to_end, span_in_group, span_of_piece
-from ..base import parameters_of
 from ..flat import Member
 
 
@@ -103,15 +102,9 @@ def partitions(outer: Outer) -> Iterator[Partition]:
             yield Partition(outer.sub_group_to_group_id[i], master, weights, members)
     # Stages 1 and 2.
     for i, (weights, processes) in enumerate(split_weights(outer)):
-        if isinstance(outer, BF16_Optimizer):
-            master, parameters = outer.fp32_groups_flat_partition[i], outer.bf16_groups[i]
-            places = _positions(parameters)
-        else:
-            # With `round_robin_gradients` the buffer has the parameters in another order than the group. Newer releases
-            # may pad between them and list the offsets. Older ones lay them end to end.
-            master, parameters = outer.single_partition_of_fp32_groups[i], outer.bit16_groups[i]
-            stored, padded = outer.round_robin_bit16_groups[i], getattr(outer, "round_robin_bit16_offsets", None)
-            places = dict(zip(map(id, stored), padded[i])) if padded else _positions(stored)
+        is_bf16 = isinstance(outer, BF16_Optimizer)
+        master = outer.fp32_groups_flat_partition[i] if is_bf16 else outer.single_partition_of_fp32_groups[i]
+        parameters, places = _in_buffer(outer, i)
         rank, size = dist.get_rank(processes), master.numel()
         yield Partition(i, master, weights[rank], _members(parameters, places, rank * size, (rank + 1) * size))
 
@@ -123,6 +116,16 @@ def split_weights(outer: Outer) -> Iterable[tuple[Sequence[torch.Tensor], dist.P
     if isinstance(outer, Stage12):
         return zip(outer.parallel_partitioned_bit16_groups, outer.real_dp_process_group)
     return ()
+
+
+def _in_buffer(outer: Outer, group: int) -> tuple[list[nn.Parameter], dict[int, int]]:
+    """At stages 1 and 2: the parameters of a group, and where each starts in the group's buffer, by its `id`."""
+    if isinstance(outer, BF16_Optimizer):
+        return outer.bf16_groups[group], _positions(outer.bf16_groups[group])
+    # With `round_robin_gradients` the buffer has the parameters in another order than the group. Newer releases may pad
+    # between them and list the offsets. Older ones lay them end to end.
+    stored, padded = outer.round_robin_bit16_groups[group], getattr(outer, "round_robin_bit16_offsets", None)
+    return outer.bit16_groups[group], dict(zip(map(id, stored), padded[group])) if padded else _positions(stored)
 
 
 def _positions(parameters: Sequence[nn.Parameter]) -> dict[int, int]:
@@ -185,11 +188,14 @@ def backup_slots(outer: Outer) -> list[tuple[dict[Any, Any], torch.Tensor]]:
 
 def relink_parameters(outer: Outer) -> None:
     """Make each parameter a view of the flat buffer again, in case the user or a hook has assigned to its `data`."""
-    if isinstance(outer, BF16_Optimizer):
-        for parameters, flat in zip(outer.bf16_groups, outer.bf16_groups_flat):
-            outer._update_storage_to_flattened_tensor(parameters, flat)
-    elif isinstance(outer, Stage12):
-        for group in range(len(outer.bit16_groups)):
+    for group, (pieces, _) in enumerate(split_weights(outer)):
+        parameters, places = _in_buffer(outer, group)
+        start, itemsize = pieces[0].data_ptr(), pieces[0].itemsize
+        if all(parameter.data_ptr() == start + places[id(parameter)] * itemsize for parameter in parameters):
+            continue
+        if isinstance(outer, BF16_Optimizer):
+            outer._update_storage_to_flattened_tensor(parameters, outer.bf16_groups_flat[group])
+        else:
             outer._update_model_bit16_weights(group)
 
 
@@ -207,38 +213,6 @@ def relink_slots(outer: Outer) -> None:
                 parameter._hp_mapping.optim_fragment = None
         if any(outer.optimizer.state.values()):
             outer._lazy_init_hp_params_optimizer_state()
-
-
-def regather(parameters: Iterable[ZeroParameter], outers: Sequence[Outer]) -> None:
-    """
-    Drop every copy that was gathered from the ZeRO-3 partitions of `parameters`, and gather those that must stay again.
-    `outers` are those of the engines that have any of them. Called on every process.
-    """
-    offloads = [outer.parameter_offload if isinstance(outer, Stage3) else outer for outer in outers]
-    offloads = [offload for offload in offloads if isinstance(offload, DeepSpeedZeRoOffload)]
-    managed = parameters_of(offload.module for offload in offloads).values()
-    everything: dict[int, ZeroParameter] = {id(p): p for p in (*managed, *parameters) if is_partitioned(p)}
-    persistent = {id(parameter) for offload in offloads for parameter in offload.persistent_parameters}
-    # An open `GatheredParameters` block may write its copies back to the partitions when it ends.
-    stay = [
-        parameter
-        for key, parameter in everything.items()
-        if key in persistent or vars(parameter).get("_ds_z3_gathered_param_context_depth")
-    ]
-    # Between steps only the persistent parameters are gathered, and the loop below releases those without DeepSpeed's
-    # three walks through the model.
-    at_rest = {True: ZeroParamStatus.AVAILABLE, False: ZeroParamStatus.NOT_AVAILABLE}
-    if any(p.ds_active_sub_modules or p.ds_status != at_rest[key in persistent] for key, p in everything.items()):
-        for offload in offloads:
-            offload.partition_all_parameters()
-    for parameter in everything.values():
-        if parameter.ds_status != ZeroParamStatus.NOT_AVAILABLE:
-            parameter.partition()
-        # hpZ keeps a second partition for gathering within a node. Releasing the parameter has just made one from the
-        # old values, and a step would drop it only if the parameter is trained.
-        parameter.ds_secondary_tensor = None
-    if stay:
-        stay[0].all_gather(stay)
 
 
 # What kind of engine, optimizer or parameter this is.
