@@ -27,10 +27,19 @@ from torch.utils._pytree import tree_map_only
 from accelerate.state_dict.pipeline import pack
 from accelerate.state_dict.transport import plan
 from accelerate.test_utils.testing import slow
-from accelerate.utils import is_deepspeed_available
+from accelerate.utils import is_deepspeed_available, read_state_dict, write_state_dict
 
 from ..checks import Box, assert_raises_everywhere, on_main, tensors_of
-from ..harness import ROUNDING, HostPeak, assert_same, launch, make_accelerator, require_peak_memory, tiered
+from ..harness import (
+    ROUNDING,
+    HostPeak,
+    assert_same,
+    launch,
+    make_accelerator,
+    require_peak_memory,
+    temporary_folder,
+    tiered,
+)
 
 
 ENGINES = ["ddp", "fsdp2", "fsdp1", *(["zero2", "zero3"] if is_deepspeed_available() else [])]
@@ -136,6 +145,30 @@ def open_sharded(saves):
         assert_same([slots[weight] for weight in into["model"].parameters()], slots_after_a_step(), **ROUNDING)
 
 
+def save_to_folder(engine, folder):
+    # Each shape has several stacks.
+    pack.BUCKET_BYTES = 128
+    accelerator, model = prepared(engine)
+    write_state_dict(accelerator.get_state_dict(model, form="sharded"), folder)
+
+
+def load_edited_folder(engine, folder):
+    """Neighbours in a saved stack load together, wherever an edit of the dict sends them."""
+    accelerator, model = prepared(engine)
+    plan._ROUND_BYTES = MIB
+    accelerator.load_from_state_dict(weights_from(1000), model)
+    state, expected = read_state_dict(folder), weights_from(0)
+    names = list(expected)
+    for each in (state, expected):
+        for shape in range(len(SHAPES)):
+            alike = names[shape :: len(SHAPES)]
+            each[alike[0]], each[alike[1]] = each[alike[1]], each[alike[0]]
+            each[alike[7]] = each[alike[6]]
+            del each[alike[4]]
+    accelerator.load_from_state_dict(state, model, strict=False)
+    assert_same(accelerator.get_state_dict(model, all_processes=True), weights_from(1000) | expected)
+
+
 def dtypes():
     accelerator = make_accelerator("ddp")
     kinds = [torch.bool, torch.uint8, torch.uint16, torch.int64, torch.float8_e4m3fn, torch.bfloat16, torch.complex64]
@@ -232,6 +265,11 @@ class StacksTest(unittest.TestCase):
     @tiered([(engine, nbytes) for engine in ENGINES for nbytes in (8 * MIB, 256)], quick=[("fsdp2", 256)])
     def test_sharded_form_keeps_each_piece_in_a_bounded_stack(self, engine, bucket_bytes):
         launch(open_sharded, 1, list(zip(*launch(take_sharded, 3, engine, bucket_bytes))))
+
+    @tiered([("fsdp2", "fsdp2"), *zip(ENGINES, reversed(ENGINES))], quick=[("fsdp2", "fsdp2")])
+    def test_an_edited_folder_loads_in_stacks(self, saving, loading):
+        launch(save_to_folder, 3, saving, folder := temporary_folder(self))
+        launch(load_edited_folder, 2, loading, folder)
 
     @parameterized.expand([(2,), (64,), (1024,)])
     def test_a_round_never_carries_only_a_few_tensors(self, processes):

@@ -26,7 +26,6 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -34,7 +33,7 @@ import torch
 
 from ..errors import StateMismatchError, name_processes
 from ..geometry.boxes import Box, Boxes, Shape, cached, covers, index_of, unique_parts, whole
-from ..geometry.extents import Extent, Piece
+from ..geometry.extents import Extent, Piece, Rows
 from ..geometry.shard import Shard
 from . import subclass
 from .layout import HEADER, Path, at, new_header, process_key, read_header
@@ -206,24 +205,9 @@ class _Layout(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     boxes: Boxes
-    # For each box: which of the joined dicts has it, and the function that gives a row of its stack.
-    sources: list[tuple[int, Callable[[int], Piece]]]
-
-
-class _Rows(Sequence[Any]):
-    """The views of one tensor, which are made when they are used. Of all the processes' pieces, a load uses few."""
-
-    __slots__ = ("layout", "rows")
-
-    def __init__(self, layout: _Layout, rows: tuple[int, ...]) -> None:
-        self.layout, self.rows = layout, rows
-
-    def __len__(self) -> int:
-        return len(self.layout.sources)
-
-    def __getitem__(self, i: Any) -> Any:
-        position, row_of_stack = self.layout.sources[i]
-        return row_of_stack(self.rows[position])
+    # For each box: its stack, and which of the joined dicts has that.
+    stacks: list[Piece]
+    holders: list[int]
 
 
 class _Joiner:
@@ -276,7 +260,8 @@ class _Joiner:
         # References to no data have no position of their own, and ties among them do not matter.
         tensor = self._tensors.get((id(layout), rows)) if layout.boxes else None
         if tensor is None:
-            tensor = self.new_tensor(layout.shape, layout.dtype, layout.boxes, _Rows(layout, rows))
+            pieces = Rows(layout.stacks, tuple(map(rows.__getitem__, layout.holders)))
+            tensor = self.new_tensor(layout.shape, layout.dtype, layout.boxes, pieces)
             self._tensors[id(layout), rows] = tensor
         return tensor
 
@@ -298,9 +283,8 @@ class _Joiner:
             }
             if not covers(tuple(held), everything):
                 raise _damaged(path, "the processes' pieces of this tensor do not add up to the whole")
-        # Cached, since a load asks for a row once to check it and again to copy it.
-        sources: list[Any] = [(position, cache(stack.__getitem__)) for position, stack in held.values()]
-        return _Layout(first.shape, first.dtype, tuple(held), sources)
+        stacks, holders = [stack for _, stack in held.values()], [position for position, _ in held.values()]
+        return _Layout(first.shape, first.dtype, tuple(held), stacks, holders)
 
 
 def _in_stack(box: Box, stack: Piece) -> Box:

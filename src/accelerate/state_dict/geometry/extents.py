@@ -86,6 +86,24 @@ class Extent:
 Piece = Extent | torch.Tensor
 
 
+class Rows(Sequence[Any]):
+    """
+    The pieces of a tensor in the sharded form: piece `i` is row `rows[i]` of `stacks[i]`. Each is cut out only when it is
+    used, since of all the processes' pieces a load uses few. Tensors that lie in the same stacks share that list.
+    """
+
+    __slots__ = ("rows", "stacks")
+
+    def __init__(self, stacks: Sequence[Piece], rows: Sequence[int] | Sequence[slice]) -> None:
+        self.stacks, self.rows = stacks, rows
+
+    def __len__(self) -> int:
+        return len(self.stacks)
+
+    def __getitem__(self, i: Any) -> Any:
+        return self.stacks[i][self.rows[i]]
+
+
 def read(piece: Piece) -> torch.Tensor:
     return piece.file.tensor(piece) if isinstance(piece, Extent) else piece
 

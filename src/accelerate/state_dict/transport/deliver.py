@@ -21,6 +21,7 @@ overwrite live tensors, need no further decisions.
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import time
 from array import array
@@ -63,6 +64,8 @@ def plan_deliveries(
 ) -> list[Callable[[], None]]:
     """For each target's `reads`, the function that carries them out. `tensors` are those of this process's state."""
     if not from_main:
+        with call.step():
+            reads = [_in_saved_stacks(items, mover) for items in reads]
         _prepare(((saved, shard.boxes) for items in reads for saved, shard in items), call)
         return [partial(_copy, items, mover) for items in reads]
     comm = call.comm
@@ -103,6 +106,29 @@ def _reads_on_main(schedule: _Schedule, tensors: Sequence[SavedTensor]) -> Itera
     for runs in schedule.rounds:
         for saved in (tensors[key % _REREAD] for _, run in runs for key in run):
             yield saved, whole(saved.shape)
+
+
+def _in_saved_stacks(reads: Sequence[ReadItem], mover: Mover) -> list[ReadItem]:
+    """`reads`, with one in place of each run of small tensors that were saved in one stack and are needed alike."""
+    joined, found = [], []
+    for saved, shard in reads:
+        if not shard.boxes:
+            continue
+        if (rows := stacks.rows_of(saved)) is None:
+            joined.append((saved, shard))
+        else:
+            found.append((rows, saved, shard))
+    found.sort(key=lambda each: each[0].rows)
+    groups = alike((id(rows.stacks), shard.boxes, shard.dtype) for rows, _, shard in found)
+    firsts = [found[positions[0]] for positions in groups.values()]
+    sizes = [max(nbytes(saved.shape, saved.dtype), nbytes(saved.shape, shard.dtype)) for _, saved, shard in firsts]
+    for _, run in itertools.chain(*mover.rounds(zip(groups.values(), sizes))):
+        members, tensors, shards = zip(*(found[i] for i in run))
+        if len(run) > 1 and (source := stacks.saved_source(tensors[0], members)):
+            joined.append((source, stacks.destination(shards)))
+        else:
+            joined += zip(tensors, shards)
+    return joined
 
 
 def _copy(reads: Sequence[ReadItem], mover: Mover) -> None:

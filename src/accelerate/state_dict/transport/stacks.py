@@ -24,6 +24,7 @@ from operator import attrgetter
 import torch
 
 from ..geometry.boxes import Box, Boxes, Shape, whole
+from ..geometry.extents import FileViews, Rows
 from ..geometry.shard import Shard, new_tensor
 from .adapter import copy_all
 
@@ -63,6 +64,26 @@ def source(members: Sequence[Shard]) -> Shard:
         return [_stack([member.views[i] for member in members], first.dtype) for i in range(len(first.boxes))]
 
     return _LazyStack((count, *first.shape), first.dtype, stacked(first.boxes, count), make)
+
+
+def rows_of(shard: Shard) -> Rows | None:
+    """For a tensor of the sharded form, in memory or in files: where it lies in the stacks that it was saved in."""
+    pieces = shard.views.pieces if type(shard.views) is FileViews else shard.views
+    return pieces if type(pieces) is Rows else None
+
+
+def saved_source(first: Shard, members: Sequence[Rows]) -> Shard | None:
+    """
+    Like `source`, for `members` that lie in the same saved stacks, beginning with the tensor `first`. If they are
+    neighbours there, this is a slice of those stacks, and nothing is read or copied. Otherwise there is none.
+    """
+    count, slices = len(members), []
+    for rows in zip(*(member.rows for member in members)):
+        if rows != tuple(range(rows[0], rows[0] + count)):
+            return None
+        slices.append(slice(rows[0], rows[0] + count))
+    views = FileViews(Rows(members[0].stacks, slices))
+    return Shard((count, *first.shape), first.dtype, stacked(first.boxes, count), views)
 
 
 def destination(members: Sequence[Shard]) -> Shard:
