@@ -35,6 +35,7 @@ from ..geometry.shard import Shard, new_tensor
 from ..objects.context import Described
 from ..transport.call import Call
 from ..transport.comm import BUCKET_BYTES
+from ..transport.heap import populate
 from ..transport.mover import Mover
 from ..transport.stacks import fill_on_host
 from .writers import Content
@@ -68,8 +69,10 @@ def pack(described: Described, call: Call, out: Any) -> tuple[dict[str, Any], li
     for stack in stacks:
         for _, box_size in stack.boxes:
             shape = (len(stack.views), *box_size)
-            spare: Any = next(spares, None)
-            tensors.append(spare if is_reusable(spare, shape, stack.dtype) else new_tensor(shape, stack.dtype))
+            tensor: Any = next(spares, None)
+            if not is_reusable(tensor, shape, stack.dtype):
+                populate(tensor := new_tensor(shape, stack.dtype))
+            tensors.append(tensor)
     _fill(tensors, stacks, call.runtime.mover(sends=False))
     header = {"save_id": call.id, **as_header(described.placements)}
     places = [(stack, box) for stack in stacks for box in stack.boxes]

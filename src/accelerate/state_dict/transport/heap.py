@@ -11,12 +11,29 @@
 # WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
 # See the License for the specific language governing permissions and
 # limitations under the License.
-"""Keeps the host's resident memory down while tensors pass through it."""
+"""How the host's memory is taken from the system, and given back while tensors pass through it."""
 
 import ctypes
+import mmap
 import sys
 
 import psutil
+import torch
+
+
+# Linux's value, from 5.14 on. Python has no name for it.
+_MADV_POPULATE_WRITE = 23
+
+
+def populate(tensor: torch.Tensor) -> None:
+    """
+    Have the system give a new `tensor` all its pages in one call. Taking a fault for each page as it is first written
+    costs more than the copy that fills it. This is only advice, so a refusal changes nothing.
+    """
+    if sys.platform == "linux":
+        before = tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)
+        ctypes.CDLL(None).madvise(start, length, _MADV_POPULATE_WRITE)
 
 
 def trim_heap() -> None:
