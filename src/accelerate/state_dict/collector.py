@@ -22,11 +22,13 @@ from __future__ import annotations
 
 import gc
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-_is_paused = False
+# The thread that has paused the collector, if any has.
+_paused_by: int | None = None
 
 
 @contextmanager
@@ -35,35 +37,42 @@ def collector_paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
-    _set_paused(True)
+    _pause()
     try:
         yield
     finally:
-        _set_paused(False)
+        _resume()
 
 
 @contextmanager
 def collector_running() -> Iterator[None]:
     """
-    Interrupts a pause, for work that may leave any amount of garbage in cycles: downloads, and users' own load code.
+    Interrupts this thread's pause, for other people's code that may leave any amount of garbage in cycles: a download, or
+    the user's own load code. Also a decorator.
     """
-    if not _is_paused:
+    if _paused_by != threading.get_ident():
         yield
         return
-    _set_paused(False)
+    _resume()
     try:
         yield
     finally:
-        _set_paused(True)
+        _pause()
 
 
-def _set_paused(is_paused: bool) -> None:
-    global _is_paused
-    if is_paused != _is_paused:
-        _is_paused = is_paused
-        (gc.disable if is_paused else gc.enable)()
+def _pause() -> None:
+    global _paused_by
+    _paused_by = threading.get_ident()
+    gc.disable()
+
+
+def _resume() -> None:
+    global _paused_by
+    if _paused_by is not None:
+        _paused_by = None
+        gc.enable()
 
 
 if hasattr(os, "register_at_fork"):
     # A `state_dict` method may start a dataloader's workers, which never come to the end of the call.
-    os.register_at_fork(after_in_child=lambda: _set_paused(False))
+    os.register_at_fork(after_in_child=_resume)

@@ -24,10 +24,13 @@ import unittest
 import weakref
 from collections import Counter
 
+import fsspec
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from torch import nn
 
 from accelerate.state_dict.collector import collector_paused
+from accelerate.test_utils.testing import slow
 from accelerate.utils import read_state_dict, write_state_dict
 
 from ..harness import launch, make_accelerator, require_deepspeed, temporary_folder
@@ -36,8 +39,9 @@ from ..harness import launch, make_accelerator, require_deepspeed, temporary_fol
 # Calls for each parameter, which has four tensors with AdamW's slots. Each is about a tenth above today's count
 # on Python 3.11. If a change needs more, measure it with `make benchmark` before you raise one.
 BUDGETS = {
-    "fsdp2": {"get": 92, "sharded get": 71, "load": 124, "write": 13, "read and load": 307},
-    "zero3": {"get": 102, "sharded get": 81, "load": 133, "write": 13, "read and load": 316},
+    "fsdp2": {"get": 85, "sharded get": 71, "load": 124, "write": 13, "read and load": 251},
+    "zero2": {"get": 89, "sharded get": 68, "load": 115, "write": 13, "read and load": 247},
+    "zero3": {"get": 95, "sharded get": 81, "load": 137, "write": 13, "read and load": 264},
 }
 PARAMETERS = (40, 440)
 
@@ -107,8 +111,8 @@ def collections_during_calls(folder):
         gc.collect()
         collections.clear()
         operations[name]()
-        # Those of the youngest objects may start as the call returns, and while a load writes.
-        assert collections.count(2) == 0 and len(collections) <= 3, (name, collections)
+        # Those of the youngest objects may start as a call returns.
+        assert collections.count(2) == 0 and len(collections) <= 1, (name, collections)
         assert gc.isenabled()
         # What the call has made is freed without the collector.
         gc.disable()
@@ -133,10 +137,29 @@ class Replaying:
             self.most_alive = max(self.most_alive, len(alive))
 
 
-def garbage_of_load_code():
-    accelerator, stream = make_accelerator("single"), Replaying()
+class Littering(MemoryFileSystem):
+    """Likewise for each download."""
+
+    protocol, stream = "littering", Replaying()
+    _strip_protocol = classmethod(lambda cls, path: "/" + path.removeprefix("littering://").strip("/"))
+
+    def cat_file(self, *args, **kwargs):
+        self.stream.load_state_dict(self.stream.state_dict())
+        return super().cat_file(*args, **kwargs)
+
+
+def garbage_of_other_code():
+    accelerator, stream, model = make_accelerator("single"), Replaying(), nn.Linear(1024, 1024)
     accelerator.load_from_state_dict(accelerator.get_state_dict(stream), stream)
     assert 0 < stream.most_alive < 5_000
+
+    fsspec.register_implementation("littering", Littering)
+    write_state_dict(model.state_dict(), "littering://save")
+    state = read_state_dict("littering://save")
+    model.register_load_state_dict_post_hook(lambda *_: stream.load_state_dict(stream.state_dict()))
+    stream.most_alive = Littering.stream.most_alive = 0
+    accelerator.load_from_state_dict(state, model)
+    assert 0 < stream.most_alive < 5_000 and 0 < Littering.stream.most_alive < 5_000
 
 
 def collector_in_a_child():
@@ -156,6 +179,11 @@ class CostTest(unittest.TestCase):
     def test_calls_under_fsdp2(self):
         self.check("fsdp2")
 
+    @slow
+    @require_deepspeed
+    def test_calls_under_zero2(self):
+        self.check("zero2")
+
     @require_deepspeed
     def test_calls_under_zero3(self):
         self.check("zero3")
@@ -163,8 +191,8 @@ class CostTest(unittest.TestCase):
     def test_a_call_leaves_the_collector_nothing_to_do(self):
         launch(collections_during_calls, 2, temporary_folder(self))
 
-    def test_the_garbage_of_load_code_is_collected(self):
-        launch(garbage_of_load_code, 1)
+    def test_the_garbage_of_load_code_and_of_downloads_is_collected(self):
+        launch(garbage_of_other_code, 1)
 
     def test_a_process_that_is_forked_during_a_call_collects(self):
         launch(collector_in_a_child, 1)

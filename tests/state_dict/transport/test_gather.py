@@ -47,8 +47,8 @@ def there_and_back():
     described = {"rows": [row_of(tensor, rank) for tensor in tensors], rank: whole_shard(torch.tensor(rank)), "n": 7}
     merge_keys(call, [described], to_all=False)
     expected = {"rows": tensors, "n": 7, **{i: torch.tensor(i) for i in range(size)}}
-    assert_same(gather(described, call, all_processes=False, out=None), {} if rank else expected)
-    assert_same(gather(described, call, all_processes=True, out=None), expected)
+    assert_same(gather(described, call, all_processes=False, out=None)[0], {} if rank else expected)
+    assert_same(gather(described, call, all_processes=True, out=None)[0], expected)
 
     wholes, blanks = list(map(whole_shard, tensors)), list(map(torch.zeros_like, tensors))
     saved = [SavedTensor(w.shape, w.dtype, i, None, w.boxes, () if rank else w.views) for i, w in enumerate(wholes)]

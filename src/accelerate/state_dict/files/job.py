@@ -27,10 +27,10 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -57,10 +57,11 @@ def note_progress() -> None:
     has_progress = True
 
 
-def note_snapshot(state: Any) -> None:
+def note_snapshot(tensors: Collection[torch.Tensor], paths: Iterable[Path]) -> None:
+    """`tensors` are those of a get's result, and `paths` say where each is in it."""
     global _snapshots
     _snapshots = {key: entry for key, entry in _snapshots.items() if entry[0]() is not None}
-    _snapshots.update({id(each): (weakref.ref(each), path, version_of(each)) for path, each in _tensors_in(state)})
+    _snapshots.update(zip(map(id, tensors), zip(map(weakref.ref, tensors), paths, map(version_of, tensors))))
 
 
 def is_snapshot(tensor: torch.Tensor, path: Path) -> bool:
@@ -74,19 +75,11 @@ def is_snapshot(tensor: torch.Tensor, path: Path) -> bool:
     return reference() is tensor and path[len(path) - len(keys) :] == keys and version_of(tensor) == version
 
 
-def _tensors_in(state: Any) -> list[tuple[Path, torch.Tensor]]:
-    """The ordinary tensors in `state`, and those inside its tensor subclasses."""
-    found: list[tuple[Path, torch.Tensor]] = []
-    rebuild(state, partial(_add_tensors, found))
-    return found
-
-
-def _add_tensors(found: list[tuple[Path, torch.Tensor]], value: Any, path: Path) -> None:
-    if type(value) is torch.Tensor:
-        found.append((path, value))
-    elif is_subclass(value):
-        for name in value.__tensor_flatten__()[0]:
-            _add_tensors(found, getattr(value, name), (*path, name))
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    """`value` if it is an ordinary tensor, and the tensors inside it if it is a tensor subclass."""
+    if is_subclass(value):
+        return [tensor for name in value.__tensor_flatten__()[0] for tensor in _tensors_in(getattr(value, name))]
+    return [value] if type(value) is torch.Tensor else []
 
 
 class BackgroundWrite(Future[None]):
@@ -132,7 +125,8 @@ def take_unseen_error(folder: object) -> BaseException | None:
 def wait_for_writes_of(state: Any) -> None:
     """Wait until no background write reads a tensor of `state`."""
     if running := [write for write in _writes.copy() if not write.ended.is_set()]:
-        ids = {id(tensor) for _, tensor in _tensors_in(state)}
+        ids: set[int] = set()
+        rebuild(state, lambda value, _: ids.update(map(id, _tensors_in(value))))
         for write in running:
             if not ids.isdisjoint(write.tensor_ids):
                 write.ended.wait()

@@ -36,6 +36,7 @@ import fsspec
 import numpy as np
 import torch
 
+from ..collector import collector_running
 from ..errors import DamagedCheckpointError, StorageError
 from ..geometry.boxes import Shape
 from ..geometry.extents import Extent
@@ -249,6 +250,7 @@ class Downloader:
         is_recent = request.position >= self._count - _PARALLEL_REQUESTS
         return is_recent and len(request.blocks) < _REQUEST_BLOCKS and request not in self._started
 
+    @collector_running()
     def read(self, file: RemoteFile, start: int, stop: int) -> memoryview:
         result, position = np.empty(max(stop - start, 0), np.uint8).data, start
         while position < stop:

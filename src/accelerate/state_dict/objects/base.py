@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..collector import collector_running
 from ..errors import StateMismatchError
 from ..format.layout import Path, at, process_key
 from ..geometry.shard import Shard
@@ -88,6 +89,7 @@ class CallPlan(LoadPlan):
 
     function: Callable[[], object]
 
+    @collector_running()
     def commit(self, ctx: LoadContext) -> None:
         self.function()
 
@@ -108,6 +110,7 @@ class StatePlan(LoadPlan):
         self.state = place(self.state, self.live, reads, ctx, self.device, self.owner)
         return reads
 
+    @collector_running()
     def commit(self, ctx: LoadContext) -> None:
         self.load(self.state)
 

@@ -98,8 +98,9 @@ def get(accelerator: Accelerator, obj: Any, options: GetOptions, unwrap: bool, o
     else:
         # The main process first learns of the entries that only others have. Both of these are collectives.
         merge_keys(call, [find(described.state, path) for path in described.per_process_keys], to_all=False)
-        state = gather(with_header(described.state, as_header(described.placements)), call, options.all_processes, out)
-        job.note_snapshot(state)
+        outline = with_header(described.state, as_header(described.placements))
+        state, result = gather(outline, call, options.all_processes, out)
+        job.note_snapshot(result.tensors(), result.paths.values())
 
     call.comm.leave()
     return state, ctx.warnings

@@ -28,7 +28,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..api import LoadResult
-from ..collector import collector_paused, collector_running
+from ..collector import collector_paused
 from ..errors import FILE_ERRORS, ProcessLostError
 from ..files import job
 from ..files.progress import progress_bar
@@ -127,7 +127,7 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
 
     # 6. Write the targets, one after the other.
     sizes = (volume(box) * shard.dtype.itemsize for items in reads for _, shard in items for box in shard.boxes)
-    with collector_running(), progress_bar("Loading the state", sizes) as mover.on_copy:
+    with progress_bar("Loading the state", sizes) as mover.on_copy:
         for position, ((target, plan), deliver) in enumerate(zip(plans.items(), deliveries)):
             hooks_need_gather = allocating.any_flag and target.kind == "model"
             _write(target, plan, deliver, hooks_need_gather, _progress(target, list(plans)[:position]), ctx)
@@ -203,7 +203,7 @@ def _gather_pieces(plans: Plans, ctx: LoadContext) -> None:
     # Processes may ask for different tensors. Each offers its piece, if it has one, of all that any has asked for.
     requests = call.exchange(lambda: {name: Shard(to.shape, to.dtype) for name, to in lacking.items()})
     offer = {name: pieces.get(name, blank).astype(blank.dtype) for each in requests for name, blank in each.items()}
-    wholes = gather(offer, call, True, out={name: to.views[0] for name, to in lacking.items() if to.is_whole})
+    wholes, _ = gather(offer, call, True, out={name: to.views[0] for name, to in lacking.items() if to.is_whole})
     with call.step():
         # A tensor that was passed as `out` has its values by now, and torch skips a copy of a tensor onto itself.
         copies = [(piece if piece.is_complete else whole_shard(wholes[names[piece]]), to) for piece, to in reads]

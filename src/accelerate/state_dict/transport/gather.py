@@ -55,13 +55,16 @@ class _Request(NamedTuple):
     dtypes: list[torch.dtype]
 
 
-def gather(described: Any, call: Call, all_processes: bool, out: Any) -> Any:
-    """`described` with a whole tensor on the host for each shard. A process that does not get the result has `{}`."""
+def gather(described: Any, call: Call, all_processes: bool, out: Any) -> tuple[Any, Result]:
+    """
+    `described` with a whole tensor on the host for each shard, and the list of those tensors. A process that does not get
+    the result has `{}`.
+    """
     (transfer,) = plan_transfers(described, [described], call, all_processes, out, CPU)
     with call.step():
         transfer.allocate()
     with call.step():
-        return transfer.run()
+        return transfer.run(), transfer.result
 
 
 def merge_keys(call: Call, dicts: Sequence[Any], to_all: bool) -> None:

@@ -55,6 +55,10 @@ class Result:
         else:
             unstack([self.tensor(shard) for shard in shards], stack)
 
+    def tensors(self) -> list[torch.Tensor]:
+        """The tensor for each of `paths`, once all have arrived."""
+        return list(map(self._tensors.__getitem__, self.paths))
+
     def state(self) -> Any:
         """`described`, with its tensor in place of each shard."""
         return with_tensors(self.described, tensor_for=self._tensors.__getitem__)

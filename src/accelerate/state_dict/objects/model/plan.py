@@ -30,6 +30,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...collector import collector_running
 from ...errors import StateMismatchError
 from ...format.layout import Path, at
 from ...format.tree import rebuild
@@ -373,6 +374,7 @@ class ModelPlan(LoadPlan):
             self._run_hooks(ctx)
         self.untied.commit()
 
+    @collector_running()
     def _run_hooks(self, ctx: LoadContext) -> None:
         live, tensors = self.live, ctx.engine.tensors
         outcome = load_with_hooks(live, self.state, self.versions[0], self.inputs)
