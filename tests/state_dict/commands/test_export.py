@@ -193,15 +193,25 @@ def test_a_failed_export_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
 def save_without_frozen(folder):
     accelerator = make_accelerator("single")
     targets = {"model": Model(), "all_trained": torch.nn.Linear(1, 1)}
-    write_state_dict(accelerator.get_state_dict(targets, form="sharded", trainable_only=True), folder)
-    (folder / "config.json").write_text("{}")
+    for form in ("full", "sharded"):
+        together = accelerator.get_state_dict(targets, form=form, trainable_only=True)
+        alone = accelerator.get_state_dict(targets["model"], form=form, trainable_only=True)
+        states = {"together": together, "alone": alone, "beside": {"model": alone, "epoch": 1}}
+        for name, state in states.items():
+            write_state_dict(state, run := folder / f"{name}_{form}")
+            (run / "config.json").write_text("{}")
+    return {
+        name: weight.detach().cpu() for name, weight in targets["model"].named_parameters() if weight.requires_grad
+    }
 
 
 def test_a_model_without_its_frozen_weights_gets_no_config(tmp_path):
-    launch(save_without_frozen, 1, tmp_path / "run")
-    assert "trainable_only" in checkpoint("export", tmp_path / "run", tmp_path / "out").err
-    assert contents(tmp_path / "out").keys() == {"model.safetensors"}
-    assert not checkpoint("export", tmp_path / "run", tmp_path / "whole", "--key=all_trained").err
+    (trained,) = launch(save_without_frozen, 1, tmp_path)
+    for run in list(tmp_path.iterdir()):
+        assert "trainable_only" in checkpoint("export", run, out := run.with_suffix(".out")).err
+        assert contents(out).keys() == {"model.safetensors"}
+        assert_same({name: exported(out)[name] for name in trained}, trained)
+    assert not checkpoint("export", tmp_path / "together_sharded", tmp_path / "whole", "--key=all_trained").err
 
 
 def test_a_tensor_subclass_of_a_library_that_is_not_imported(tmp_path):

@@ -120,6 +120,24 @@ def open_llama(saved, out, expected):
     assert load_file(out / "model.safetensors").keys() == expected.keys() - {"lm_head.weight"}
 
 
+def export_without_a_note(folder):
+    """Files that do not say whether they have all of their model. `from_pretrained` tells which weights they lack."""
+    model = tiny_llama()
+    model.save_pretrained(folder / "base")
+    whole = dict(model.named_parameters())
+    torch.save({name: weight for name, weight in whole.items() if "norm" not in name}, folder / "part.pt")
+    warning = checkpoint("export", folder / "part.pt", folder / "part", "--config", folder / "base").err
+    _, info = type(model).from_pretrained(folder / "part", config=model.config, output_loading_info=True)
+    assert f"lacks {len(info['missing_keys'])} weights" in warning and repr(min(info["missing_keys"])) in warning
+    assert not (folder / "part" / "config.json").exists()
+
+    # The config of a base model also goes with another head.
+    for name, weights in {"whole": whole, "other head": {**whole, "score.weight": torch.ones(2, 16)}}.items():
+        torch.save(weights, folder / "weights.pt")
+        assert not checkpoint("export", folder / "weights.pt", folder / name, "--config", folder / "base").err
+        torch.testing.assert_close(logits_of(type(model).from_pretrained(folder / name)), logits_of(model))
+
+
 def base_with_more_tokens(seed, folder):
     """The new rows of its embeddings depend on `seed`. PEFT sees from the config in `folder` that they are new."""
     base = tiny_llama()
@@ -244,6 +262,11 @@ class PretrainedTest(unittest.TestCase):
     @require_transformers
     def test_save_state_opens_with_from_pretrained(self, engine):
         launch(open_llama, 1, self.saved, self.out, launch(save_state_of_llama, 2, engine, self.saved)[0])
+
+    @slow
+    @require_transformers
+    def test_the_config_shows_that_weights_are_missing(self):
+        launch(export_without_a_note, 1, self.folder)
 
     @slow
     @require_peft

@@ -17,6 +17,7 @@
     inspect.py, verify.py, diff.py   one command each, with a function `run` that returns the exit status
     export.py                        the fourth command
     adapter.py, config.py, dtypes.py what a Hub folder needs: PEFT's names, the files beside the weights, one dtype
+    architecture.py                  whether weights are the whole of the model that their config describes
     contents.py, saves.py            what is in a state, and which saves a folder has
     terminal.py                      all output: text, tables, errors and the exit status
 

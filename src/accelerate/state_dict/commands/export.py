@@ -34,12 +34,13 @@ from ..files.hub_layout import hub_layout
 from ..files.progress import progress_bar
 from ..files.safetensors_io import Serialized, serialize_plain
 from ..files.storage import Location, locate
-from ..format.layout import HEADER, TRAINABLE_ONLY, show
+from ..format.layout import TRAINABLE_ONLY, show
 from ..format.placements import header_of
 from ..format.stored import ADAPTER, LIBRARY, PEFT, TENSOR_TYPES, StoredTensor
 from ..format.tree import find, is_subclass
 from ..transport.heap import trim_heap
 from .adapter import adapter_weights, has_adapter, require_known_method
+from .architecture import find_gaps
 from .config import ADAPTER_CONFIG, CONFIG, companion_files, parsed, with_dtype
 from .contents import (
     Entry,
@@ -62,6 +63,10 @@ _ADAPTER_NAME, _DIFFUSERS_NAME = "adapter_model.safetensors", "diffusion_pytorch
 _WEIGHTS_FILE = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 # The kinds of checkpoint whose weights have the dtypes that the model is meant to have.
 _FINISHED_KINDS = ("save_pretrained", "diffusers pipeline")
+_NO_CONFIG = (
+    "The export gets no config, with which `from_pretrained` would give them random values. Load it over the weights that "
+    "the run began with."
+)
 _HEAD = "lm_head.weight"
 _TRIM_BYTES = 1 << 20
 
@@ -87,8 +92,13 @@ def run(args: argparse.Namespace) -> int:
         # PEFT reads no index.
         filename, max_shard_size = _ADAPTER_NAME, sys.maxsize
     else:
-        config = _config_of_model(model, state, companions, is_chosen=bool(args.config))
         weights = _stored_weights(bare_weights(model.state), keep_ties=True)
+        # `Trainer` writes the whole of a model that has no adapter, which spares the import of transformers.
+        if kind != "Trainer" and (lack := _what_is_lacking(model, state, weights, parsed(companions, CONFIG))):
+            warn(f"{lack} {_NO_CONFIG}")
+            companions, config = {}, {}
+        else:
+            config = _config_of_model(model, state, companions, is_chosen=bool(args.config))
         if config.get("tie_word_embeddings"):
             _tie_head(weights)
         filename = _DIFFUSERS_NAME if "_diffusers_version" in config else SAFE_WEIGHTS_NAME
@@ -139,14 +149,20 @@ def _keep_config(companions: dict[str, bytes], name: str) -> dict[str, Any]:
     return parsed(companions, name)
 
 
+def _what_is_lacking(model: Entry, state: Any, weights: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
+    """In words, the sign that `weights` are only a part of their model, if there is any."""
+    # The result of the get, whose header names the model, may lie anywhere in a dict of the user's.
+    for depth in range(len(model.path) + 1):
+        if find(header_of(find(state, model.path[:depth])), (TRAINABLE_ONLY, show(model.path[depth:]))):
+            return "The model was saved with `trainable_only=True`, and lacks its frozen parameters."
+    # Other tools leave out frozen parameters without a note, as DeepSpeed's `exclude_frozen_parameters` does.
+    if (gaps := find_gaps(weights, config)) and gaps.missing:
+        lacking = counted(len(gaps.missing), "weight")
+        return f"The checkpoint lacks {lacking} of the model in {CONFIG}, such as {gaps.missing[0]!r}."
+    return None
+
+
 def _config_of_model(model: Entry, state: Any, companions: dict[str, bytes], is_chosen: bool) -> dict[str, Any]:
-    if find(state, (HEADER, TRAINABLE_ONLY, show(model.path))):
-        warn(
-            "The model was saved with `trainable_only=True`, and lacks its frozen parameters. The export gets no config, "
-            "with which `from_pretrained` would give them random values. Load it over the weights that the run began with."
-        )
-        companions.clear()
-        return {}
     if CONFIG in companions and not is_chosen and model.path[:1] == ("models",) and len(state["models"]) > 1:
         warn(f"The checkpoint has several models and one {CONFIG}. If that is another model's, use `--config`.")
     return _keep_config(companions, CONFIG)

@@ -118,7 +118,7 @@ def _adapters(folder: Location) -> list[Any]:
     if list(found) == [folder]:
         return [found[folder]]
     return [
-        with_header(weights, {**header_of(weights), ADAPTER: "default" if place == folder else place.name})
+        with_header(weights, {ADAPTER: "default" if place == folder else place.name})
         for place, weights in found.items()
     ]
 

@@ -47,8 +47,7 @@ def training_state(
 
 
 def _from_training(weights: Any) -> Any:
-    header = header_of(weights)
-    return with_header(weights, {**header, FROM_TRAINING: True}) if find(header, (LIBRARY,)) else weights
+    return with_header(weights, {FROM_TRAINING: True}) if find(header_of(weights), (LIBRARY,)) else weights
 
 
 def steps_in(optimizer: Any) -> int | None:

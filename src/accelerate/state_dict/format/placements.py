@@ -48,7 +48,8 @@ def with_header(state: Any, header: dict[str, Any]) -> Any:
         return state
     if HEADER in state:
         return {**state, HEADER: {**state[HEADER], **header}}
-    return with_module_versions(state, {**(module_versions(state) or {}), HEADER: header})
+    versions = module_versions(state) or {}
+    return with_module_versions(state, {**versions, HEADER: {**versions.get(HEADER, {}), **header}})
 
 
 def header_of(state: Any) -> Any:

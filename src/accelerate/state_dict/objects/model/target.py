@@ -21,6 +21,7 @@ from typing import Any
 from torch import nn
 
 from ...format.layout import HEADER, TRAINABLE_ONLY, show
+from ...format.placements import with_header
 from ...torch_adapter import module_versions
 from ..base import LoadPlan, Section, Target
 from ..context import Described, GetContext, LoadContext
@@ -49,6 +50,9 @@ class ModelTarget(Target):
         described.state = {name: leaves[name] if name in leaves else described.state[name] for name in live.entries}
         if len(live.entries) < len(live.keys):
             described.header[TRAINABLE_ONLY] = {show(self.path): True}
+            if not self.path:
+                # A model that is the only target has no dict around it to hold the header.
+                described.state = with_header(described.state, described.header)
         return described
 
     def check(self, section: Section, ctx: LoadContext) -> LoadPlan:
@@ -88,7 +92,7 @@ def _versions(state: Mapping[str, Any], live: LiveModel) -> list[Versions]:
     and otherwise from before torch kept versions.
     """
     saved = module_versions(state)
-    if not (isinstance(saved, Mapping) and isinstance(live.versions, Mapping)):
+    if not (isinstance(saved, Mapping) and saved.keys() - {HEADER} and isinstance(live.versions, Mapping)):
         return [live.versions, None]
     by_name: dict[str, Any] = {live.index.bare(f"{key}."): entry for key, entry in saved.items() if key}
     by_name.setdefault("", saved.get("", {}))
