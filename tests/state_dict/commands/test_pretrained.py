@@ -127,15 +127,53 @@ def export_without_a_note(folder):
     whole = dict(model.named_parameters())
     torch.save({name: weight for name, weight in whole.items() if "norm" not in name}, folder / "part.pt")
     warning = checkpoint("export", folder / "part.pt", folder / "part", "--config", folder / "base").err
-    _, info = type(model).from_pretrained(folder / "part", config=model.config, output_loading_info=True)
-    assert f"lacks {len(info['missing_keys'])} weights" in warning and repr(min(info["missing_keys"])) in warning
     assert not (folder / "part" / "config.json").exists()
+    model.config.save_pretrained(folder / "part")
+    _, info = type(model).from_pretrained(folder / "part", output_loading_info=True)
+    assert f"lacks {len(info['missing_keys'])} weights" in warning and repr(min(info["missing_keys"])) in warning
 
     # The config of a base model also goes with another head.
     for name, weights in {"whole": whole, "other head": {**whole, "score.weight": torch.ones(2, 16)}}.items():
         torch.save(weights, folder / "weights.pt")
         assert not checkpoint("export", folder / "weights.pt", folder / name, "--config", folder / "base").err
         torch.testing.assert_close(logits_of(type(model).from_pretrained(folder / name)), logits_of(model))
+
+
+def tiny_gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    return GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=2, n_head=2, n_positions=8))
+
+
+def save_shards(folder):
+    """As transformers' `distributed_checkpoint=True` does. The embeddings stay whole, as under tensor parallelism."""
+    from torch.distributed.checkpoint import HuggingFaceStorageWriter, save
+    from torch.distributed.fsdp import fully_shard
+
+    accelerator, model = make_accelerator("ddp"), tiny_gpt2()
+    model.config.architectures = [type(model).__name__]
+    if accelerator.is_main_process:
+        model.config.save_pretrained(folder)
+    for block in model.transformer.h:
+        fully_shard(block)
+    save(model.state_dict(), storage_writer=HuggingFaceStorageWriter(str(folder), save_distributed=True))
+
+
+def open_shards(shards, out):
+    model = tiny_gpt2()
+    assert "last of its files" not in checkpoint("verify", shards).out
+    assert not checkpoint("export", shards, out / "whole").err
+    assert_same(type(model).from_pretrained(out / "whole").state_dict(), model.state_dict())
+
+    max(shards.glob("shard-*")).unlink()
+    assert "shard-* files is missing" in checkpoint("verify", shards, status=1).out
+    assert "shard-* files is missing" in error_of("export", shards, out / "short", status=1)
+
+    model.config.architectures = ["NotOfTransformers"]
+    model.config.save_pretrained(shards)
+    assert "is the last of its files" in checkpoint("verify", shards).out
+    assert "is the last of its files" in checkpoint("export", shards, out / "short").err
 
 
 def base_with_more_tokens(seed, folder):
@@ -267,6 +305,12 @@ class PretrainedTest(unittest.TestCase):
     @require_transformers
     def test_the_config_shows_that_weights_are_missing(self):
         launch(export_without_a_note, 1, self.folder)
+
+    @slow
+    @require_transformers
+    def test_the_last_shard_file_is_lost(self):
+        launch(save_shards, 2, self.saved)
+        launch(open_shards, 1, self.saved, self.out)
 
     @slow
     @require_peft

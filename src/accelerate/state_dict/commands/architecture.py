@@ -21,19 +21,53 @@ meta device. Only a class of transformers itself is built, and never the code th
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import logging
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from ...utils import compare_versions, is_transformers_available
+from ..files.hub import read_config
+from ..files.hub_shards import SHARD_FILES, read_hub_shards
+from ..files.single import damaged
+from ..files.storage import Location
+from .config import CONFIG
+
+
+# An implementation, as of attention, may be a kernel from the Hub, and a `backbone` is looked up there.
+_NAMES_CODE = re.compile("auto_map|remote_code|implementation|^backbone$")
 
 
 class Gaps(NamedTuple):
-    """The names of a model's weights that the files lack, and of those that have another shape there."""
+    """The names of a model's weights that the files lack, and of those that are smaller there."""
 
     missing: list[str]
-    misshapen: list[str]
+    smaller: list[str]
+
+
+def check_shards(folder: Location) -> str | None:
+    """
+    Raise if `folder` has `shard-*` files that are less than their model. If there is no telling, return that in words.
+    Neither these files nor their names record the number of processes, and without the last the tensors only look smaller.
+    """
+    if not (paths := folder.glob(SHARD_FILES)):
+        return None
+    config = read_config(folder / CONFIG)
+    if (gaps := find_gaps(read_hub_shards(folder, config.get("vocab_size")), config)) is None:
+        return (
+            f"Not checked: whether {paths[-1]} is the last of its files. They do not record their number, and "
+            f"transformers cannot build their model from a {CONFIG} here to compare the shapes."
+        )
+    if names := gaps.smaller + gaps.missing:
+        raise damaged(
+            folder,
+            f"it lacks some or all of {names[0]!r}, so one of its shard-* files is missing, or {CONFIG} is from another save.",
+        )
+    return None
 
 
 def find_gaps(weights: Mapping[str, Any], config: Mapping[str, Any]) -> Gaps | None:
@@ -41,16 +75,16 @@ def find_gaps(weights: Mapping[str, Any], config: Mapping[str, Any]) -> Gaps | N
     # A quantized model's files have other names and shapes than its class does.
     if not config.get("architectures") or "quantization_config" in config:
         return None
-    if not (is_transformers_available() and compare_versions("transformers", ">=", "5")):
-        return None
-    from ..pipeline.pretrained import transformers_adapter
-
     try:
-        model = _empty_model(config)
-        own = model.state_dict(keep_vars=True)
-        weights = transformers_adapter.converted(weights, model, own)
+        from ..pipeline.pretrained import transformers_adapter
+
+        with _quiet():
+            model = _empty_model(config)
+            own = model.state_dict(keep_vars=True)
+            if weights.keys() - own.keys():
+                weights = transformers_adapter.converted(weights, model, own)
     except Exception:
-        # A model's constructor may raise anything, as for a library that is not installed.
+        # transformers 5 may not be installed, and a model's constructor may raise anything.
         return None
     # One name of a tied weight is enough.
     found = {id(own[name]) for name in weights if name in own}
@@ -58,8 +92,8 @@ def find_gaps(weights: Mapping[str, Any], config: Mapping[str, Any]) -> Gaps | N
     unused, unsaved = transformers_adapter.ignored(model, weights.keys() - own.keys(), missing)
     if weights.keys() - own.keys() - set(unused):
         return None
-    misshapen = [name for name in own if name in weights and tuple(weights[name].shape) != own[name].shape]
-    return Gaps(sorted(missing.difference(unsaved)), misshapen)
+    smaller = [name for name in own if name in weights and math.prod(weights[name].shape) < own[name].numel()]
+    return Gaps(sorted(missing.difference(unsaved)), smaller)
 
 
 def _empty_model(config: Mapping[str, Any]) -> torch.nn.Module:
@@ -74,5 +108,22 @@ def _empty_model(config: Mapping[str, Any]) -> torch.nn.Module:
 
 
 def _without_code(options: dict[str, Any]) -> dict[str, Any]:
-    """These options can name code to download, such as a kernel for attention. None of them changes a weight's shape."""
-    return {key: value for key, value in options.items() if key != "auto_map" and "implementation" not in key}
+    """Drop all that could make transformers fetch or import code: such options, and the names of repositories."""
+    return {
+        key: value
+        for key, value in options.items()
+        if not (_NAMES_CODE.search(key) or (isinstance(value, str) and "/" in value))
+    }
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What transformers remarks on a config is of no use here, and may repeat the file's text on the terminal."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

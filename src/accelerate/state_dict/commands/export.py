@@ -40,7 +40,7 @@ from ..format.stored import ADAPTER, LIBRARY, PEFT, TENSOR_TYPES, StoredTensor
 from ..format.tree import find, is_subclass
 from ..transport.heap import trim_heap
 from .adapter import adapter_weights, has_adapter, require_known_method
-from .architecture import find_gaps
+from .architecture import check_shards, find_gaps
 from .config import ADAPTER_CONFIG, CONFIG, companion_files, parsed, with_dtype
 from .contents import (
     Entry,
@@ -63,6 +63,8 @@ _ADAPTER_NAME, _DIFFUSERS_NAME = "adapter_model.safetensors", "diffusion_pytorch
 _WEIGHTS_FILE = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 # The kinds of checkpoint whose weights have the dtypes that the model is meant to have.
 _FINISHED_KINDS = ("save_pretrained", "diffusers pipeline")
+# The kinds in which a library has written the whole model beside its config. They are spared the import of transformers.
+_WHOLE_KINDS = (*_FINISHED_KINDS, "Trainer")
 _NO_CONFIG = (
     "The export gets no config, with which `from_pretrained` would give them random values. Load it over the weights that "
     "the run began with."
@@ -83,6 +85,8 @@ def run(args: argparse.Namespace) -> int:
     companions = companion_files([locate(args.config)] if args.config else [source, folder])
     if args.config and not companions:
         raise ValueError(f"{args.config} has no config or tokenizer.")
+    if not source.is_file() and (doubt := check_shards(folder)):
+        warn(doubt)
 
     # 2. Choose what to write: an adapter, or the whole model.
     require_known_method(model.state)
@@ -93,8 +97,7 @@ def run(args: argparse.Namespace) -> int:
         filename, max_shard_size = _ADAPTER_NAME, sys.maxsize
     else:
         weights = _stored_weights(bare_weights(model.state), keep_ties=True)
-        # `Trainer` writes the whole of a model that has no adapter, which spares the import of transformers.
-        if kind != "Trainer" and (lack := _what_is_lacking(model, state, weights, parsed(companions, CONFIG))):
+        if kind not in _WHOLE_KINDS and (lack := _what_is_lacking(model, state, weights, parsed(companions, CONFIG))):
             warn(f"{lack} {_NO_CONFIG}")
             companions, config = {}, {}
         else:

@@ -26,17 +26,20 @@ import json
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 
 from ..errors import DamagedCheckpointError
 from ..files.blocks import BlockFile, blocks_of
 from ..files.folder import Listing
 from ..files.hub import is_index
+from ..files.hub_shards import SHARD_FILES
 from ..files.progress import progress_bar
 from ..files.single import read_safetensors, reading
 from ..files.storage import Location, locate
 from ..format.layout import show
 from ..format.stored import StoredTensor
 from ..geometry.extents import FileViews
+from .architecture import check_shards
 from .config import is_companion
 from .contents import UNREADABLE, entries_of, tensors_in
 from .saves import DAMAGED, OWN, UNFINISHED, FoundSave, find_saves, open_checkpoint
@@ -81,12 +84,15 @@ def _verify(path: Location, save: FoundSave | None, trust_pickles: bool) -> int:
             if isinstance(tensor, StoredTensor):
                 # Some readers look for a piece in its file only when it is asked for.
                 deque(tensor.views.pieces if isinstance(tensor.views, FileViews) else tensor.views, maxlen=0)
-        _check_files(
-            path, save.files if save and save.files else list(_files_in(path.parent if is_index(path) else path))
-        )
+        paths = save.files if save and save.files else list(_files_in(path.parent if is_index(path) else path))
+        with_shards = dict.fromkeys(file.parent for file in paths if fnmatchcase(file.name, SHARD_FILES))
+        doubts = list(filter(None, map(check_shards, with_shards)))
+        _check_files(path, paths)
     except DamagedCheckpointError as error:
         say(f"{path}: DAMAGED. {one_line(error)}")
         return FINDING
+    for doubt in doubts:
+        say(f"  {doubt}")
     for entry in entries_of(state):
         if entry.kind == UNREADABLE:
             say(f"  Not checked: whether {show(entry.path)!r} loads. {one_line(entry.state.reason)}")
