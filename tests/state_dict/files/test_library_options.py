@@ -175,6 +175,32 @@ def base_model_under_adapters(folder):
             load(folder / "base", wrapped(llama(1), **options), strict=False)
 
 
+def base_model_after_an_adapter(folder):
+    from peft import PeftModel, get_peft_model
+
+    def fresh(seed):
+        return get_peft_model(llama(seed), lora(modules_to_save=["lm_head", "norm"]))
+
+    change_files(llama(0).save_pretrained, folder / "base")
+    change_files((trained := randomized(fresh(0))).save_pretrained, folder / "adapter")
+    base, adapter, expected = read_state_dict(folder / "base"), read_state_dict(folder / "adapter"), logits(trained)
+    message = "would replace .*lm_head.modules_to_save.* has been trained or loaded"
+    for engine in ("fsdp1", "fsdp2", "zero2", "zero3"):
+        accelerator, model = prepare(engine, fresh(1))
+        for state in (base, base, adapter):
+            warnings_of(accelerator.load_from_state_dict, state, model)
+        for state in (base, base if accelerator.is_main_process else None):
+            assert_raises_everywhere(ValueError, message, accelerator.load_from_state_dict, state, model, strict=False)
+        assert_same(logits(model, accelerator.device), expected, **ROUNDING)
+
+    # PEFT has loaded this one, and it differs from the original in a single element.
+    model = PeftModel.from_pretrained(llama(1), folder / "adapter", is_trainable=True)
+    head = model.base_model.model.lm_head
+    head.modules_to_save.default.weight.data.copy_(head.original_module.weight)[-1, -1] += 1e-6
+    accelerator, model = prepare("fsdp1", model)
+    assert_raises_everywhere(ValueError, message, accelerator.load_from_state_dict, base, model)
+
+
 def adapters_of_each_kind(folder):
     from peft import PeftModel, get_peft_model
 
@@ -380,6 +406,10 @@ class LibraryOptionsTest(unittest.TestCase):
 
     def test_a_base_model_under_adapters(self):
         launch(base_model_under_adapters, 2, self.folder)
+
+    @slow
+    def test_a_base_model_does_not_reset_a_trained_module(self):
+        launch(base_model_after_an_adapter, 2, self.folder)
 
     @slow
     def test_a_head_that_the_config_ties_and_the_files_do_not(self):

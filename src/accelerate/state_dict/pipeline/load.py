@@ -44,6 +44,7 @@ from ..transport.gather import gather, merge_keys
 from .agree import main_is_source, require_same_save
 from .check import Plans, check_models, check_the_rest
 from .facts import given, report_facts, saved_facts, verdict_of_checks
+from .pretrained.copies import check_copies
 from .saved import SavedState, read_sections
 from .stages import join_matches, join_reports
 from .targets import kind_of, open_call
@@ -109,6 +110,9 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
         values_needed.clear()
         plans = check_the_rest(plans, targets, outline, ctx)
         step.compare = verdict_of_checks(plans, ctx.report)
+        step.flag = bool(outline.copies)
+    if step.any_flag:
+        check_copies(targets.own, outline.copies, ctx)
     # Pipeline stages each use some keys, so they judge the rest together.
     reports = call.exchange(lambda: report_facts(plans, ctx.report)) if step.differs else None
 

@@ -76,6 +76,8 @@ class Outline:
     skipped: dict[Path, str | None] = field(default_factory=dict)
     # The keys of pretrained models that their library leaves out of its files, by the reason to give.
     unsaved: dict[str, list[Path]] = field(default_factory=dict)
+    # For each model whose `modules_to_save` get a base model's values: their entries, and the original of each.
+    copies: dict[Path, dict[str, str]] = field(default_factory=dict)
     # Likely causes, in case the load fails.
     hints: list[str] = field(default_factory=list)
     # The sections with plain values that have no target, since the job has `None` or nothing in their place so far.
@@ -268,6 +270,8 @@ class _Reader:
         outline.skipped.update({(*target.path, key): None for key in converted.unused})
         outline.unsaved.setdefault(converted.why_unsaved, []).extend((*target.path, key) for key in converted.unsaved)
         outline.hints += converted.hints
+        if converted.copies:
+            outline.copies[target.path] = converted.copies
         section = self._read_target(target, section._replace(state=converted.state))
         # Only a process that has the tensors' data can compare them.
         return section._replace(header={**section.header, UNTIE: differing_ties(section.state, converted.ties)})

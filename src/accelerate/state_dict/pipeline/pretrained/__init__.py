@@ -65,6 +65,8 @@ class Converted:
     why_unsaved: str = "the model's library does not save them."
     # The weights that the library ties to another one, unless the files have different values for the two.
     ties: dict[str, str] = field(default_factory=dict)
+    # The entries of PEFT's `modules_to_save` that get a base model's values, each with the name of its original.
+    copies: dict[str, str] = field(default_factory=dict)
     # Likely causes, in case the load fails.
     hints: list[str] = field(default_factory=list)
 
@@ -86,7 +88,7 @@ def convert(state: Mapping[str, Any], model: nn.Module, path: Path, only_models:
             return _adapter(state, header, bare, index, live, ctx) if has_adapters else Converted(state)
         if has_adapters and peft_names.is_base_model(state):
             is_fresh_start = only_models and not (ctx.trainable_only or header.get(FROM_TRAINING))
-            return _base_model(state, bare, index, live, is_fresh_start, ctx)
+            return _base_model(state, bare, index, live, is_fresh_start)
         return _model(state, bare, index, live)
     except (ValueError, RuntimeError, LookupError, AttributeError) as error:
         why = error if isinstance(error, StateMismatchError) else f"{type(error).__name__}: {error}"
@@ -157,12 +159,7 @@ def _adapter(
 
 
 def _base_model(
-    state: Mapping[str, Any],
-    model: Any,
-    index: ModelIndex,
-    live: Mapping[str, torch.Tensor],
-    is_fresh_start: bool,
-    ctx: LoadContext,
+    state: Mapping[str, Any], model: Any, index: ModelIndex, live: Mapping[str, torch.Tensor], is_fresh_start: bool
 ) -> Converted:
     """A base model's weights, for a model with adapters. The result is that of loading them before PEFT wraps them."""
     peft_names.require_independent_adapters(model, index)
@@ -174,15 +171,9 @@ def _base_model(
     weights = {own.get(name, name): value for name, value in {**tied, **base.state}.items()}
     # PEFT starts each of its `modules_to_save` as a copy.
     copies = {copy: name for copy, name in peft_names.copied_entries(live).items() if name in weights}
-    for copy, name in copies.items():
-        if _has_changed(live[copy], live[name], ctx):
-            raise StateMismatchError(
-                f"They are a base model's, and would replace {copy!r}, which has been trained or loaded. Load the "
-                "base model first, and the adapter afterwards."
-            )
-        weights[copy] = weights[name]
+    weights |= {copy: weights[name] for copy, name in copies.items()}
 
-    converted = Converted(weights, base.unused, [own[name] for name in base.unsaved])
+    converted = Converted(weights, base.unused, [own[name] for name in base.unsaved], copies=copies)
     converted.ties = {own[name]: own[source] for name, source in base.ties.items() if name in own and source in own}
     # Were a resume to go on with a new adapter, it would lose all that it had learned.
     if is_fresh_start:
@@ -195,16 +186,6 @@ def _base_model(
     else:
         converted.hints.append(_NO_ADAPTER)
     return converted
-
-
-def _has_changed(copy: torch.Tensor, original: torch.Tensor, ctx: LoadContext) -> bool:
-    """Whether this process's part of `copy` shows that it is no longer a copy. A stand-in has no values to show."""
-    ours, theirs = map(ctx.engine.tensors.local, (copy, original))
-    if ours.is_meta or ours.shape != theirs.shape:
-        return False
-    if theirs.is_meta:
-        return not ctx.engine.partitioned
-    return not torch.equal(ours.to(theirs), theirs)
 
 
 def _shape(tensor: torch.Tensor) -> torch.Size | None:
