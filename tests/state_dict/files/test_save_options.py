@@ -16,6 +16,7 @@
 import argparse
 import collections
 import copy
+import functools
 import os
 import unittest
 import warnings
@@ -60,6 +61,32 @@ def save_alone(state, folder, **options):
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, **options), no_dist=True)
 
 
+class Options(dict):
+    pass
+
+
+class Items(list):
+    pass
+
+
+def test_containers_of_other_classes(tmp_path):
+    history = collections.deque([1.0, torch.ones(2), collections.deque(), np.float64(3)], maxlen=5)
+    readable = {"model": torch.nn.BatchNorm1d(2).state_dict(), "history": history, "one": collections.deque([1])}
+    for factory in (None, int, str, list, set, collections.deque):
+        readable[str(factory)] = collections.defaultdict(factory, a=collections.deque([2]), b=3)
+    # Neither the read nor a missing key may call the factory.
+    foreign = {"calls": collections.defaultdict(functools.partial(print, "called"), a=1)}
+    for more in ({}, {"options": Options(rate=1), "args": argparse.Namespace(rate=1), "items": Items([1, 2])}):
+        torch.save({**readable, **foreign, **more}, path := tmp_path / "file.pt")
+        state, oracle = read_state_dict(path), torch.load(path, weights_only=False)
+        for key in {**foreign, **more}:
+            with pytest.raises(ValueError, match="file.pt: it holds a `.*weights_only=False"):
+                state.pop(key)["a"]
+        # `repr` shows each container's class, its `maxlen` and its factory.
+        assert repr(state) == repr({key: oracle[key] for key in readable})
+        assert state["model"]._metadata == oracle["model"]._metadata
+
+
 def test_a_foreign_object_blocks_only_itself(tmp_path):
     plain = {"model": {"weight": torch.ones(2)}, "best": np.float64(0.25), "step": 3}
     foreign = {"args": argparse.Namespace(rate=1), "kind": collections.deque, "inside": [1, argparse.Namespace()]}
@@ -77,10 +104,8 @@ def test_a_foreign_object_blocks_only_itself(tmp_path):
         with pytest.raises((ValueError, AttributeError), match="file.pt: it holds a `argparse.Namespace`"):
             use(state["args"])
     assert read_state_dict(path, weights_only=False)["args"].rate == 1
-    torch.save({"history": collections.deque([1.0])}, path)
-    refused(path, path, "collections.deque")
     # Nothing can stand in for these.
-    for value in (argparse.Namespace(), {"counts": collections.defaultdict(int, a=1)}, {range(2): 1}):
+    for value in (argparse.Namespace(), {range(2): 1}):
         torch.save(value, path)
         refused(path, path, "weights_only=False")
 

@@ -25,7 +25,7 @@ import io
 import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import IO, Any
@@ -35,13 +35,12 @@ import torch
 
 from ...utils.versions import is_torch_version
 from ..format.stored import UnreadableEntry
-from ..format.tree import rebuild
-from .numpy_pickles import DTYPE_CLASSES, REPLACEMENTS, Unfinished
+from .numpy_pickles import DTYPE_CLASSES
+from .stand_ins import TRUST, StandIns
 
 
 # Set for the whole of one `read_state_dict`, whose readers open pickles in many places.
 _weights_only: ContextVar[bool] = ContextVar("weights_only", default=True)
-_TRUST = "If you trust whoever made this checkpoint, pass `weights_only=False`."
 # Python 3.11.0 to 3.11.4 pickle an enum's member as a call of this.
 ENUM_MEMBER = "builtins.getattr"
 
@@ -97,7 +96,7 @@ def load_pickle(file: str | bytes, label: str, allowed: Iterable[Any] = (), mmap
     if is_torch_version("<", "2.10.0"):
         raise NotImplementedError(
             "It is a pickle, and before torch 2.10 a crafted pickle can run code even with `weights_only=True` "
-            f"(CVE-2026-24747). Upgrade torch. {_TRUST}"
+            f"(CVE-2026-24747). Upgrade torch. {TRUST}"
         )
     allowed = [*allowed, *(DTYPE_CLASSES if np.dtype in torch.serialization.get_safe_globals() else ())]
     try:
@@ -107,20 +106,18 @@ def load_pickle(file: str | bytes, label: str, allowed: Iterable[Any] = (), mmap
         # torch's text has terminal codes.
         details = re.sub(r"\x1b\[\d*m", "", str(error))
 
-    # Try again, with something harmless for each name that torch has refused.
-    try:
+    # Try again, with something harmless for each name that torch has refused. That fails where the name's object is a
+    # key, or a part of a tensor.
+    with suppress(pickle.UnpicklingError, ValueError, TypeError, AttributeError, LookupError, RuntimeError):
         with _allowing(allowed):
             names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(_opened(file)))
         details = f"It names {names}."
-        with _allowing([*allowed, *((REPLACEMENTS.get(name) or _stand_in(name, label), name) for name in names)]):
-            state = torch.load(_opened(file), map_location="cpu", weights_only=True, mmap=mmap)
-        state = rebuild(state, _finished)
+        stand_ins = StandIns(names, label)
+        with _allowing([*allowed, *stand_ins.allowed]):
+            state = stand_ins.run(lambda: torch.load(_opened(file), map_location="cpu", weights_only=True, mmap=mmap))
         if not isinstance(state, UnreadableEntry):
             return state
-    except (pickle.UnpicklingError, ValueError, TypeError, AttributeError, LookupError, RuntimeError):
-        # No stand-in can take the place of a key, a part of a tensor, or a container such as a `defaultdict`.
-        pass
-    raise NotImplementedError(f"It holds more than tensors and plain values. {_TRUST}\n{details}")
+    raise NotImplementedError(f"It holds more than tensors and plain values. {TRUST}\n{details}")
 
 
 def _opened(file: str | bytes) -> str | IO[bytes]:
@@ -131,33 +128,6 @@ def _allowing(items: Iterable[Any]) -> AbstractContextManager[None]:
     # On leaving the block, torch removes every item that it was given, even an item that the user had allowed before.
     before = torch.serialization.get_safe_globals()
     return torch.serialization.safe_globals([item for item in items if item not in before])
-
-
-def _stand_in(name: str, label: str) -> type[UnreadableEntry]:
-    """What the pickle gets for a class or function that is not allowed. Whatever it is given is dropped."""
-
-    class StandIn(UnreadableEntry):
-        __slots__ = ()
-        reason = (
-            f"Cannot read {label}: it holds a `{name}`, which is neither a tensor nor a plain value. Allow that with "
-            f"`torch.serialization.add_safe_globals`. {_TRUST}"
-        )
-
-        def __init__(self, *args: Any) -> None:
-            pass
-
-        def __setstate__(self, state: Any) -> None:
-            pass
-
-    return StandIn
-
-
-def _finished(value: Any, _: object) -> Any:
-    if isinstance(value, Unfinished):
-        return value.value
-    # A pickle may also hold the class or function itself, without calling it.
-    is_stand_in = issubclass(value if isinstance(value, type) else type(value), UnreadableEntry)
-    return UnreadableEntry(value.reason) if is_stand_in else value
 
 
 class PlainUnpickler(pickle.Unpickler):
@@ -175,7 +145,7 @@ class PlainUnpickler(pickle.Unpickler):
             return Stub
         if (found := self.allowed.get(f"{module}.{name}")) is None:
             if _weights_only.get():
-                raise NotImplementedError(f"It names `{module}.{name}`, which its format does not need. {_TRUST}")
+                raise NotImplementedError(f"It names `{module}.{name}`, which its format does not need. {TRUST}")
             return super().find_class(module, name)
         return found
 
