@@ -49,8 +49,7 @@ from .jobs import (
 ENGINES = ["single", "ddp", "fsdp2", "zero2", "zero3"]
 # The engines' losses differ by 1e-7 of their size. With a fresh optimizer, those of LoRA differ by more than 1e-4.
 TOLERANCE = {"rtol": 2e-6}
-# For another number of processes, and for the frozen weights under an adapter.
-USUAL_WARNINGS = ("The checkpoint has no RNG state for this number", r"\d+ entries, such as base_model.* were skipped")
+OTHER_PROCESS_COUNT = "The checkpoint has no RNG state for this number"
 
 
 def write(engine, root, runs):
@@ -66,7 +65,7 @@ def resume(engine, root, runs, expected_warnings=()):
         trainer = make_trainer(engine, root / "resumed", save_strategy="no", **options)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", category=UserWarning, module="accelerate")
-            for message in (*USUAL_WARNINGS, *expected_warnings):
+            for message in (OTHER_PROCESS_COUNT, *expected_warnings):
                 warnings.filterwarnings("ignore", message)
             logs[name] = train(trainer, checkpoint_in(root / name))
     return logs

@@ -126,6 +126,7 @@ def _excuse_unsaved(unsaved: list[Path], why: str, ctx: LoadContext) -> None:
     if skipped := [key for key in result.missing_keys if key in keys]:
         result.missing_keys = [key for key in result.missing_keys if key not in keys]
         result.skipped_keys += skipped
-        ctx.warnings.append(
-            f"{len(skipped)} entries, such as {skipped[0]}, were skipped and stay as they are, since {why}"
-        )
+        if why:
+            ctx.warnings.append(
+                f"{len(skipped)} entries, such as {skipped[0]}, were skipped and stay as they are, since {why}"
+            )

@@ -39,10 +39,12 @@ from ..files.storage import locate
 from ..files.trainer import GENERATORS, generator_files, read_trainer
 from ..files.training import steps_in
 from ..format.layout import HEADER
+from ..format.placements import with_header
 from ..format.tree import find
 from ..objects.context import Context
 from ..objects.names import without_wrappers
 from ..objects.optimizer.live import LiveOptimizer
+from ..pipeline.pretrained import HAS_BASE, is_pretrained
 from ..transport.call import Call
 from .groups import fit_groups
 
@@ -77,13 +79,17 @@ def load_weights(accelerator: Accelerator, model: nn.Module, folder: str, weight
         state = _read(folder, weights_only)
     # A folder without an optimizer reads as bare weights.
     weights = state["models"][0] if HEADER in state else state
-    if "adapters" not in state:
-        accelerator.load_from_state_dict(weights, model)
+    # `Trainer` saves no base model under an adapter, since the script has loaded that before it built the trainer.
+    parts = [
+        with_header(part, {HAS_BASE: True}) if is_pretrained(part) else part
+        for part in (weights, *state.get("adapters", {}).values())
+    ]
+    if len(parts) == 1:
+        accelerator.load_from_state_dict(parts[0], model)
         return
 
     # Each adapter's file lacks the weights of the others, so a weight is missing only if all files lack it.
-    adapters = [weights, *state["adapters"].values()]
-    results = [accelerator.load_from_state_dict(adapter, model, strict=False) for adapter in adapters]
+    results = [accelerator.load_from_state_dict(adapter, model, strict=False) for adapter in parts]
     missing = set.intersection(*(set(result.missing_keys) for result in results))
     if unmatched := sorted(missing.union(*(result.unexpected_keys for result in results))):
         raise StateMismatchError(

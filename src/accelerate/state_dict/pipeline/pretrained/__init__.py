@@ -40,6 +40,8 @@ from ...torch_adapter import module_versions, plain_entries, with_module_version
 from . import diffusers_adapter, peft_names
 
 
+# In the header of an adapter: the caller knows that the model has its base weights, so skipping them needs no warning.
+HAS_BASE = "has_base"
 _NO_ADAPTER = (
     "The state has only the base model's weights, and no adapter. To start a new adapter on them, load the model alone "
     "from a `save_pretrained` folder. To resume, load the adapter's folder."
@@ -61,7 +63,7 @@ class Converted:
     # The keys that the model's library passes over: those that only the files have, and those that only the model has.
     unused: list[str] = field(default_factory=list)
     unsaved: list[str] = field(default_factory=list)
-    # How the warning about `unsaved` ends.
+    # How the warning about `unsaved` ends. If this is empty, there is no warning.
     why_unsaved: str = "the model's library does not save them."
     # The weights that the library ties to another one, unless the files have different values for the two.
     ties: dict[str, str] = field(default_factory=dict)
@@ -149,7 +151,8 @@ def _adapter(
         layers = quantized_layers(index, {name: live[name] for name in frozen if name not in state}, ())
         scales = dict.fromkeys(name for layer in layers.values() for name in layer.entries)
         state, frozen = {name: value for name, value in state.items() if name not in scales}, [*frozen, *scales]
-    converted = Converted(state, unsaved=[name for name in frozen if name not in state], why_unsaved=_NO_BASE)
+    why = "" if header.get(HAS_BASE) else _NO_BASE
+    converted = Converted(state, unsaved=[name for name in frozen if name not in state], why_unsaved=why)
     if ctx.trainable_only and any(name in state and name not in index.buffers for name in frozen):
         converted.hints.append(
             "The adapter was saved with frozen weights, such as resized embeddings, which `strict=False` would drop. "
