@@ -20,11 +20,13 @@ import os
 import unittest
 import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from accelerate.state_dict.trainer import load
 from accelerate.test_utils.testing import require_deepspeed, slow
 from accelerate.utils import TrainerResumeMixin, is_bnb_available, read_state_dict, set_seed
 
@@ -63,11 +65,12 @@ def resume(engine, root, runs, expected_warnings=()):
     logs = {}
     for name, options in runs.items():
         trainer = make_trainer(engine, root / "resumed", save_strategy="no", **options)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), mock.patch.object(load, "read_trainer", wraps=load.read_trainer) as reader:
             warnings.filterwarnings("error", category=UserWarning, module="accelerate")
             for message in (OTHER_PROCESS_COUNT, *expected_warnings):
                 warnings.filterwarnings("ignore", message)
             logs[name] = train(trainer, checkpoint_in(root / name))
+        assert reader.call_count == 1
     return logs
 
 

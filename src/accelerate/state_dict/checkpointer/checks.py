@@ -32,10 +32,9 @@ import torch
 from ...utils.other import convert_bytes
 from ..errors import name_processes
 from ..format.layout import at
-from ..format.tree import find, rebuild
+from ..format.tree import rebuild
 from ..geometry.boxes import volume
 from ..objects.custom import ValueTarget
-from ..objects.optimizer import OptimizerTarget
 from ..objects.scheduler import unsaved_schedules
 from ..pipeline.get import GetOptions, describe_everywhere
 from ..pipeline.targets import open_call
@@ -82,15 +81,8 @@ def check_state(accelerator: Accelerator, obj: Any, form: str, trainable_only: b
                     "an object with `state_dict` and `load_state_dict`. For the step, use `global_step`."
                 )
                 raise TypeError(at(target.path, why))
-        states = {target: find(described.state, target.path) for target in targets.own}
-        optimizers = {t.path: (t.obj, state) for t, state in states.items() if isinstance(t, OptimizerTarget)}
-        holders = [(t.obj, state) for t, state in states.items() if t.kind != "model" and t.path not in optimizers]
-        for path in unsaved_schedules(optimizers, holders):
-            why = (
-                "This optimizer has a scheduler that would not be saved, so a resumed run would start its schedule again. "
-                "Pass the scheduler to `accelerator.register_for_checkpointing`, or if you name the targets, add it."
-            )
-            raise ValueError(at(path, why))
+        if unsaved := unsaved_schedules(targets.own, described.state):
+            raise ValueError("\n".join(unsaved))
     held: dict[int, int] = {}
     rebuild(snapshot, lambda value, _: held.setdefault(id(value), value.nbytes) if type(value) is torch.Tensor else 0)
     growth = _snapshot_bytes(described.state, form, call.comm.rank) - sum(held.values())

@@ -31,7 +31,7 @@ import torch.distributed as dist
 
 from ...utils import DistributedType
 from ..engines import runtime_for
-from ..errors import DamagedCheckpointError, StorageError, by_process
+from ..errors import DamagedCheckpointError, StorageError
 from ..files import job
 from ..geometry.shard import CPU
 from ..transport.call import Call
@@ -57,14 +57,7 @@ def meet(accelerator: Accelerator, method: str, facts: str = "") -> Call:
         and not dist.is_initialized()
     ):
         raise RuntimeError("The process group is gone. Close the `Checkpointer` before `accelerator.end_training()`.")
-    call = Call(runtime_for(accelerator), f"Checkpointer.{method}")
-    with call.opening() as step:
-        step.compare = facts
-    if step.differs:
-        everyone = call.exchange(lambda: f"`{method}` {facts}")
-        call.comm.leave()
-        raise ValueError(f"Every process must make the same calls of the `Checkpointer`.\n{by_process(everyone)}")
-    return call
+    return Call(runtime_for(accelerator), f"Checkpointer.{method}").meet(facts)
 
 
 def on_all(call: Call, work: Callable[[], Result]) -> list[Result]:

@@ -168,37 +168,28 @@ def _fit(
     return state
 
 
-def warn_of_unsaved_schedulers(described: dict[str, Any], ctx: GetContext) -> None:
-    """`described` is the state of everything, which has only the schedulers that were prepared or registered."""
-    accelerator = ctx.accelerator
-    holders = zip(
-        [*accelerator._schedulers, *accelerator._custom_objects], described["schedulers"] + described["custom"]
-    )
-    prepared = zip(ctx.engine.prepared_optimizers(accelerator), described["optimizers"])
-    for path in unsaved_schedules({("optimizers", i): pair for i, pair in enumerate(prepared)}, holders):
-        why = (
-            "This optimizer has a scheduler that is neither prepared nor registered, so the state lacks it, and a "
-            "resumed run would start its schedule again. Pass the scheduler to `accelerator.register_for_checkpointing`, "
-            "or name the targets in a dict."
-        )
-        ctx.warnings.append(at(path, why))
-
-
-def unsaved_schedules(optimizers: Mapping[Path, tuple[Any, Any]], holders: Iterable[tuple[Any, Any]]) -> list[Path]:
-    """The optimizers with a scheduler that none of `holders` saves. Each object comes with its described state."""
+def unsaved_schedules(targets: Iterable[Target], described: Any) -> list[str]:
+    """A message for each optimizer among `targets` with a scheduler that none of the other targets saves."""
+    optimizers: list[Target] = []
     driven: list[Any] = []
-    for holder, state in holders:
-        if _has_schedule(state):
-            inner = getattr(holder, "scheduler", holder)
+    for target in targets:
+        if target.kind == "optimizer":
+            optimizers.append(target)
+        elif target.kind != "model" and _has_schedule(find(described, target.path)):
+            inner = getattr(target.obj, "scheduler", target.obj)
             # An object that saves a scheduler may not tell which optimizer that drives.
             driven += getattr(getattr(inner, "optimizer", None), "param_groups", [None])[:1]
-    unsaved = []
-    for path, (optimizer, state) in optimizers.items():
-        is_saved = any(group is None or any(group is own for own in optimizer.param_groups) for group in driven)
+    messages = []
+    for target in optimizers:
+        is_saved = any(group is None or any(group is own for own in target.obj.param_groups) for group in driven)
         # DeepSpeed's own scheduler is in the optimizer's header.
-        if not is_saved and _is_scheduled(optimizer) and not _has_schedule(state.get(HEADER)):
-            unsaved.append(path)
-    return unsaved
+        if not is_saved and _is_scheduled(target.obj) and not _has_schedule(find(described, (*target.path, HEADER))):
+            why = (
+                "This optimizer has a scheduler that would not be saved, so a resumed run would start its schedule again. "
+                "Pass the scheduler to `accelerator.register_for_checkpointing`, or name it among the targets in a dict."
+            )
+            messages.append(at(target.path, why))
+    return messages
 
 
 def _has_schedule(state: Any) -> bool:

@@ -33,7 +33,7 @@ from ..objects.context import Described, GetContext
 from ..objects.local import NonReshardableTarget
 from ..objects.optimizer.initial import forget_initial
 from ..objects.scaler import ENGINE_SCALES_LOSS
-from ..objects.scheduler import warn_of_unsaved_schedulers
+from ..objects.scheduler import unsaved_schedules
 from ..transport.call import Call, without_autograd
 from ..transport.gather import gather, merge_keys
 from .agree import Verdict, reconcile_ranks
@@ -116,7 +116,7 @@ def describe_everywhere(
         parts = {target: _describe(target, options.form, ctx) for target in targets.own}
         described = _assemble(targets, parts, options.form, ctx)
         if targets.is_everything:
-            warn_of_unsaved_schedulers(described.state, ctx)
+            ctx.warnings += unsaved_schedules(targets.own, described.state)
             if accelerator._save_model_state_pre_hook:
                 ctx.warnings.append(_HOOKS_PASSED_BY)
         step.flag = any(ctx.gradients.values())

@@ -49,10 +49,13 @@ class ResumingTrainer(Trainer):
     resume_weights_only: bool
     # The step at which the current call of `train` has resumed, if it has.
     _resumed_at: int | None = None
+    # The checkpoint between the load of its weights and that of its optimizer. Opening DeepSpeed's files takes long.
+    _opened: load.Checkpoint | None = None
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         target: Any = self.model if model is None else model
-        load.load_weights(self.accelerator, target, resume_from_checkpoint, self.resume_weights_only)
+        self._opened = load.open_checkpoint(self, resume_from_checkpoint)
+        load.load_weights(self.accelerator, target, self._opened)
 
     def _init_training_state(
         self,
@@ -88,14 +91,18 @@ class ResumingTrainer(Trainer):
             return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         # DeepSpeed's load is not a method that could be overridden, so `Trainer` is told that there is nothing to load.
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
-        load.load_weights(self.accelerator, self.model_wrapped, resume_from_checkpoint, self.resume_weights_only)
+        ResumingTrainer._load_from_checkpoint(self, resume_from_checkpoint, self.model_wrapped)
         self._load_optimizer_and_scheduler(resume_from_checkpoint)
         self._load_scaler(resume_from_checkpoint)
         return prepared
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        opened, self._opened = self._opened, None
         if checkpoint is not None:
-            load.load_optimizer(self, checkpoint, self.resume_weights_only)
+            # A subclass may have loaded the weights in a way of its own, or from another folder.
+            if opened is None or opened.folder != checkpoint:
+                opened = load.open_checkpoint(self, checkpoint)
+            load.load_optimizer(self, opened)
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         """The scaler has been loaded with the optimizer."""
@@ -111,7 +118,7 @@ class ResumingTrainer(Trainer):
         # `best_global_step` may be that of a later evaluation which had no save.
         best = str(self.state.best_model_checkpoint)
         if self._resumed_at is not None and int(best.rpartition("-")[2]) <= self._resumed_at:
-            load.load_weights(self.accelerator, self.model_wrapped, best, self.resume_weights_only)
+            load.load_weights(self.accelerator, self.model_wrapped, load.open_checkpoint(self, best))
         else:
             super()._load_best_model()
 

@@ -15,7 +15,7 @@
 Loads a `Trainer`'s folder into its objects.
 
 `Trainer` asks for the weights and for the optimizer at different times, and a subclass may use the weights in between. So
-each function here opens the folder for itself, which reads no tensor data. Every process calls them.
+each has a load of its own. Every process calls the functions here.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import reprlib
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -59,24 +59,29 @@ _DEEPSPEED_POSITION = "last_batch_iteration"
 @contextmanager
 def on_every_process(accelerator: Accelerator) -> Iterator[Call]:
     """Raise on every process if the block raises on any, as it does where only some machines lack a file."""
-    call = Call(runtime_for(accelerator), "Trainer.train")
-    with call.opening():
-        pass
+    call = Call(runtime_for(accelerator), "Trainer.train").meet()
     with call.step():
         yield call
     call.comm.leave()
 
 
-def _read(folder: str, weights_only: bool) -> Any:
-    # Each process loads its own generators later. If each opened those of all, that would take long on many processes.
-    with pickle_policy(weights_only):
+class Checkpoint(NamedTuple):
+    folder: str
+    # What `read_state_dict` gives, whose tensors are still in their files.
+    state: Any
+
+
+def open_checkpoint(trainer: Any, folder: str) -> Checkpoint:
+    with on_every_process(trainer.accelerator), pickle_policy(trainer.resume_weights_only):
+        # Each process loads its own generators later. If each opened those of all, that would take long on many processes.
         state = read_trainer(locate(folder), with_generators=False)
-    return read_state_dict(folder, weights_only=weights_only) if state is None else state
+        if state is None:
+            state = read_state_dict(folder, weights_only=trainer.resume_weights_only)
+    return Checkpoint(folder, state)
 
 
-def load_weights(accelerator: Accelerator, model: nn.Module, folder: str, weights_only: bool) -> None:
-    with on_every_process(accelerator):
-        state = _read(folder, weights_only)
+def load_weights(accelerator: Accelerator, model: nn.Module, checkpoint: Checkpoint) -> None:
+    folder, state = checkpoint
     # A folder without an optimizer reads as bare weights.
     weights = state["models"][0] if HEADER in state else state
     # `Trainer` saves no base model under an adapter, since the script has loaded that before it built the trainer.
@@ -97,11 +102,11 @@ def load_weights(accelerator: Accelerator, model: nn.Module, folder: str, weight
         )
 
 
-def load_optimizer(trainer: Any, folder: str, weights_only: bool) -> None:
+def load_optimizer(trainer: Any, checkpoint: Checkpoint) -> None:
     """Load the optimizer, the scheduler and the scaler of a `trainer` that has prepared them."""
     accelerator, model, scheduler = trainer.accelerator, trainer.model_wrapped, trainer.lr_scheduler
+    folder, state = checkpoint
     with on_every_process(accelerator) as call:
-        state = _read(folder, weights_only)
         _require_optimizer(state, folder)
         _require_same_owner(state["schedulers"][0], scheduler.state_dict())
         groups = LiveOptimizer(trainer.optimizer, (), Context(accelerator, call, [model], False)).groups

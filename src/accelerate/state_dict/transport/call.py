@@ -96,6 +96,16 @@ class Call:
         if self.comm.size > 1:
             name_job(self.id)
 
+    def meet(self, facts: str = "") -> Call:
+        """The whole `opening` of a call that has nothing to check but that all processes bring the same `facts`."""
+        with self.opening() as step:
+            step.compare = facts
+        if step.differs:
+            everyone = self.exchange(lambda: f"`{self.method}` {facts}")
+            self.comm.leave()
+            raise ValueError(f"Every process must make the same calls.\n{by_process(everyone)}")
+        return self
+
     @contextmanager
     def step(self, progress: str = "") -> Iterator[Step]:
         """
