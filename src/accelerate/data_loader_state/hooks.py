@@ -50,6 +50,8 @@ from .tracker import EpochLoop, OwnIter, Tracker, skipped_by_sampler, tracker_of
 
 # The loops of all dataloaders that are open.
 _open_loops: set[EpochLoop] = set()
+# For the `base_dataloader` of a dataloader from `skip_first_batches`: the prepared dataloader that it was made from.
+_sources: weakref.WeakKeyDictionary[object, weakref.ref[PreparedDataLoader]] = weakref.WeakKeyDictionary()
 _Owner = TypeVar("_Owner")
 _find_call_site = untraced(find_call_site)
 
@@ -65,6 +67,8 @@ def tracked(own_iter: OwnIter) -> Callable[[PreparedDataLoader], Iterator[object
             # The caller is XLA's thread. `prefetch` follows the training loop, on the other side of the thread's queue.
             tracker.for_thread = None
             return loop.produce(loader, own_iter)
+        if (source := _resuming_source(loader)) is not None:
+            return _pass_on(__iter__(source), source, loader)
 
         return follow(loader, lambda loop: loop.produce(loader, own_iter))
 
@@ -308,15 +312,46 @@ def record_torchdata(loader: PreparedDataLoader) -> None:
 def share_position(source: PreparedDataLoader, skipping: PreparedDataLoader, num_batches: int) -> None:
     """Count the batches of a dataloader from `skip_first_batches` as those of `source`, whose state gets saved."""
     if is_accelerate(source, "DataLoaderShard", "DataLoaderDispatcher"):
-        _refuse_skipping_twice(source)
+        _sources[skipping.base_dataloader] = _sources.get(source.base_dataloader, weakref.ref(source))
         trackers[skipping.base_dataloader] = tracker_of(source)
         earlier = skipped_by_sampler.get(source.base_dataloader, 0)
         skipped_by_sampler[skipping.base_dataloader] = earlier + num_batches - skipping.skip_batches
+        if _resuming_source(skipping) is None:
+            _refuse_skipping_twice(source)
+
+
+def _resuming_source(loader: PreparedDataLoader) -> PreparedDataLoader | None:
+    """The dataloader that `skip_first_batches` made `loader` from, if a loaded state has put it where `loader` starts.
+
+    A script that counts its own batches asks for the position that the load has already restored. Its loop then runs
+    over the original dataloader, so that the batches are skipped once.
+    """
+    reference = _sources.get(loader.base_dataloader)
+    source = None if reference is None else reference()
+    if source is None or not _has_loaded_position(source) or source.iteration != loader.iteration:
+        return None
+    steps, partial_step = divmod(skipped_by_sampler[loader.base_dataloader], Structure(loader).reads_per_step)
+    return source if not partial_step and steps + loader.skip_batches == _batches_yielded(source) else None
+
+
+def _pass_on(batches: Iterator[object], source: PreparedDataLoader, skipping: PreparedDataLoader) -> Iterator[object]:
+    """Yield the `batches` of `source`, and give `skipping` the attributes that a loop of its own would have set."""
+    for batch in batches:
+        skipping.end_of_dataloader, skipping.remainder = source.end_of_dataloader, source.remainder
+        yield batch
+        del batch
+    skipping.iteration = source.iteration
+
+
+def _has_loaded_position(loader: PreparedDataLoader) -> bool:
+    """Whether a loaded state makes the next loop leave out some or all of the epoch's batches."""
+    tracker = tracker_of(loader)
+    entry = tracker.pending(loader)
+    return bool(entry and (entry.progress or (entry.open_loop_length and tracker.ends_epoch(loader))))
 
 
 def _refuse_skipping_twice(loader: PreparedDataLoader) -> None:
-    entry = tracker_of(loader).pending(loader)
-    if entry and (entry.progress or (entry.open_loop_length and tracker_of(loader).ends_epoch(loader))):
+    if _has_loaded_position(loader):
         raise ValueError(
             f"This dataloader already resumes at batch {_batches_yielded(loader)}, from the state that was loaded into "
             "it. Iterate over it without `skip_first_batches`."

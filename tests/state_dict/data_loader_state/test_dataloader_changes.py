@@ -200,6 +200,30 @@ def entry_after(case, batches):
     return capture(dataloader)
 
 
+def skip_to_the_loaded_position():
+    for name in ("augmented", "dispatch", "stream", "stream_sharded", "persistent_noise"):
+        expected, states = run_and_save(*ALL_CASES[name].prepare(seed=0))
+        length = sum(step[0] == 0 for step in expected)
+        # In the middle of the first epoch, and on its last batch.
+        for done, state in (states[2], states[length]):
+            accelerator, dataloader = ALL_CASES[name].prepare(seed=1)
+            structure = Structure(dataloader)
+            # With a dispatcher, `skip_first_batches` counts the batches of an indexed dataset for each process.
+            count = done * structure.reads_per_step if structure.indexed else done
+            made_before = skip_first_batches(dataloader, count)
+            load(accelerator, dataloader, state)
+            for wrong in (count - 1, count + 1):
+                with pytest.raises(ValueError, match=f"already resumes at batch {done}"):
+                    skip_first_batches(dataloader, wrong)
+            skipping = made_before if name == "stream" else skip_first_batches(dataloader, count)
+            if structure.indexed and done < length:
+                assert len(skipping) == length - done
+            with no_warnings():
+                steps = [observe(skipping, batch) for batch in skipping]
+                assert skipping.iteration == 1
+                assert steps + run(dataloader) == expected[done:], (name, done)
+
+
 class LoopTest(unittest.TestCase):
     @slow
     @in_a_process
@@ -375,10 +399,14 @@ class LoopTest(unittest.TestCase):
             with pytest.raises(ValueError, match="already resumes at batch 4"):
                 next(iter(made_before))
             with pytest.raises(ValueError, match="already resumes at batch 4"):
-                skip_first_batches(dataloader, 4)
+                skip_first_batches(dataloader, 3)
             assert run(dataloader, epochs=1) == steps[2:], name
             with pytest.raises(StateMismatchError, match="comes from `skip_first_batches`"):
                 plan_restore(skipping, [capture(dataloader)], 0, 1)
+
+    @slow
+    def test_skipping_to_the_loaded_position_skips_once(self):
+        launch(skip_to_the_loaded_position, 2)
 
     @slow
     @in_a_process
