@@ -18,14 +18,16 @@ A launched process starts with the fork. `use_first_pull_request` puts the patch
 """
 
 import importlib
+import os
 import random
+import re
 import sys
 
 import numpy as np
 import pytest
 import torch
 from state_dict.engines.deepspeed.setups import build_op
-from state_dict.harness import assert_same, launch, processes_for
+from state_dict.harness import assert_same, global_batch, launch, processes_for
 from torch.distributed.fsdp import MixedPrecision
 
 from accelerate.test_utils.testing import slow
@@ -179,6 +181,71 @@ def resume_with_separate_calls(tree):
 @slow
 def test_an_optimizer_alone_keeps_the_precision_of_its_master_weights(tree):
     launch(resume_with_separate_calls, 2, tree)
+
+
+# The docs' recipe with the state of everything, which on the fork has the dataloader's position too.
+RESUME_EVERYTHING = """
+if resume_from is not None:
+    accelerator.load_from_state_dict(torch.load(resume_from))
+for epoch in range(progress.batches // len(dataloader), num_epochs):
+    dataloader.set_epoch(epoch)
+    for batch in accelerator.skip_first_batches(dataloader, progress.batches % len(dataloader)):
+        train_step(batch)
+        progress.batches += 1
+        if progress.batches % save_every == 0 and (state := accelerator.get_state_dict()):
+            torch.save(state, f"epoch_{epoch}_batch_{progress.batches - epoch * len(dataloader)}.pt")
+"""
+
+
+def run_program(program, resume_from=None):
+    """Runs up to three epochs of six batches. Returns the batch and the loss of each step, and the last weights."""
+    config = importlib.import_module("accelerate").DataLoaderConfiguration(use_seedable_sampler=True, data_seed=0)
+    accelerator = importlib.import_module("state_dict.harness.engines").make_accelerator(
+        "ddp", dataloader_config=config
+    )
+    # The first pull request does not promise the same dropout masks.
+    job = importlib.import_module("state_dict.harness.job").Job(accelerator, seed=bool(resume_from), dropout=0.0)
+    dataloader = accelerator.prepare(torch.utils.data.DataLoader(global_batch(0), batch_size=2, shuffle=True))
+    steps = []
+
+    def train_step(batch):
+        loss = job.model(batch)
+        accelerator.backward(loss)
+        job.optimizer.step()
+        job.scheduler.step()
+        job.optimizer.zero_grad()
+        steps.append((batch.tolist(), loss.item()))
+
+    names = {"torch": torch, "accelerator": accelerator, "dataloader": dataloader, "train_step": train_step}
+    names.update(objects=job.targets, progress=job.progress, resume_from=resume_from, num_epochs=3, save_every=2)
+    exec(program, names)
+    accelerator.wait_for_everyone()
+    return steps, accelerator.get_state_dict({"model": job.model}).get("model")
+
+
+def resume_inside_an_epoch(tree, program, folder, other_folders):
+    """Saves into `folder`, and resumes from there and from `other_folders`. With no `tree`, this runs on the fork."""
+    if tree:
+        use_first_pull_request(tree)
+    (folder / "resumed").mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+    steps, weights = run_program(program)
+    assert len(steps) == 18
+    os.chdir("resumed")
+    for saves in (folder, *other_folders):
+        for epoch, batches in ((0, 2), (0, 6), (1, 4)):
+            resumed = run_program(program, saves / f"epoch_{epoch}_batch_{batches}.pt")
+            assert_same(resumed, (steps[6 * epoch + batches :], weights))
+
+
+@pytest.mark.parametrize("targets", ["documented", "everything"])
+@slow
+def test_a_program_that_resumes_inside_an_epoch_runs_unchanged_on_the_fork(tree, tmp_path, targets):
+    page = (tree / "docs/source/usage_guides/state_dict.md").read_text()
+    (documented,) = re.findall(r"## Resuming a dataloader\n.*?```python\n(.*?)```", page, re.DOTALL)
+    program = documented if targets == "documented" else RESUME_EVERYTHING
+    launch(resume_inside_an_epoch, 2, tree, program, tmp_path / "first", [])
+    launch(resume_inside_an_epoch, 2, None, program, tmp_path / "fork", [tmp_path / "first"])
 
 
 def states_that_only_the_fork_writes():

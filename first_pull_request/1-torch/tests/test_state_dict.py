@@ -257,6 +257,17 @@ class StateDictTester(AccelerateTestCase):
         accelerator.load_from_state_dict(state, optimizer)
         assert [slots["step"] for slots in optimizer.state.values()] == [1]
 
+    def test_optimizer_with_slots_of_another_shape(self):
+        class RowwiseSGD(torch.optim.SGD):
+            def step(self, closure=None):
+                self.state[weight]["row_sums"] = weight.detach().sum(dim=1)
+
+        accelerator, weight = Accelerator(), nn.Parameter(torch.ones(2, 3))
+        old, new = RowwiseSGD([weight]), RowwiseSGD([weight])
+        old.step()
+        accelerator.load_from_state_dict(accelerator.get_state_dict(old), new)
+        assert new.state[weight]["row_sums"].tolist() == [3, 3]
+
     def test_compiled_model(self):
         accelerator, model = Accelerator(), nn.Sequential(nn.Linear(2, 2))
         compiled = torch.compile(nn.Sequential(torch.compile(nn.Linear(2, 2))))

@@ -50,6 +50,8 @@ class Accelerator:
             model (`torch.nn.Module`, *optional*):
         # splice instead of: A PyTorch model sent through
                 Another name for `obj` when that is one model. `unwrap=False` is only meant for one model too.
+        # splice below: `dict`: The state dictionary of the model
+            For anything else, its copy on the main process and `{}` on the others.
         # splice below: >>> state_dict = accelerator.get_state_dict(net)
 
         >>> optimizer = accelerator.prepare(torch.optim.AdamW(net.parameters()))
@@ -69,8 +71,8 @@ class Accelerator:
     ) -> LoadResult:
         """
         Loads a state from [`~Accelerator.get_state_dict`], which may have been taken with another distributed setup.
-        Keys and the shapes of weights are checked before anything is changed. A custom object's state is left to its
-        own `load_state_dict`. All processes must make the call, after [`Accelerator.prepare`].
+        The names and shapes of parameters are checked before anything is changed. A custom object's state is left to
+        its own `load_state_dict`. All processes must make the call, after [`Accelerator.prepare`].
 
         Args:
             state_dict (`dict`):

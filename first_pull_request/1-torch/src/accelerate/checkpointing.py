@@ -46,8 +46,13 @@ from .scheduler import AcceleratedScheduler
 
 
 # splice at the end
+class _All:
+    def __repr__(self):
+        return "ALL"
+
+
 # The default target. It is not `None`, which is what `accelerator.scaler` is without fp16.
-ALL = object()
+ALL = _All()
 # The key under which a state describes itself. Entries that are only written or refused here are for later releases.
 HEADER = "_accelerate"
 FORMAT_VERSION = 1
@@ -458,9 +463,9 @@ class _Optimizer(_Target):
         trained = [name for tensor in self.stepped if tensor.requires_grad for name in self.members[tensor]]
         self.missing = [name for name in trained if name not in group_of]
         self.compare_keys(self.missing, [name for name in saved["state"] if name not in known], result, "state")
-        # Other optimizers than torch's may have slots of any shape, as long as nothing has to shard them.
-        bases = [base.__module__ for base in type(self.optimizer).__mro__ if base is not torch.optim.Optimizer]
-        is_elementwise = self.is_sharded or any(b.startswith("torch.") for b in bases) and not self.mixes_elements
+        # An optimizer with a `step` of its own may have slots of any shape, as long as nothing has to shard them.
+        is_torch = type(self.optimizer).step.__module__.startswith("torch.")
+        is_elementwise = self.is_sharded or (is_torch and not self.mixes_elements)
         for index, tensor in enumerate(self.stepped):
             for name, shape in self.members[tensor].items():
                 slots = saved["state"].get(name, {})
@@ -569,7 +574,7 @@ def _target_class(accelerator, obj, path: tuple) -> type[_Target]:
     if isinstance(obj, RNGState):
         return _Random
     if isinstance(obj, torch.utils.data.DataLoader):
-        raise NotImplementedError(f"{name}: dataloaders are not supported. Take the state between two epochs.")
+        raise NotImplementedError(f"{name}: dataloaders are not supported. Use `skip_first_batches` to resume.")
     if hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict") and not isinstance(obj, type):
         return _Target
     if path and isinstance(obj, _PLAIN_TYPES):
