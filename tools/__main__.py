@@ -74,7 +74,8 @@ def run(args: argparse.Namespace) -> None:
         case "test-first-pull-request":
             first_pull_request.run_checks(release, args.pytest_arguments)
         case "compare-first-pull-request":
-            compare.compare(release, first_pull_request.commits(release)[-1].files, args.pytest_arguments)
+            files = first_pull_request.commits(release)[-1].files
+            compare.compare(release, files, args.pytest_arguments, together=True)
         case "stage-docs":
             pages.stage(args.folder)
 

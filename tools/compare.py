@@ -17,6 +17,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -28,12 +29,17 @@ from .workspace import BUILD, emptied, write_files
 OUTCOMES = {"failure": "failed", "error": "errored", "skipped": "skipped"}
 
 
-def compare(release: Release, files: dict[str, bytes], pytest_arguments: list[str]) -> None:
-    """`files` are those that the fork, or a part of it, adds to Accelerate's repository or changes there."""
+def compare(release: Release, files: dict[str, bytes], pytest_arguments: list[str], together: bool = False) -> None:
+    """
+    `files` are those that the fork, or a part of it, adds to Accelerate's repository or changes there.
+
+    With `together` both sides run at once, which is right only for tests that listen on no fixed port.
+    """
     source = release.source_tree()
     changes = {name: content for name, content in files.items() if name.startswith("src/")}
-    stock = _run("stock", source, pytest_arguments)
-    fork = _run("fork", source | changes, pytest_arguments)
+    sides = {"stock": source, "fork": source | changes}
+    with ThreadPoolExecutor(max_workers=len(sides) if together else 1) as pool:
+        stock, fork = pool.map(lambda side: _run(side, sides[side], pytest_arguments), sides)
 
     differences = [
         f"  {test}: {stock.get(test, 'absent')} on stock, {fork.get(test, 'absent')} on the fork"
@@ -57,6 +63,8 @@ def _run(side: str, files: dict[str, bytes], pytest_arguments: list[str]) -> dic
         "HF_HOME": str(folder / "hf-home"),
         # A download that fails on one side only would look like a difference.
         "HF_HUB_OFFLINE": "1",
+        # `debug_launcher` forks, and its processes can wait for ever for the threads that earlier tests have started.
+        "OMP_NUM_THREADS": "1",
     }
     # Left to search, pytest would find the fork's settings in a folder above.
     options = ["-v", "--config-file=pyproject.toml", "--continue-on-collection-errors", "--junit-xml=report.xml"]
