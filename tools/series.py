@@ -14,8 +14,8 @@
 """
 Makes the patches for upstream, and their cover letter: the hand-written first pull request, and then the follow-ups.
 
-A follow-up is a set of whole files from the fork's final code. So nothing here edits inside a file, and a part can be a
-follow-up of its own only if no earlier part needs its files to import or to pass its tests.
+A follow-up is a set of whole files from the fork's final code, and at most the line that exports its class. So a part can
+be a follow-up of its own only if no earlier part needs its files to import or to pass its tests.
 """
 
 import os
@@ -38,6 +38,7 @@ from .workspace import BUILD, commit_all, emptied, fork_files, scratch_git, star
 OUTPUT = BUILD / "series"
 TREE = OUTPUT / "tree"
 TOCTREE = "docs/source/_toctree.yml"
+EXPORTS = "src/accelerate/utils/__init__.py"
 # pytest's exit status if it has skipped every file, as it does XLA's without torch_xla.
 _NO_TESTS_COLLECTED = 5
 # The folders whose added lines the cover letter gives for each patch.
@@ -49,13 +50,15 @@ class FollowUp(NamedTuple):
     body: str
     # Paths in Accelerate's repository. A `*` also matches slashes, and a file belongs to the last follow-up that matches.
     patterns: tuple[str, ...]
+    # Its line in `EXPORTS`, which the earlier patches leave out.
+    export: bytes = b""
 
 
 CORE = FollowUp(
-    "Rebuild state dicts for speed, files, dataloaders and Trainer",
+    "Rebuild state dicts for speed, files and dataloaders",
     "One transport now moves the state of every engine in bounded buckets, and replaces the internals of the previous "
     "patches. Their API, their stored format and their tests stay. This also adds the sharded form, dataloaders, "
-    "quantized and model-parallel state, `write_state_dict`, `read_state_dict` and `TrainerResumeMixin`.",
+    "quantized and model-parallel state, `write_state_dict` and `read_state_dict`.",
     ("*",),
 )
 XLA = FollowUp(
@@ -78,6 +81,13 @@ FOLLOW_UPS = (
         "A job that may be pre-empted has to name its saves, keep the last few, save on a signal and pass over a "
         "damaged one. `Checkpointer` does that on top of the two methods.",
         ("src/accelerate/state_dict/checkpointer/*", "src/accelerate/__init__.py", "tests/state_dict/checkpointer/*"),
+    ),
+    FollowUp(
+        "Add `TrainerResumeMixin`",
+        "The `Trainer` of transformers loads a checkpoint with the code of the running engine, so it cannot resume on "
+        "another engine. The mixin sends the same folder through `read_state_dict` and `load_from_state_dict`.",
+        ("src/accelerate/state_dict/trainer/*", "tests/state_dict/trainer/*"),
+        export=b"from ..state_dict.trainer import TrainerResumeMixin\n",
     ),
     FollowUp(
         "Add the manual, the examples and the benchmark of state dicts",
@@ -109,9 +119,13 @@ def commits(release: Release) -> Iterator[Commit]:
     # The core replaces the first pull request's source, so the files that the fork leaves alone go back to the release's.
     # The first pull request adds no source file.
     files = {name: base[name] if name.startswith("src/") else content for name, content in first[-1].files.items()}
-    for follow_up in FOLLOW_UPS:
+    for index, follow_up in enumerate(FOLLOW_UPS):
         if own := {name: content for name, content in final.items() if follow_up_of(name) == follow_up}:
             files = files | own
+            if EXPORTS in final:
+                later = {each.export for each in FOLLOW_UPS[index + 1 :]}
+                lines = final[EXPORTS].splitlines(keepends=True)
+                files[EXPORTS] = b"".join(line for line in lines if line not in later)
             yield Commit(f"{follow_up.subject}\n\n{textwrap.fill(follow_up.body, 72)}\n", files)
 
 
@@ -125,7 +139,8 @@ def write_patches(release: Release, checkout: Path | None = None) -> None:
         if toctree:
             listed = pages.add_to_toctree(toctree[TOCTREE].decode(), TREE / "docs" / "source")
             write_files(TREE, {TOCTREE: listed.encode()})
-        commit_all(TREE, commit.message)
+        # A note below `---`, which `git am` drops, asks for the lines of the table of contents if the patch lacks them.
+        commit_all(TREE, commit.message.partition("\n---\n")[0] if toctree else commit.message)
     scratch_git(TREE, "format-patch", "--quiet", "--numbered", "--no-signature", f"-o{OUTPUT}", "release")
 
 

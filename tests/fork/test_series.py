@@ -85,6 +85,16 @@ def test_the_core_replaces_the_first_pull_request_and_the_others_bring_their_fol
 
 
 @slow
+def test_an_export_comes_with_the_follow_up_that_it_belongs_to(tmp_path):
+    fork = Checkout.real(tmp_path)
+    fork.write("patches/cover-letter.md", "")
+    fork.tools("series")
+    export = "+from ..state_dict.trainer import TrainerResumeMixin\n"
+    (patch,) = (path for path in patches_of(fork) if export in path.read_text())
+    assert patch.name.endswith("-Add-TrainerResumeMixin.patch")
+
+
+@slow
 def test_each_patch_runs_its_own_tests_and_the_first_ones(toy):
     toy.tools("series")
     output = toy.tools("test-series")
@@ -132,7 +142,11 @@ def test_our_pages_join_the_table_of_contents_of_a_clone(toy):
     after = "  title: Guides\n"
     toy.write("clone/docs/source/_toctree.yml", before + after)
     toy.write("docs/source/usage_guides/ours_too.md", "# More\n")
+    toy.write("first_pull_request/1-small/message.txt", FIRST["message.txt"] + "\n---\nPlease list the page.\n")
+    toy.tools("series")
+    assert "Please list the page" in patches_of(toy)[0].read_text()
     toy.tools("series", "clone")
+    assert "Please list the page" not in patches_of(toy)[0].read_text()
     assert '+    title: "A short guide"\n' in patches_of(toy)[0].read_text()
     ours = (
         '  - local: usage_guides/ours\n    title: "Our guide"\n  - local: usage_guides/ours_too\n    title: "More"\n'
