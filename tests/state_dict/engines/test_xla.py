@@ -14,6 +14,7 @@
 """torch_xla: one device, SPMD over several, and several processes as far as they can run without a TPU."""
 
 import importlib.util
+import time
 import types
 import unittest
 import warnings
@@ -26,7 +27,7 @@ from torch import nn
 from accelerate import PartialState
 from accelerate.utils import LoadResult, PerProcess, RNGState, set_seed
 
-from ..checks import Box, come_late
+from ..checks import Box
 from ..harness import FORMS, ROUNDING, Job, Model, PlainJob, assert_same, global_batch, launch, make_accelerator
 from ..harness.xla import launch_xla, on_xla, xla_accelerator
 from ..resuming import from_bytes, to_bytes
@@ -527,10 +528,13 @@ def _gradients_of_several_processes():
 
 
 def _late_process():
+    from accelerate.state_dict.transport import rendezvous
+
     accelerator = xla_accelerator()
     _join_over_gloo(accelerator)
-    come_late(0)
+    rendezvous.PATIENCE = 0.2
     if accelerator.process_index == 0:
+        time.sleep(1)
         return accelerator.get_state_dict({"epoch": 3})["epoch"]
     with unittest.TestCase().assertLogs("accelerate.state_dict") as logs:
         accelerator.get_state_dict({"epoch": 3})
