@@ -381,6 +381,19 @@ def reuse_at_once(folder):
         assert_same(read_state_dict(folder / form, form="full"), expected)
 
 
+def write_tied_snapshot(folder):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    write_state_dict(make_accelerator("single").get_state_dict({"model": model}), folder, blocking=False).result()
+    weights = read_state_dict(folder, form="full")["model"]
+    assert weights["0.weight"] is weights["1.weight"]
+    assert_same(weights["0.weight"], model[0].weight.data)
+
+
+def test_a_background_write_stores_a_tied_weight_once(tmp_path):
+    launch(write_tied_snapshot, 1, tmp_path)
+
+
 def write_adopted_snapshots(folder):
     accelerator, model = make_accelerator("single"), torch.nn.Linear(3, 3)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

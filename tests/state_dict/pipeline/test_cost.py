@@ -153,6 +153,12 @@ def garbage_of_other_code():
     accelerator.load_from_state_dict(accelerator.get_state_dict(stream), stream)
     assert 0 < stream.most_alive < 5_000
 
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_load_state_dict_post_hook(lambda _: stream.load_state_dict(stream.state_dict()))
+    stream.most_alive = 0
+    accelerator.load_from_state_dict(accelerator.get_state_dict(optimizer), optimizer)
+    assert 0 < stream.most_alive < 5_000
+
     fsspec.register_implementation("littering", Littering)
     write_state_dict(model.state_dict(), "littering://save")
     state = read_state_dict("littering://save")

@@ -16,6 +16,7 @@
 import copy
 import functools
 import unittest
+from unittest import mock
 
 import torch
 from parameterized import parameterized
@@ -25,9 +26,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from accelerate.state_dict.pipeline import pack
-from accelerate.state_dict.transport import plan
+from accelerate.state_dict.transport import plan, stacks
 from accelerate.test_utils.testing import slow
-from accelerate.utils import is_deepspeed_available, read_state_dict, write_state_dict
+from accelerate.utils import gather_object, is_deepspeed_available, read_state_dict, write_state_dict
 
 from ..checks import Box, assert_raises_everywhere, on_main, tensors_of
 from ..harness import (
@@ -165,8 +166,39 @@ def load_edited_folder(engine, folder):
             each[alike[0]], each[alike[1]] = each[alike[1]], each[alike[0]]
             each[alike[7]] = each[alike[6]]
             del each[alike[4]]
-    accelerator.load_from_state_dict(state, model, strict=False)
+    with mock.patch.object(stacks, "saved_source", wraps=stacks.saved_source) as joined:
+        accelerator.load_from_state_dict(state, model, strict=False)
+    assert any(gather_object([joined.called]))
     assert_same(accelerator.get_state_dict(model, all_processes=True), weights_from(1000) | expected)
+
+
+class Overlapping(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.before, self.fused = (nn.Parameter(torch.full((4, 2), value)) for _ in range(2))
+        self.part = nn.Parameter(self.fused.data[:2])
+
+
+def edit_of_an_overlapping_tensor():
+    accelerator, model, plain = make_accelerator("single"), Overlapping(2.0), Overlapping(2.0)
+    # From a URL, a stack arrives in one download.
+    write_state_dict(accelerator.get_state_dict(Overlapping(0.0), form="sharded"), "memory://overlapping")
+    edit = {"part": torch.ones(2, 2)}
+    accelerator.load_from_state_dict(read_state_dict("memory://overlapping") | edit, model)
+    plain.load_state_dict(Overlapping(0.0).state_dict() | edit)
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+def damage_inside_a_stack(folder):
+    accelerator, model = make_accelerator("single"), nn.ParameterList(torch.ones(1024) for _ in range(512))
+    write_state_dict(accelerator.get_state_dict(model, form="sharded"), folder)
+    file = max(folder.iterdir(), key=lambda path: path.stat().st_size)
+    data = bytearray(file.read_bytes())
+    data[len(data) * 3 // 4] ^= 1
+    file.write_bytes(data)
+    state, model = read_state_dict(folder), nn.ParameterList(torch.zeros(1024) for _ in range(512))
+    assert_raises_everywhere(ValueError, "checksum", accelerator.load_from_state_dict, state, model)
+    assert not any(weight.any() for weight in model)
 
 
 def dtypes():
@@ -270,6 +302,12 @@ class StacksTest(unittest.TestCase):
     def test_an_edited_folder_loads_in_stacks(self, saving, loading):
         launch(save_to_folder, 3, saving, folder := temporary_folder(self))
         launch(load_edited_folder, 2, loading, folder)
+
+    def test_the_later_of_two_overlapping_tensors_wins(self):
+        launch(edit_of_an_overlapping_tensor, 1)
+
+    def test_damage_inside_a_stack_is_found_before_anything_is_written(self):
+        launch(damage_inside_a_stack, 1, temporary_folder(self))
 
     @parameterized.expand([(2,), (64,), (1024,)])
     def test_a_round_never_carries_only_a_few_tensors(self, processes):

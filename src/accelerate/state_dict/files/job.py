@@ -27,7 +27,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -44,8 +44,9 @@ logger = logging.getLogger(__name__)
 
 # Whether this process has saved or resumed. If it has, an unfinished save of its own is no sign of a fresh start.
 has_progress = False
-# By `id`, the tensors that gets have returned in the full form, each with its path and its version counter.
-_snapshots: dict[int, tuple[weakref.ref[torch.Tensor], Path, int]] = {}
+# The tensors that gets have returned in the full form, each with its path and its version counter. They are listed by `id`
+# and last key, so a tied weight has an entry for each of its names.
+_snapshots: dict[tuple[int, Path], tuple[weakref.ref[torch.Tensor], Path, int]] = {}
 # The writes that are under way, and those that have failed.
 _writes: set[BackgroundWrite] = set()
 # By folder, what a write has raised in an `atexit` handler. Python only prints such an error, and exits with status 0.
@@ -57,11 +58,12 @@ def note_progress() -> None:
     has_progress = True
 
 
-def note_snapshot(tensors: Collection[torch.Tensor], paths: Iterable[Path]) -> None:
-    """`tensors` are those of a get's result, and `paths` say where each is in it."""
+def note_snapshot(tensors: Iterable[tuple[torch.Tensor, Path]]) -> None:
+    """`tensors` are those of a get's result, each with its path there."""
     global _snapshots
     _snapshots = {key: entry for key, entry in _snapshots.items() if entry[0]() is not None}
-    _snapshots.update(zip(map(id, tensors), zip(map(weakref.ref, tensors), paths, map(version_of, tensors))))
+    for tensor, path in tensors:
+        _snapshots[id(tensor), path[-1:]] = weakref.ref(tensor), path, version_of(tensor)
 
 
 def is_snapshot(tensor: torch.Tensor, path: Path) -> bool:
@@ -69,9 +71,10 @@ def is_snapshot(tensor: torch.Tensor, path: Path) -> bool:
     Whether the tensor at `path` in a state is still only part of a get's result. It is not if it has been changed in
     place, as an average of weights is, or if it is under other keys, as after an optimizer has adopted it.
     """
-    if id(tensor) not in _snapshots:
+    entry = _snapshots.get((id(tensor), path[-1:]))
+    if entry is None:
         return False
-    reference, keys, version = _snapshots[id(tensor)]
+    reference, keys, version = entry
     return reference() is tensor and path[len(path) - len(keys) :] == keys and version_of(tensor) == version
 
 

@@ -90,11 +90,12 @@ class Rows(Sequence[Any]):
     """
     The pieces of a tensor in the sharded form: piece `i` is row `rows[i]` of `stacks[i]`. Each is cut out only when it is
     used, since of all the processes' pieces a load uses few. Tensors that lie in the same stacks share that list.
+    For several neighbours together, each of `rows` is a slice.
     """
 
     __slots__ = ("rows", "stacks")
 
-    def __init__(self, stacks: Sequence[Piece], rows: Sequence[int] | Sequence[slice]) -> None:
+    def __init__(self, stacks: Sequence[Piece], rows: tuple[Any, ...]) -> None:
         self.stacks, self.rows = stacks, rows
 
     def __len__(self) -> int:

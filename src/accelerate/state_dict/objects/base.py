@@ -26,7 +26,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..collector import collector_running
 from ..errors import StateMismatchError
 from ..format.layout import Path, at, process_key
 from ..geometry.shard import Shard
@@ -52,6 +51,11 @@ class LoadPlan:
     # Reads whose source is spread over the processes, so that it has to be gathered from their `own_pieces`. They run after
     # the reads that `values_to_check` or `allocate` has just returned.
     gathers: Sequence[ReadItem] = ()
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether `commit` may call the user's own load code, which needs Python's cycle collector running."""
+        return True
 
     def own_pieces(self) -> dict[Path, Shard]:
         """This process's piece of each tensor that any process may gather, under a name that all of them give it."""
@@ -89,7 +93,6 @@ class CallPlan(LoadPlan):
 
     function: Callable[[], object]
 
-    @collector_running()
     def commit(self, ctx: LoadContext) -> None:
         self.function()
 
@@ -110,7 +113,6 @@ class StatePlan(LoadPlan):
         self.state = place(self.state, self.live, reads, ctx, self.device, self.owner)
         return reads
 
-    @collector_running()
     def commit(self, ctx: LoadContext) -> None:
         self.load(self.state)
 

@@ -100,7 +100,7 @@ def get(accelerator: Accelerator, obj: Any, options: GetOptions, unwrap: bool, o
         merge_keys(call, [find(described.state, path) for path in described.per_process_keys], to_all=False)
         outline = with_header(described.state, as_header(described.placements))
         state, result = gather(outline, call, options.all_processes, out)
-        job.note_snapshot(result.tensors(), result.paths.values())
+        job.note_snapshot(result.tensors())
 
     call.comm.leave()
     return state, ctx.warnings

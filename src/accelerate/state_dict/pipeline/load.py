@@ -22,13 +22,14 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..api import LoadResult
-from ..collector import collector_paused
+from ..collector import collector_paused, collector_running
 from ..errors import FILE_ERRORS, ProcessLostError
 from ..files import job
 from ..files.progress import progress_bar
@@ -168,7 +169,7 @@ def _write(
         if gathers:
             with ctx.call.step(progress):
                 _gather_pieces({target: plan}, ctx)
-        with ctx.call.step(progress):
+        with ctx.call.step(progress), collector_running() if plan.runs_user_code else nullcontext():
             plan.commit(ctx)
     except ProcessLostError:
         raise

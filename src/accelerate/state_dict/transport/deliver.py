@@ -21,7 +21,6 @@ overwrite live tensors, need no further decisions.
 
 from __future__ import annotations
 
-import itertools
 import pickle
 import time
 from array import array
@@ -109,26 +108,30 @@ def _reads_on_main(schedule: _Schedule, tensors: Sequence[SavedTensor]) -> Itera
 
 
 def _in_saved_stacks(reads: Sequence[ReadItem], mover: Mover) -> list[ReadItem]:
-    """`reads`, with one in place of each run of small tensors that were saved in one stack and are needed alike."""
-    joined, found = [], []
-    for saved, shard in reads:
-        if not shard.boxes:
-            continue
-        if (rows := stacks.rows_of(saved)) is None:
-            joined.append((saved, shard))
-        else:
-            found.append((rows, saved, shard))
-    found.sort(key=lambda each: each[0].rows)
-    groups = alike((id(rows.stacks), shard.boxes, shard.dtype) for rows, _, shard in found)
-    firsts = [found[positions[0]] for positions in groups.values()]
-    sizes = [max(nbytes(saved.shape, saved.dtype), nbytes(saved.shape, shard.dtype)) for _, saved, shard in firsts]
-    for _, run in itertools.chain(*mover.rounds(zip(groups.values(), sizes))):
-        members, tensors, shards = zip(*(found[i] for i in run))
-        if len(run) > 1 and (source := stacks.saved_source(tensors[0], members)):
-            joined.append((source, stacks.destination(shards)))
-        else:
-            joined += zip(tensors, shards)
-    return joined
+    """`reads`, with one in place of each run of small tensors that are neighbours in the stacks of a sharded save."""
+    reads = [(saved, shard) for saved, shard in reads if shard.boxes]
+    places = {i: rows for i, (saved, _) in enumerate(reads) if (rows := stacks.rows_of(saved))}
+    groups = [[i] for i in range(len(reads)) if i not in places]
+    # Each group of neighbours, under what a read must have to come next in it: the same stacks and need, and the next rows.
+    growing: dict[object, list[int]] = {}
+    for i in sorted(places, key=lambda i: places[i].rows):
+        place, (_, shard) = places[i], reads[i]
+        kind = id(place.stacks), shard.boxes, shard.dtype
+        if (group := growing.pop((kind, place.rows), None)) is None:
+            groups.append(group := [])
+        group.append(i)
+        growing[kind, tuple([row + 1 for row in place.rows])] = group
+
+    def size(saved: Shard, shard: Shard) -> int:
+        return max(nbytes(saved.shape, saved.dtype), nbytes(saved.shape, shard.dtype))
+
+    def joined(run: list[int]) -> ReadItem:
+        source = stacks.saved_source(reads[run[0]][0], places[run[0]], len(run))
+        return source, stacks.destination([reads[i][1] for i in run])
+
+    runs = [run for each in mover.rounds((group, size(*reads[group[0]])) for group in groups) for _, run in each]
+    # Live tensors may overlap, and then the later entry has to win, as it does in torch.
+    return [joined(run) if len(run) > 1 else reads[run[0]] for run in sorted(runs, key=min)]
 
 
 def _copy(reads: Sequence[ReadItem], mover: Mover) -> None:

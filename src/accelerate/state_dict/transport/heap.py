@@ -16,6 +16,7 @@
 import ctypes
 import mmap
 import sys
+from functools import cache
 
 import psutil
 import torch
@@ -23,6 +24,11 @@ import torch
 
 # Linux's value, from 5.14 on. Python has no name for it.
 _MADV_POPULATE_WRITE = 23
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def populate(tensor: torch.Tensor) -> None:
@@ -33,7 +39,7 @@ def populate(tensor: torch.Tensor) -> None:
     if sys.platform == "linux":
         before = tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)
-        ctypes.CDLL(None).madvise(start, length, _MADV_POPULATE_WRITE)
+        _libc().madvise(start, length, _MADV_POPULATE_WRITE)
 
 
 def trim_heap() -> None:
@@ -42,7 +48,7 @@ def trim_heap() -> None:
     size, since aligning it takes a few more bytes. Without this, resident memory grows with all the bytes that have
     passed through, however few tensors are alive at a time.
     """
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if sys.platform == "linux" and (trim := getattr(_libc(), "malloc_trim", None)):
         trim(0)
 
 

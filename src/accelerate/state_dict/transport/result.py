@@ -20,7 +20,7 @@ shard there, and so share a tensor in the result.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,9 +37,10 @@ class Result:
 
     def __init__(self, described: Any, out: Any, device: torch.device) -> None:
         self.described, self.device = described, device
+        self._leaves = shards_of(described)
         # Where each shard first appears.
         self.paths: dict[Shard, Path] = {}
-        for shard, path in shards_of(described):
+        for shard, path in self._leaves:
             self.paths.setdefault(shard, path)
         self._tensors = _spares(self.paths, out) if out else {}
 
@@ -55,9 +56,9 @@ class Result:
         else:
             unstack([self.tensor(shard) for shard in shards], stack)
 
-    def tensors(self) -> list[torch.Tensor]:
-        """The tensor for each of `paths`, once all have arrived."""
-        return list(map(self._tensors.__getitem__, self.paths))
+    def tensors(self) -> Iterator[tuple[torch.Tensor, Path]]:
+        """Once all have arrived: each tensor under each of its paths."""
+        return ((self._tensors[shard], path) for shard, path in self._leaves)
 
     def state(self) -> Any:
         """`described`, with its tensor in place of each shard."""

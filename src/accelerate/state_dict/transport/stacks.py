@@ -61,7 +61,7 @@ def source(members: Sequence[Shard]) -> Shard:
         return first
 
     def make() -> list[torch.Tensor]:
-        return [_stack([member.views[i] for member in members], first.dtype) for i in range(len(first.boxes))]
+        return [stack_of([member.views[i] for member in members], first.dtype) for i in range(len(first.boxes))]
 
     return _LazyStack((count, *first.shape), first.dtype, stacked(first.boxes, count), make)
 
@@ -72,18 +72,13 @@ def rows_of(shard: Shard) -> Rows | None:
     return pieces if type(pieces) is Rows else None
 
 
-def saved_source(first: Shard, members: Sequence[Rows]) -> Shard | None:
+def saved_source(first: Shard, place: Rows, count: int) -> Shard:
     """
-    Like `source`, for `members` that lie in the same saved stacks, beginning with the tensor `first`. If they are
-    neighbours there, this is a slice of those stacks, and nothing is read or copied. Otherwise there is none.
+    Like `source`, for the tensor `first`, which lies at `place`, and those in the rows after it. This is a slice of the
+    saved stacks, so nothing is read or copied.
     """
-    count, slices = len(members), []
-    for rows in zip(*(member.rows for member in members)):
-        if rows != tuple(range(rows[0], rows[0] + count)):
-            return None
-        slices.append(slice(rows[0], rows[0] + count))
-    views = FileViews(Rows(members[0].stacks, slices))
-    return Shard((count, *first.shape), first.dtype, stacked(first.boxes, count), views)
+    slices = Rows(place.stacks, tuple(slice(row, row + count) for row in place.rows))
+    return Shard((count, *first.shape), first.dtype, stacked(first.boxes, count), FileViews(slices))
 
 
 def destination(members: Sequence[Shard]) -> Shard:
@@ -133,7 +128,7 @@ def fill_on_host(stack: torch.Tensor, views: Sequence[Sequence[torch.Tensor]], i
     return []
 
 
-def _stack(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+def stack_of(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
     """`tensors` as the rows of a new tensor. If their dtypes or devices differ, it has `dtype` and the first's device."""
     if len(set(map(attrgetter("dtype", "device"), tensors))) > 1:
         tensors = [tensor.to(tensors[0].device, dtype) for tensor in tensors]

@@ -146,7 +146,7 @@ def many_persistent_parameters():
 
     # A stack has room for 64 weights.
     gather_adapter = importlib.import_module("accelerate.state_dict.engines.deepspeed.gather_adapter")
-    gather_adapter.BUCKET_BYTES = 1024
+    gather_adapter._STACK_BYTES = 1024
     accelerator = make_accelerator("zero3")
     model = layers(0)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
@@ -164,6 +164,15 @@ def many_persistent_parameters():
         if seed > 1:
             accelerator.backward(loss)
             optimizer.step()
+
+
+def load_into_a_transposed_view():
+    accelerator, model, plain = make_accelerator("zero2"), nn.Linear(4, 4), torch.arange(16.0).view(4, 4)
+    model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    # It begins where it did in DeepSpeed's buffer.
+    model.module.weight.data = model.module.weight.data.T
+    accelerator.load_from_state_dict({"weight": plain, "bias": plain[0]}, model)
+    assert_same(model.module.weight.data, plain)
 
 
 def transpose_on_save(module, state, prefix, _):
@@ -265,6 +274,9 @@ class WeightsTest(unittest.TestCase):
         launch(read_persistent_parameter, 2)
 
     @slow
+    def test_a_parameter_that_views_its_buffer_otherwise_is_linked_again(self):
+        launch(load_into_a_transposed_view, 2)
+
     def test_many_persistent_parameters_take_few_collectives(self):
         launch(many_persistent_parameters, 3)
 

@@ -190,8 +190,12 @@ def relink_parameters(outer: Outer) -> None:
     """Make each parameter a view of the flat buffer again, in case the user or a hook has assigned to its `data`."""
     for group, (pieces, _) in enumerate(split_weights(outer)):
         parameters, places = _in_buffer(outer, group)
-        start, itemsize = pieces[0].data_ptr(), pieces[0].itemsize
-        if all(parameter.data_ptr() == start + places[id(parameter)] * itemsize for parameter in parameters):
+        # Linking takes far longer than this look at whether it is needed.
+        start, dtype = pieces[0].data_ptr(), pieces[0].dtype
+        if all(
+            p.data_ptr() == start + places[id(p)] * dtype.itemsize and p.dtype == dtype and p.is_contiguous()
+            for p in parameters
+        ):
             continue
         if isinstance(outer, BF16_Optimizer):
             outer._update_storage_to_flattened_tensor(parameters, outer.bf16_groups_flat[group])

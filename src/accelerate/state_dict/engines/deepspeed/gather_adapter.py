@@ -30,9 +30,13 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
 from ...geometry.boxes import alike
-from ...transport.comm import BUCKET_BYTES
+from ...transport.stacks import stack_of
 from ..base import parameters_of
 from .adapter import Outer, Stage3, ZeroParameter, is_partitioned, is_quantized
+
+
+# The most that one collective gathers. It takes a few times this much memory.
+_STACK_BYTES = 1 << 20
 
 
 def regather(parameters: Iterable[ZeroParameter], outers: Sequence[Outer]) -> None:
@@ -60,7 +64,7 @@ def regather(parameters: Iterable[ZeroParameter], outers: Sequence[Outer]) -> No
     small, others = [], []
     for key, parameter in everything.items():
         nbytes = parameter.ds_numel * parameter.ds_tensor.itemsize
-        if key in persistent and 0 < nbytes <= BUCKET_BYTES and not is_quantized(parameter):
+        if key in persistent and 0 < nbytes <= _STACK_BYTES and not is_quantized(parameter):
             small.append(parameter)
         else:
             if parameter.ds_status != ZeroParamStatus.NOT_AVAILABLE:
@@ -75,18 +79,20 @@ def regather(parameters: Iterable[ZeroParameter], outers: Sequence[Outer]) -> No
     # 3. DeepSpeed's own gather runs a collective for each parameter, so the small ones go in stacks instead.
     groups = alike((p.ds_process_group, p.ds_shape, p.ds_tensor.dtype) for p in small)
     for (_, shape, dtype), positions in groups.items():
-        count = BUCKET_BYTES // (shape.numel() * dtype.itemsize)
+        count = _STACK_BYTES // (shape.numel() * dtype.itemsize)
         for start in range(0, len(positions), count):
             _gather_stack([small[i] for i in positions[start : start + count]])
     if others:
         others[0].all_gather(others)
+    # DeepSpeed gathers on a stream of its own, which does not wait for the copies that a load has queued.
+    get_accelerator().synchronize()
 
 
 def _gather_stack(parameters: Sequence[ZeroParameter]) -> None:
     """Gather `parameters`, which have one shape, dtype and process group, in one collective."""
     processes, shape = parameters[0].ds_process_group, parameters[0].ds_shape
-    device = get_accelerator().current_device_name()
-    own = torch.stack([parameter.ds_tensor.to(device) for parameter in parameters])
+    own = stack_of([parameter.ds_tensor for parameter in parameters], parameters[0].ds_tensor.dtype)
+    own = own.to(get_accelerator().current_device_name())
     pieces = [torch.empty_like(own) for _ in range(dist.get_world_size(processes))]
     dist.all_gather(pieces, own, group=processes)
     # Side by side, the processes' pieces make a row for each parameter, which ends in padding.

@@ -30,7 +30,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...collector import collector_running
 from ...errors import StateMismatchError
 from ...format.layout import Path, at
 from ...format.tree import rebuild
@@ -106,6 +105,10 @@ class ModelPlan(LoadPlan):
         self.inputs = Inputs()
         # The saved tensor for each weight that is written in place.
         self.in_place: dict[Weight, Saved] = {}
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.runs_hooks
 
     @property
     def _hooked(self) -> tuple[str, ...]:
@@ -374,7 +377,6 @@ class ModelPlan(LoadPlan):
             self._run_hooks(ctx)
         self.untied.commit()
 
-    @collector_running()
     def _run_hooks(self, ctx: LoadContext) -> None:
         live, tensors = self.live, ctx.engine.tensors
         outcome = load_with_hooks(live, self.state, self.versions[0], self.inputs)

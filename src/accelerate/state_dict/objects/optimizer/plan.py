@@ -23,6 +23,7 @@ import torch
 
 from ...engines.optimizer import OptimizerState
 from ...geometry.shard import CPU
+from ...torch_adapter import optimizer_load_hooks
 from ...transport.deliver import ReadItem
 from ..base import LoadPlan
 from ..context import LoadContext
@@ -31,6 +32,7 @@ from .gradients import SavedGradients
 from .groups import Options, merge_option
 from .live import LiveOptimizer
 from .masters import SavedMasters
+from .recipes import is_builtin
 
 
 @dataclass
@@ -46,6 +48,11 @@ class OptimizerPlan(LoadPlan):
     allocate_state: Callable[[list[ReadItem]], OptimizerState]
     # Live tensors and the number to fill each with. `allocate_state` may add to the list.
     fills: Sequence[tuple[torch.Tensor, Any]] = ()
+
+    @property
+    def runs_user_code(self) -> bool:
+        optimizer = self.live.local.optimizer
+        return not is_builtin(optimizer) or any(optimizer_load_hooks(optimizer))
 
     def allocate(self, ctx: LoadContext) -> list[ReadItem]:
         reads: list[ReadItem] = []

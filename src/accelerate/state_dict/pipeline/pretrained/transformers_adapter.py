@@ -28,6 +28,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations import deepspeed
 
+from ...collector import collector_running
 from ...engines.base import swapped
 from ...errors import StateMismatchError
 from ...format.stored import LazyViews, StoredTensor, in_memory
@@ -77,6 +78,7 @@ def converted(state: Mapping[str, Any], model: nn.Module, live: Mapping[str, tor
 
     # A load reads one tensor after the other, so only the latest conversion is worth its memory.
     @lru_cache(maxsize=1)
+    @collector_running()
     def computed(name: str) -> dict[str, torch.Tensor]:
         return run(name, in_memory)
 
