@@ -176,14 +176,15 @@ class Overlapping(nn.Module):
     def __init__(self, value):
         super().__init__()
         self.before, self.fused = (nn.Parameter(torch.full((4, 2), value)) for _ in range(2))
-        self.part = nn.Parameter(self.fused.data[:2])
+        self.lone = nn.Parameter(torch.full((3,), value))
+        self.part, self.head = nn.Parameter(self.fused.data[:2]), nn.Parameter(self.lone.data[:2])
 
 
 def edit_of_an_overlapping_tensor():
     accelerator, model, plain = make_accelerator("single"), Overlapping(2.0), Overlapping(2.0)
     # From a URL, a stack arrives in one download.
     write_state_dict(accelerator.get_state_dict(Overlapping(0.0), form="sharded"), "memory://overlapping")
-    edit = {"part": torch.ones(2, 2)}
+    edit = {"part": torch.ones(2, 2), "head": torch.ones(2)}
     accelerator.load_from_state_dict(read_state_dict("memory://overlapping") | edit, model)
     plain.load_state_dict(Overlapping(0.0).state_dict() | edit)
     assert_same(model.state_dict(), plain.state_dict())
