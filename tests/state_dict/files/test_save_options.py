@@ -87,6 +87,35 @@ def test_containers_of_other_classes(tmp_path):
         assert state["model"]._metadata == oracle["model"]._metadata
 
 
+class Meter:
+    def __init__(self, window):
+        self.window = window
+
+
+def test_no_placeholder_is_left_inside_an_allowed_object(tmp_path):
+    path = tmp_path / "file.pt"
+    for inner in (collections.deque([1.0], maxlen=2), collections.defaultdict(int, a=1), Options(a=1), np.ones(2)):
+        with_attribute = collections.OrderedDict()
+        with_attribute.window = inner
+        for state in ({"meter": Meter(inner)}, {"shared": inner, "meter": Meter(inner)}, with_attribute):
+            torch.save(state, path)
+            with torch.serialization.safe_globals([Meter]):
+                refused(path, path, "cannot be rebuilt inside another object")
+        # An object that is not read takes its contents with it.
+        torch.save({"meter": Meter(inner), "history": collections.deque([1], maxlen=2)}, path)
+        assert repr(read_state_dict(path)["history"]) == "deque([1], maxlen=2)"
+
+
+def test_a_refusal_gives_its_cause_and_only_advice_that_helps(tmp_path):
+    torch.save({"options": Options(a=1)}, path := tmp_path / "file.pt")
+    assert "add_safe_globals" not in read_state_dict(path)["options"].reason
+    with torch.serialization.safe_globals([Options]):
+        refused(path, path, "but got <class")
+    (loop := []).append(loop)
+    torch.save({"loop": loop, "args": argparse.Namespace()}, path)
+    refused(path, path, "or contains itself")
+
+
 def test_a_foreign_object_blocks_only_itself(tmp_path):
     plain = {"model": {"weight": torch.ones(2)}, "best": np.float64(0.25), "step": 3}
     foreign = {"args": argparse.Namespace(rate=1), "kind": collections.deque, "inside": [1, argparse.Namespace()]}

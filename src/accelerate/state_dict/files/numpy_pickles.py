@@ -33,7 +33,7 @@ class Unfinished(UnreadableEntry):
 
     __slots__ = ("value",)
     value: Any
-    reason = "A NumPy array inside another object is read only with `add_safe_globals`, or with `weights_only=False`."
+    reason = "A NumPy array cannot be used while its file is being read."
 
 
 class _DType(Unfinished):

@@ -25,7 +25,7 @@ import io
 import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import IO, Any
@@ -34,6 +34,7 @@ import numpy as np
 import torch
 
 from ...utils.versions import is_torch_version
+from ..errors import StateMismatchError
 from ..format.stored import UnreadableEntry
 from .numpy_pickles import DTYPE_CLASSES
 from .stand_ins import TRUST, StandIns
@@ -106,17 +107,22 @@ def load_pickle(file: str | bytes, label: str, allowed: Iterable[Any] = (), mmap
         # torch's text has terminal codes.
         details = re.sub(r"\x1b\[\d*m", "", str(error))
 
-    # Try again, with something harmless for each name that torch has refused. That fails where the name's object is a
-    # key, or a part of a tensor.
-    with suppress(pickle.UnpicklingError, ValueError, TypeError, AttributeError, LookupError, RuntimeError):
+    # Try again, with something harmless for each name that torch has refused.
+    try:
         with _allowing(allowed):
             names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(_opened(file)))
-        details = f"It names {names}."
+        if names:
+            details = f"It names {names}."
         stand_ins = StandIns(names, label)
         with _allowing([*allowed, *stand_ins.allowed]):
             state = stand_ins.run(lambda: torch.load(_opened(file), map_location="cpu", weights_only=True, mmap=mmap))
         if not isinstance(state, UnreadableEntry):
             return state
+    except StateMismatchError as error:
+        details += f" {error}"
+    except (pickle.UnpicklingError, ValueError, TypeError, AttributeError, LookupError, RuntimeError):
+        # A refused name's object is a key, or a part of a tensor. The names say more than this error would.
+        pass
     raise NotImplementedError(f"It holds more than tensors and plain values. {TRUST}\n{details}")
 
 

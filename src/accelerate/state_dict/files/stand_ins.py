@@ -16,17 +16,21 @@ What a pickle gets for each name that `torch.load(weights_only=True)` refuses, s
 
 A `deque`, a `defaultdict` and NumPy's numbers are rebuilt. An object of any other class becomes an `UnreadableEntry`.
 torch adds items only to a true list or dict, so a container of another class is one of those until the file is read, and
-holds a `_Pending` that says what it is to become.
+holds a `_Pending` that says what it is to become. Such a placeholder cannot be replaced inside an object of a class that the
+user has allowed, so a file that leaves any behind is refused.
 """
 
 from __future__ import annotations
 
+import gc
 import pickle
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from ..errors import StateMismatchError
 from ..format.layout import Path
 from ..format.stored import UnreadableEntry
 from ..format.tree import is_sequence, mapping_like, require_shallow, sequence_like
@@ -57,39 +61,65 @@ class StandIns:
             "collections.deque": _pending_deque,
             "collections.defaultdict": partial(_pending_defaultdict, label),
         }
+        self._placeholders: list[weakref.ref[Any]] = []
         # In the form that `torch.serialization.safe_globals` takes.
-        self.allowed = [(REPLACEMENTS.get(name) or self._class_for(name), name) for name in names]
+        self.allowed = [(self._replacement_for(name), name) for name in names]
 
     def run(self, load: Callable[[], Any]) -> Any:
         """The result of `load`, which unpickles the file. That starts over for each container class that it comes upon."""
         while True:
+            self._placeholders.clear()
             try:
-                return _finished(load(), ())
+                state = _finished(load(), ())
+                break
             except pickle.UnpicklingError as error:
                 # Only torch's refusal to add items shows that a class is a subclass of `dict` or `list`.
                 refused = [name for cls, name in self.allowed if f"but got {cls}" in str(error)]
                 if not refused or refused[0] in self._containers:
                     raise
                 make = _unreadable_list if "lists, but got" in str(error) else _unreadable_dict
-                self._containers[refused[0]] = partial(make, self._reason(refused[0]))
+                # Allowing such a class is no cure, since torch would still refuse to add its items.
+                self._containers[refused[0]] = partial(make, f"{self._cause(refused[0])} {TRUST}")
+        # Only the result is left of what was unpickled, so a placeholder that is still alive is somewhere inside it.
+        if self._has_placeholders():
+            gc.collect()
+        if self._has_placeholders():
+            raise StateMismatchError("A container or a NumPy array cannot be rebuilt inside another object.")
+        return state
 
-    def _reason(self, name: str) -> str:
-        return (
-            f"Cannot read {self._label}: it holds a `{name}`, which is neither a tensor nor a plain value. Allow that "
-            f"with `torch.serialization.add_safe_globals`. {TRUST}"
-        )
+    def _has_placeholders(self) -> bool:
+        return any(reference() is not None for reference in self._placeholders)
+
+    def _cause(self, name: str) -> str:
+        return f"Cannot read {self._label}: it holds a `{name}`, which is neither a tensor nor a plain value."
+
+    def _replacement_for(self, name: str) -> Any:
+        replacement, placeholders = REPLACEMENTS.get(name), self._placeholders
+        if not isinstance(replacement, type):
+            return replacement or self._class_for(name)
+
+        def new(cls: type, *args: Any) -> Any:
+            unfinished: Any = object.__new__(cls)
+            placeholders.append(weakref.ref(unfinished))
+            return unfinished
+
+        return type(name, (replacement,), {"__new__": new})
 
     def _class_for(self, name: str) -> type[UnreadableEntry]:
-        containers = self._containers
+        containers, placeholders = self._containers, self._placeholders
 
         class StandIn(UnreadableEntry):
             """Whatever it is given is dropped."""
 
             __slots__ = ()
-            reason = self._reason(name)
+            reason = f"{self._cause(name)} Allow that with `torch.serialization.add_safe_globals`. {TRUST}"
 
             def __new__(cls, *args: Any) -> Any:
-                return containers[name](*args) if name in containers else super().__new__(cls)
+                if name not in containers:
+                    return super().__new__(cls)
+                container = containers[name](*args)
+                placeholders.append(weakref.ref(next(iter(container))))
+                return container
 
             def __init__(self, *args: Any) -> None:
                 pass
