@@ -184,10 +184,16 @@ def base_model_after_an_adapter(folder):
     change_files(llama(0).save_pretrained, folder / "base")
     change_files((trained := randomized(fresh(0))).save_pretrained, folder / "adapter")
     base, adapter, expected = read_state_dict(folder / "base"), read_state_dict(folder / "adapter"), logits(trained)
+    of_base = logits(llama(0))
     message = "would replace .*lm_head.modules_to_save.* has been trained or loaded"
     for engine in ("fsdp1", "fsdp2", "zero2", "zero3"):
-        accelerator, model = prepare(engine, fresh(1))
-        for state in (base, base, adapter):
+        # Each process builds other random weights, as in a script that sets no seed.
+        accelerator, model = prepare(engine, fresh(1 + torch.distributed.get_rank()))
+        warned = warnings_of(accelerator.load_from_state_dict, base, model)
+        if accelerator.is_main_process:
+            assert ("differed from its original" in str(warned)) == (engine == "fsdp1"), warned
+        assert_same(logits(model, accelerator.device), of_base, **ROUNDING)
+        for state in (base, adapter):
             warnings_of(accelerator.load_from_state_dict, state, model)
         for state in (base, base if accelerator.is_main_process else None):
             assert_raises_everywhere(ValueError, message, accelerator.load_from_state_dict, state, model, strict=False)

@@ -120,7 +120,7 @@ def _report_unmatched(targets: Targets, outline: Outline, ctx: LoadContext) -> N
         ctx.report.hint("If this is the state of one object, pass that object as the second argument.")
 
 
-def _excuse_unsaved(unsaved: list[Path], why: str, ctx: LoadContext) -> None:
+def _excuse_unsaved(unsaved: list[Path], why: str | None, ctx: LoadContext) -> None:
     """A model's library leaves some keys out of its files. Those that no tied weight has supplied count as skipped."""
     result, keys = ctx.report.result, set(map(show, unsaved))
     if skipped := [key for key in result.missing_keys if key in keys]:

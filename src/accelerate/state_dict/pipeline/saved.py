@@ -75,7 +75,7 @@ class Outline:
     # What only one side has, where that is no fault. Each comes with its warning, if it needs one.
     skipped: dict[Path, str | None] = field(default_factory=dict)
     # The keys of pretrained models that their library leaves out of its files, by the reason to give.
-    unsaved: dict[str, list[Path]] = field(default_factory=dict)
+    unsaved: dict[str | None, list[Path]] = field(default_factory=dict)
     # For each model whose `modules_to_save` get a base model's values: their entries, and the original of each.
     copies: dict[Path, dict[str, str]] = field(default_factory=dict)
     # Likely causes, in case the load fails.

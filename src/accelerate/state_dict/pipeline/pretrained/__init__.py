@@ -63,8 +63,8 @@ class Converted:
     # The keys that the model's library passes over: those that only the files have, and those that only the model has.
     unused: list[str] = field(default_factory=list)
     unsaved: list[str] = field(default_factory=list)
-    # How the warning about `unsaved` ends. If this is empty, there is no warning.
-    why_unsaved: str = "the model's library does not save them."
+    # How the warning about `unsaved` ends, or `None` for no warning.
+    why_unsaved: str | None = "the model's library does not save them."
     # The weights that the library ties to another one, unless the files have different values for the two.
     ties: dict[str, str] = field(default_factory=dict)
     # The entries of PEFT's `modules_to_save` that get a base model's values, each with the name of its original.
@@ -151,7 +151,7 @@ def _adapter(
         layers = quantized_layers(index, {name: live[name] for name in frozen if name not in state}, ())
         scales = dict.fromkeys(name for layer in layers.values() for name in layer.entries)
         state, frozen = {name: value for name, value in state.items() if name not in scales}, [*frozen, *scales]
-    why = "" if header.get(HAS_BASE) else _NO_BASE
+    why = None if header.get(HAS_BASE) else _NO_BASE
     converted = Converted(state, unsaved=[name for name in frozen if name not in state], why_unsaved=why)
     if ctx.trainable_only and any(name in state and name not in index.buffers for name in frozen):
         converted.hints.append(
@@ -183,8 +183,8 @@ def _base_model(
         converted.unsaved += peft_names.added_entries(live)
         converted.why_unsaved = _NEW_ADAPTER
         if copies:
-            converted.why_unsaved += (
-                f" Its `modules_to_save`, such as {min(copies)}, now have the base model's values."
+            converted.why_unsaved = (
+                f"{_NEW_ADAPTER} Its `modules_to_save`, such as {min(copies)}, now have the base model's values."
             )
     else:
         converted.hints.append(_NO_ADAPTER)
