@@ -14,7 +14,9 @@
 """Exports what real engines have saved, with the library that opens the result as the oracle."""
 
 import json
+import re
 import unittest
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -126,9 +128,10 @@ def export_without_a_note(folder):
     model.save_pretrained(folder / "base")
     whole = dict(model.named_parameters())
     torch.save({name: weight for name, weight in whole.items() if "norm" not in name}, folder / "part.pt")
+    model.config.save_pretrained(folder)
+    assert "No config is written" in checkpoint("export", folder / "part.pt", folder / "bare").err
+    assert not (folder / "bare" / "config.json").exists()
     warning = checkpoint("export", folder / "part.pt", folder / "part", "--config", folder / "base").err
-    assert not (folder / "part" / "config.json").exists()
-    model.config.save_pretrained(folder / "part")
     _, info = type(model).from_pretrained(folder / "part", output_loading_info=True)
     assert f"lacks {len(info['missing_keys'])} weights" in warning and repr(min(info["missing_keys"])) in warning
 
@@ -137,6 +140,46 @@ def export_without_a_note(folder):
         torch.save(weights, folder / "weights.pt")
         assert not checkpoint("export", folder / "weights.pt", folder / name, "--config", folder / "base").err
         torch.testing.assert_close(logits_of(type(model).from_pretrained(folder / name)), logits_of(model))
+
+
+def export_what_only_seems_partial(folder):
+    from transformers import AutoModel
+
+    model = tiny_llama()
+    model.config.tie_word_embeddings = False
+    model = type(model)(model.config)
+    model.save_pretrained(folder)
+    torch.save(model.model.state_dict(), folder / "body.pt")
+    assert not checkpoint("export", folder / "body.pt", folder / "body").err
+    assert_same(dict(AutoModel.from_pretrained(folder / "body").state_dict()), dict(model.model.state_dict()))
+
+    model.lm_head.requires_grad_(False)
+    state = make_accelerator("single").get_state_dict(model, trainable_only=True)
+    write_state_dict(state, folder / "marked")
+    assert "No config is written" in checkpoint("export", folder / "marked", folder / "part", "--config", folder).err
+    state["lm_head.weight"] = model.lm_head.weight.detach()
+    write_state_dict(state, folder / "completed")
+    assert not checkpoint("export", folder / "completed", folder / "whole", "--config", folder).err
+    assert_same(dict(type(model).from_pretrained(folder / "whole").state_dict()), dict(model.state_dict()))
+
+
+def build_no_model_that_needs_other_code():
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    from accelerate.state_dict.commands.architecture import find_gaps
+
+    # A new release of transformers may add to these.
+    sources = (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
+    kinds = {
+        path.parent.name for path in sources if re.search(rb"(get|load)_kernel\(|timm\.create", path.read_bytes())
+    }
+    assert kinds
+    for name in [*(MODEL_MAPPING_NAMES[kind] for kind in kinds), "DetrModel", "LlavaModel"]:
+        assert find_gaps({}, {"architectures": [name]}) is None, name
+    llama = {**tiny_llama().config.to_dict(), "architectures": ["LlamaModel"]}
+    assert "norm.weight" in find_gaps({}, llama).missing
+    assert find_gaps({}, {**llama, "part": {"model_type": "rwkv"}}) is None
 
 
 def tiny_gpt2():
@@ -305,6 +348,16 @@ class PretrainedTest(unittest.TestCase):
     @require_transformers
     def test_the_config_shows_that_weights_are_missing(self):
         launch(export_without_a_note, 1, self.folder)
+
+    @slow
+    @require_transformers
+    def test_a_whole_model_keeps_its_config(self):
+        launch(export_what_only_seems_partial, 1, self.folder)
+
+    @slow
+    @require_transformers
+    def test_a_config_fetches_no_code(self):
+        launch(build_no_model_that_needs_other_code, 1)
 
     @slow
     @require_transformers

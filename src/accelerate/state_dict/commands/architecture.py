@@ -15,7 +15,8 @@
 Finds out whether a checkpoint has the whole of its model, where the files themselves do not say what belongs in them.
 
 A load compares a state with the live model. A command has none, so it builds the model that the config describes on the
-meta device. Only a class of transformers itself is built, and never the code that comes with a checkpoint.
+meta device. Only a class of transformers itself is built: never the code that comes with a checkpoint, and no class that
+would turn to the Hub or to timm.
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ from .config import CONFIG
 
 # An implementation, as of attention, may be a kernel from the Hub, and a `backbone` is looked up there.
 _NAMES_CODE = re.compile("auto_map|remote_code|implementation|^backbone$")
+# The constructors of these models fetch a kernel from the Hub, or leave the work to timm.
+_NEEDS_OTHER_CODE = re.compile("rwkv|yoso|mra|timm|gemma3n", re.IGNORECASE)
 
 
 class Gaps(NamedTuple):
@@ -75,6 +78,7 @@ def find_gaps(weights: Mapping[str, Any], config: Mapping[str, Any]) -> Gaps | N
     # A quantized model's files have other names and shapes than its class does.
     if not config.get("architectures") or "quantization_config" in config:
         return None
+    saved_names = list(weights)
     try:
         from ..pipeline.pretrained import transformers_adapter
 
@@ -89,6 +93,10 @@ def find_gaps(weights: Mapping[str, Any], config: Mapping[str, Any]) -> Gaps | N
     # One name of a tied weight is enough.
     found = {id(own[name]) for name in weights if name in own}
     missing = {name for name, tensor in own.items() if id(tensor) not in found}
+    # The config of a model with a head also goes with its body alone, as `AutoModel` saves that.
+    body = f"{model.base_model_prefix}."
+    if any(name.startswith(body) for name in own) and not any(name.startswith(body) for name in saved_names):
+        missing = {name for name in missing if name.startswith(body)}
     unused, unsaved = transformers_adapter.ignored(model, weights.keys() - own.keys(), missing)
     if weights.keys() - own.keys() - set(unused):
         return None
@@ -99,16 +107,26 @@ def find_gaps(weights: Mapping[str, Any], config: Mapping[str, Any]) -> Gaps | N
 def _empty_model(config: Mapping[str, Any]) -> torch.nn.Module:
     import transformers
 
-    cls = getattr(transformers, config["architectures"][0])
-    if not issubclass(cls, transformers.PreTrainedModel):
-        raise TypeError(f"`{cls.__name__}` is not a model.")
+    name = config["architectures"][0]
+    if _NEEDS_OTHER_CODE.match(name):
+        raise TypeError(f"`{name}` needs code from outside transformers.")
+    cls = getattr(transformers, name)
+    if not issubclass(cls, transformers.PreTrainedModel) or not _has_fixed_parts(cls.config_class):
+        raise TypeError(f"`{name}` is not a model of fixed parts.")
     options = json.loads(json.dumps(config), object_hook=_without_code)
     with torch.device("meta"):
         return cls(cls.config_class.from_dict(options))
 
 
+def _has_fixed_parts(config_class: Any) -> bool:
+    """A part that may be any model, such as a backbone, has an `AutoConfig`. Even its default may be a model of timm's."""
+    return config_class.__name__ != "AutoConfig" and all(map(_has_fixed_parts, config_class.sub_configs.values()))
+
+
 def _without_code(options: dict[str, Any]) -> dict[str, Any]:
-    """Drop all that could make transformers fetch or import code: such options, and the names of repositories."""
+    """Drop the options that name code, and the names of repositories."""
+    if _NEEDS_OTHER_CODE.match(str(options.get("model_type"))):
+        raise TypeError("A part of the model needs code from outside transformers.")
     return {
         key: value
         for key, value in options.items()

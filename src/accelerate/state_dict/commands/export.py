@@ -66,8 +66,8 @@ _FINISHED_KINDS = ("save_pretrained", "diffusers pipeline")
 # The kinds in which a library has written the whole model beside its config. They are spared the import of transformers.
 _WHOLE_KINDS = (*_FINISHED_KINDS, "Trainer")
 _NO_CONFIG = (
-    "The export gets no config, with which `from_pretrained` would give them random values. Load it over the weights that "
-    "the run began with."
+    "No config is written, since `from_pretrained` would fill the missing weights with random values. Load the export "
+    "over the weights that the run began with."
 )
 _HEAD = "lm_head.weight"
 _TRIM_BYTES = 1 << 20
@@ -97,10 +97,15 @@ def run(args: argparse.Namespace) -> int:
         filename, max_shard_size = _ADAPTER_NAME, sys.maxsize
     else:
         weights = _stored_weights(bare_weights(model.state), keep_ties=True)
-        if kind not in _WHOLE_KINDS and (lack := _what_is_lacking(model, state, weights, parsed(companions, CONFIG))):
+        is_marked = _is_marked_trainable_only(model, state)
+        lack = None if kind in _WHOLE_KINDS else _what_is_lacking(weights, parsed(companions, CONFIG), is_marked)
+        if lack and (is_marked or not args.config):
             warn(f"{lack} {_NO_CONFIG}")
             companions, config = {}, {}
         else:
+            if lack:
+                # The user has named this config, and may know better than a comparison of names.
+                warn(f"{lack} `from_pretrained` will fill the missing weights with random values.")
             config = _config_of_model(model, state, companions, is_chosen=bool(args.config))
         if config.get("tie_word_embeddings"):
             _tie_head(weights)
@@ -152,14 +157,24 @@ def _keep_config(companions: dict[str, bytes], name: str) -> dict[str, Any]:
     return parsed(companions, name)
 
 
-def _what_is_lacking(model: Entry, state: Any, weights: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
-    """In words, the sign that `weights` are only a part of their model, if there is any."""
+def _is_marked_trainable_only(model: Entry, state: Any) -> bool:
     # The result of the get, whose header names the model, may lie anywhere in a dict of the user's.
-    for depth in range(len(model.path) + 1):
-        if find(header_of(find(state, model.path[:depth])), (TRAINABLE_ONLY, show(model.path[depth:]))):
-            return "The model was saved with `trainable_only=True`, and lacks its frozen parameters."
-    # Other tools leave out frozen parameters without a note, as DeepSpeed's `exclude_frozen_parameters` does.
-    if (gaps := find_gaps(weights, config)) and gaps.missing:
+    return any(
+        find(header_of(find(state, model.path[:depth])), (TRAINABLE_ONLY, show(model.path[depth:])))
+        for depth in range(len(model.path) + 1)
+    )
+
+
+def _what_is_lacking(weights: Mapping[str, Any], config: Mapping[str, Any], is_marked: bool) -> str | None:
+    """In words, the sign that `weights` are only a part of their model, if there is any."""
+    # The config counts before the mark. DeepSpeed's `exclude_frozen_parameters` leaves no mark, and a state keeps its mark
+    # when the user adds the frozen weights.
+    gaps = find_gaps(weights, config)
+    if gaps and not gaps.missing:
+        return None
+    if is_marked:
+        return "The model was saved with `trainable_only=True`, and lacks its frozen parameters."
+    if gaps:
         lacking = counted(len(gaps.missing), "weight")
         return f"The checkpoint lacks {lacking} of the model in {CONFIG}, such as {gaps.missing[0]!r}."
     return None
