@@ -36,6 +36,7 @@ Each module imports only from those below it:
     prefetch           the hooks for XLA's wrapper, whose thread runs ahead of the training loop
     sequence_parallel  DeepSpeed's adapter, which holds batches back from the training loop
     hooks              what `data_loader.py` calls: the wrapper around `__iter__`, and the public members
+    skipping           makes `skip_first_batches` work together with a loaded position
     tracker            the records of a dataloader, and of each loop over it
     call_site          whether the script has left its `for` statement
     replay             brings a new iterator to a saved position

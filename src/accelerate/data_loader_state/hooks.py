@@ -44,14 +44,13 @@ from .call_site import find_call_site
 from .entry import Entry
 from .generators import global_generators, set_states
 from .replay import create_early_iterator
-from .structure import PreparedDataLoader, Structure, is_accelerate
-from .tracker import EpochLoop, OwnIter, Tracker, skipped_by_sampler, tracker_of, trackers, untraced
+from .skipping import pass_on, refuse_skipping_twice, resuming_source
+from .structure import PreparedDataLoader, Structure
+from .tracker import EpochLoop, OwnIter, Tracker, tracker_of, trackers, untraced
 
 
 # The loops of all dataloaders that are open.
 _open_loops: set[EpochLoop] = set()
-# For the `base_dataloader` of a dataloader from `skip_first_batches`: the prepared dataloader that it was made from.
-_sources: weakref.WeakKeyDictionary[object, weakref.ref[PreparedDataLoader]] = weakref.WeakKeyDictionary()
 _Owner = TypeVar("_Owner")
 _find_call_site = untraced(find_call_site)
 
@@ -67,8 +66,8 @@ def tracked(own_iter: OwnIter) -> Callable[[PreparedDataLoader], Iterator[object
             # The caller is XLA's thread. `prefetch` follows the training loop, on the other side of the thread's queue.
             tracker.for_thread = None
             return loop.produce(loader, own_iter)
-        if (source := _resuming_source(loader)) is not None:
-            return _pass_on(__iter__(source), source, loader)
+        if (source := resuming_source(loader)) is not None:
+            return pass_on(__iter__(source), source, loader)
 
         return follow(loader, lambda loop: loop.produce(loader, own_iter))
 
@@ -243,8 +242,7 @@ def _settle_earlier_iterator(loader: PreparedDataLoader, tracker: Tracker) -> No
 
 @untraced
 def new_loop(loader: PreparedDataLoader) -> EpochLoop:
-    if loader.base_dataloader in skipped_by_sampler or loader.skip_batches:
-        _refuse_skipping_twice(loader)
+    refuse_skipping_twice(loader)
     _warn_of_lost_position(loader, tracker_of(loader))
     return EpochLoop(loader, tracker_of(loader))
 
@@ -307,55 +305,6 @@ def record_torchdata(loader: PreparedDataLoader) -> None:
     state = tracker_of(loader).torchdata = dict(loader.dl_state_dict)
     if isinstance(state.get("_index_sampler_state"), dict):
         state["_index_sampler_state"] = state["_index_sampler_state"].copy()
-
-
-def share_position(source: PreparedDataLoader, skipping: PreparedDataLoader, num_batches: int) -> None:
-    """Count the batches of a dataloader from `skip_first_batches` as those of `source`, whose state gets saved."""
-    if is_accelerate(source, "DataLoaderShard", "DataLoaderDispatcher"):
-        _sources[skipping.base_dataloader] = _sources.get(source.base_dataloader, weakref.ref(source))
-        trackers[skipping.base_dataloader] = tracker_of(source)
-        earlier = skipped_by_sampler.get(source.base_dataloader, 0)
-        skipped_by_sampler[skipping.base_dataloader] = earlier + num_batches - skipping.skip_batches
-        if _resuming_source(skipping) is None:
-            _refuse_skipping_twice(source)
-
-
-def _resuming_source(loader: PreparedDataLoader) -> PreparedDataLoader | None:
-    """The dataloader that `skip_first_batches` made `loader` from, if a loaded state has put it where `loader` starts.
-
-    A script that counts its own batches asks for the position that the load has already restored. Its loop then runs
-    over the original dataloader, so that the batches are skipped once.
-    """
-    reference = _sources.get(loader.base_dataloader)
-    source = None if reference is None else reference()
-    if source is None or not _has_loaded_position(source) or source.iteration != loader.iteration:
-        return None
-    steps, partial_step = divmod(skipped_by_sampler[loader.base_dataloader], Structure(loader).reads_per_step)
-    return source if not partial_step and steps + loader.skip_batches == _batches_yielded(source) else None
-
-
-def _pass_on(batches: Iterator[object], source: PreparedDataLoader, skipping: PreparedDataLoader) -> Iterator[object]:
-    """Yield the `batches` of `source`, and give `skipping` the attributes that a loop of its own would have set."""
-    for batch in batches:
-        skipping.end_of_dataloader, skipping.remainder = source.end_of_dataloader, source.remainder
-        yield batch
-        del batch
-    skipping.iteration = source.iteration
-
-
-def _has_loaded_position(loader: PreparedDataLoader) -> bool:
-    """Whether a loaded state makes the next loop leave out some or all of the epoch's batches."""
-    tracker = tracker_of(loader)
-    entry = tracker.pending(loader)
-    return bool(entry and (entry.progress or (entry.open_loop_length and tracker.ends_epoch(loader))))
-
-
-def _refuse_skipping_twice(loader: PreparedDataLoader) -> None:
-    if _has_loaded_position(loader):
-        raise ValueError(
-            f"This dataloader already resumes at batch {_batches_yielded(loader)}, from the state that was loaded into "
-            "it. Iterate over it without `skip_first_batches`."
-        )
 
 
 def restart_epoch(loader: PreparedDataLoader) -> None:

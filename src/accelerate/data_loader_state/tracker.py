@@ -102,6 +102,8 @@ class Tracker:
         # moved on without asking. `zip` does so when another of its dataloaders has no batch left.
         self.unstarted: Callable[[], object] | None = None
         self.passed_over = False
+        # Whether a loop over a dataloader from `skip_first_batches` has used a loaded position.
+        self.resumed_by_skipping = False
         # `Entry` describes these four.
         self.early_start = self.record_start(structure, True) if loader.use_stateful_dataloader else None
         self.workers_start = self.early_start if structure.persistent else None

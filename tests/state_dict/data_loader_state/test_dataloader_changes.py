@@ -213,9 +213,10 @@ def skip_to_the_loaded_position():
             made_before = skip_first_batches(dataloader, count)
             load(accelerator, dataloader, state)
             for wrong in (count - 1, count + 1):
-                with pytest.raises(ValueError, match=f"already resumes at batch {done}"):
+                with pytest.raises(ValueError, match=f"at batch {done} .* count of {count}, but it skips {wrong} "):
                     skip_first_batches(dataloader, wrong)
             skipping = made_before if name == "stream" else skip_first_batches(dataloader, count)
+            skipping.set_epoch(0)
             if structure.indexed and done < length:
                 assert len(skipping) == length - done
             with no_warnings():
