@@ -175,6 +175,10 @@ def resume_with_separate_calls(tree):
     assert load(optimizer, job.optimizer).skipped_keys == ["master_weights"]
     load(state, {**job.targets, "optimizer": None})
     assert load(optimizer, job.optimizer).skipped_keys == []
+    # DeepSpeed has no `GradScaler`, so a move from it or to it says that the loss scale stays behind.
+    scaler = {"scaler": torch.amp.GradScaler("cpu")}
+    assert load(state, scaler).skipped_keys == ["scaler"]
+    assert load(job.accelerator.get_state_dict(scaler), {"scaler": None}).skipped_keys == ["scaler"]
     assert_same((job.train(2), job.accelerator.get_state_dict({"model": job.model})), uninterrupted)
 
 

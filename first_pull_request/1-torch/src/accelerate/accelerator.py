@@ -45,7 +45,7 @@ class Accelerator:
             obj (*optional*):
                 A model, an optimizer, a scheduler, a `GradScaler`, [`~utils.RNGState`], any object with `state_dict`
                 and `load_state_dict` methods, or a dict of these, which may also hold bools, numbers and strings.
-                Defaults to all of these that were prepared or registered, and the random states.
+                A `None` is left out. Defaults to all of these that were prepared or registered, and the random states.
         # splice instead of: model (`torch.nn.Module`):
             model (`torch.nn.Module`, *optional*):
         # splice instead of: A PyTorch model sent through

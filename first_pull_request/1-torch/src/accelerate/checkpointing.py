@@ -53,7 +53,7 @@ class _All:
 
 # The default target. It is not `None`, which is what `accelerator.scaler` is without fp16.
 ALL = _All()
-# The key under which a state describes itself. Entries that are only written or refused here are for later releases.
+# The key under which a state describes itself. Entries that are only written or refused here are reserved for later.
 HEADER = "_accelerate"
 FORMAT_VERSION = 1
 _PLAIN_TYPES = (bool, int, float, str, type(None))
@@ -236,7 +236,9 @@ class _Value(_Target):
     def check(self, saved, result):
         if isinstance(saved, _PLAIN_TYPES):
             result.values[self.path[0]] = saved
-        elif self.obj is not None:
+        elif self.obj is None:
+            self.skip(result, "this run has `None` in its place.")
+        else:
             raise ValueError(f"{self.name} should be a bool, number or string, and is a `{type(saved).__name__}`.")
 
     def load(self, saved, sender):
@@ -675,7 +677,7 @@ def _read_state(state, into, targets, sender: _Sender) -> bytes:
         _require_supported(entry, target.name)
         sections[target.path] = tree_map_only(torch.Tensor, sender.hold_back, entry)
     unexpected = [_key(*path) for path in entries] if into is ALL else []
-    return pickle.dumps((sections, unexpected, state.get(HEADER, {}).get("num_processes")))
+    return pickle.dumps((sections, unexpected, state.get(HEADER, {})))
 
 
 def load_accelerator_state_dict(accelerator, state_dict, into, strict: bool, map_location: str | None) -> LoadResult:
@@ -688,7 +690,7 @@ def load_accelerator_state_dict(accelerator, state_dict, into, strict: bool, map
 
     with _FailTogether():
         message = _read_state(state_dict, into, targets, sender) if accelerator.is_main_process else None
-    sections, unexpected, saved_processes = pickle.loads(broadcast_object_list([message])[0])
+    sections, unexpected, header = pickle.loads(broadcast_object_list([message])[0])
     missing = [_key(*each.path) for each in targets if sections[each.path] is None and each.obj is not None]
     result = LoadResult(missing, unexpected)
     targets = [target for target in targets if sections[target.path] is not None]
@@ -704,6 +706,7 @@ def load_accelerator_state_dict(accelerator, state_dict, into, strict: bool, map
     if into is ALL and (step := result.values.pop("step", None)) is not None:
         # The state is from the end of an accumulation, which may have had another length.
         accelerator.step = 0 if step % accelerator.gradient_accumulation_steps else step
+    saved_processes = header.get("num_processes")
     has_scheduler = any(isinstance(target.obj, AcceleratedScheduler) for target in targets)
     if has_scheduler and saved_processes not in (None, accelerator.num_processes):
         logger.warning(f"The state is from {saved_processes} processes. A prepared scheduler steps once for each.")

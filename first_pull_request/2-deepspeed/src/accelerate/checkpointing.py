@@ -233,3 +233,12 @@ def get_accelerator_state_dict(accelerator, obj):
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         # Says why the state has no `GradScaler`: the loss scale is in the optimizer's state.
         header["engine_scales_loss"] = True
+
+
+# splice nothing
+def load_accelerator_state_dict(accelerator, targets, sections, header, result):
+    # splice below: result = LoadResult(
+    for target in targets:
+        if isinstance(target.obj, GradScaler) and sections[target.path] is None and header.get("engine_scales_loss"):
+            result.missing_keys.remove(target.name)
+            target.skip(result, "the state is from DeepSpeed, which scales the loss itself.")
