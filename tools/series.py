@@ -170,7 +170,7 @@ def _pytest(folder: Path, *arguments: str) -> int:
 
 def edits() -> str:
     """The size of the edits to files that Accelerate already has, at the end of the series."""
-    return scratch_git(TREE, "diff", "--stat=100", "--diff-filter=M", "release", "HEAD").rstrip()
+    return scratch_git(TREE, "diff", "--shortstat", "--diff-filter=M", "release", "HEAD").strip()
 
 
 def write_cover_letter(release: Release) -> None:

@@ -195,4 +195,4 @@ def test_the_real_cover_letter_lists_each_patch_on_two_screens(tmp_path):
     fork.tools("series")
     letter = fork.read("build/series/cover-letter.md")
     assert all(f"\n| {number + 1}. " in letter for number in range(len(patches_of(fork))))
-    assert "{{ " not in letter and len(letter.splitlines()) <= 100
+    assert "{{ " not in letter and len(letter.splitlines()) <= 75
