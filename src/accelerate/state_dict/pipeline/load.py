@@ -40,8 +40,10 @@ from ..objects.base import LoadPlan, Target
 from ..objects.context import LoadContext
 from ..objects.report import Report, check_own_pieces
 from ..transport.call import Call, without_autograd
+from ..transport.comm import BUCKET_BYTES
 from ..transport.deliver import ReadItem, plan_deliveries
 from ..transport.gather import gather, merge_keys
+from ..transport.heap import HeapLimit
 from .agree import main_is_source, require_same_save
 from .check import Plans, check_models, check_the_rest
 from .facts import given, report_facts, saved_facts, verdict_of_checks
@@ -132,10 +134,12 @@ def load(accelerator: Accelerator, state: Any, into: Any, options: LoadOptions) 
 
     # 6. Write the targets, one after the other.
     sizes = (volume(box) * shard.dtype.itemsize for items in reads for _, shard in items for box in shard.boxes)
+    heap = HeapLimit(BUCKET_BYTES)
     with progress_bar("Loading the state", sizes) as mover.on_copy:
         for position, ((target, plan), deliver) in enumerate(zip(plans.items(), deliveries)):
             hooks_need_gather = allocating.any_flag and target.kind == "model"
             _write(target, plan, deliver, hooks_need_gather, _progress(target, list(plans)[:position]), ctx)
+            heap.keep()
     # Weights alone, such as pretrained ones, are how a run starts. Anything more means that it has resumed.
     if any(target.kind != "model" for target in plans):
         job.note_progress()

@@ -41,5 +41,5 @@ Both then hand their boxes to a `Mover`, which agrees on a schedule (maximum) an
     runtime.py, xla/                  what differs between devices
     senders.py, plan.py               who sends which box, and in which message; pure functions
     mover.py, staging.py, stacks.py   the copies into buckets and out of them
-    result.py, heap.py                the memory of a get's result
+    result.py, heap.py                the memory of a get's result, and of the host
 """

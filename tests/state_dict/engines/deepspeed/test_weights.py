@@ -158,7 +158,7 @@ def many_persistent_parameters():
             accelerator.load_from_state_dict(plain.state_dict(), model)
         assert sum(event.name.startswith("c10d::") for event in profile.events()) < 50
         assert_same([p.data for p in model.parameters()], [p.data for p in plain.parameters()])
-        assert all(p.untyped_storage().nbytes() == p.nbytes for p in model.parameters())
+        assert len({p.untyped_storage().data_ptr() for p in model.parameters()}) == 200
         loss = model(x).sum()
         assert_same(loss.detach(), plain(x.cpu()).sum().detach(), **ROUNDING)
         if seed > 1:

@@ -41,7 +41,7 @@ _STACK_BYTES = 1 << 20
 
 def regather(parameters: Iterable[ZeroParameter], outers: Sequence[Outer]) -> None:
     """
-    Drop every copy that was gathered from the ZeRO-3 partitions of `parameters`, and gather those that must stay again.
+    Gather again the ZeRO-3 `parameters` that must stay gathered, and drop every other copy of their partitions.
     `outers` are those of the engines that have any of them. Called on every process.
     """
     offloads = [outer.parameter_offload if isinstance(outer, Stage3) else outer for outer in outers]
@@ -98,5 +98,8 @@ def _gather_stack(parameters: Sequence[ZeroParameter]) -> None:
     # Side by side, the processes' pieces make a row for each parameter, which ends in padding.
     wholes = torch.cat(pieces, dim=1)[:, : shape.numel()].reshape(len(parameters), *shape)
     for parameter, whole in zip(parameters, wholes.unbind()):
-        # Each gets memory of its own, since safetensors refuses tensors that share theirs.
-        parameter.data, parameter.ds_status = whole.clone(), ZeroParamStatus.AVAILABLE
+        if parameter.ds_status == ZeroParamStatus.AVAILABLE:
+            parameter.data.copy_(whole)
+        else:
+            # Each gets memory of its own, since safetensors refuses tensors that share theirs.
+            parameter.data, parameter.ds_status = whole.clone(), ZeroParamStatus.AVAILABLE
