@@ -111,6 +111,8 @@ def _in_saved_stacks(reads: Sequence[ReadItem], mover: Mover) -> list[ReadItem]:
     """`reads`, with one in place of each run of small tensors that are neighbours in the stacks of a sharded save."""
     reads = [(saved, shard) for saved, shard in reads if shard.boxes]
     places = {i: rows for i, (saved, _) in enumerate(reads) if (rows := stacks.rows_of(saved))}
+    if not places:
+        return reads
     groups = [[i] for i in range(len(reads)) if i not in places]
     # Each group of neighbours, under what a read must have to come next in it: the same stacks and need, and the next rows.
     growing: dict[object, list[int]] = {}

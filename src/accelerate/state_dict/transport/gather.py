@@ -57,8 +57,8 @@ class _Request(NamedTuple):
 
 def gather(described: Any, call: Call, all_processes: bool, out: Any) -> tuple[Any, Result]:
     """
-    `described` with a whole tensor on the host for each shard, and the list of those tensors. A process that does not get
-    the result has `{}`.
+    `described` with a whole tensor on the host for each shard, and the `Result` that holds those tensors. A process that
+    does not get the result has `{}`.
     """
     (transfer,) = plan_transfers(described, [described], call, all_processes, out, CPU)
     with call.step():
